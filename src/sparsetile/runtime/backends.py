@@ -1,0 +1,67 @@
+"""Which back end runs a call."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+NAMES = ("hopper", "portable", "torch")
+
+_logger = logging.getLogger("sparsetile")
+_reported: set[tuple[str, str, str]] = set()
+
+C = TypeVar("C")
+
+
+class _Forced(threading.local):
+    def __init__(self) -> None:
+        self.name = ""
+
+
+_forced = _Forced()
+
+
+def _check_name(source: str, name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{source} must be one of {', '.join(NAMES)}; got {name!r}")
+    return name
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force the back end `"hopper"`, `"portable"` or `"torch"` in this thread. A call it cannot run then raises."""
+    previous, _forced.name = _forced.name, _check_name("the back end", name)
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def forced_backend() -> str:
+    """The back end that `use_backend` or SPARSETILE_BACKEND forces, or ""."""
+    if _forced.name:
+        return _forced.name
+    name = os.environ.get("SPARSETILE_BACKEND", "")
+    return name and _check_name("SPARSETILE_BACKEND", name)
+
+
+def choose(operation: str, refusals: Mapping[str, Callable[[C], str | None]], call: C, forced: str) -> str:
+    """The first back end that does not refuse `call`, or the forced one if the operation has it.
+
+    `refusals` lists the operation's back ends, fastest first. Each returns the feature it lacks, or None.
+    """
+    if forced in refusals:
+        feature = refusals[forced](call)
+        if feature:
+            raise ValueError(f"{operation}: the {forced} back end was forced, but does not support {feature}")
+        return forced
+    for name, refuse in refusals.items():
+        feature = refuse(call)
+        if not feature:
+            return name
+        if (operation, name, feature) not in _reported:
+            _reported.add((operation, name, feature))
+            _logger.info("%s: passed over the %s back end, which does not support %s", operation, name, feature)
+    raise ValueError(f"{operation}: no back end supports {feature}")
