@@ -1,0 +1,51 @@
+"""Fixtures and markers for the whole suite. Without a GPU, Triton's kernels run in its interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set before any is imported.
+
+import sparsetile  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own version of this hook.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        large = item.get_closest_marker("large")
+        if large and config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group("large"))
+        if not HAS_GPU and (large or item.get_closest_marker("gpu")):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+@pytest.fixture(params=["torch", "portable", pytest.param("hopper", marks=pytest.mark.gpu)])
+def backend(request):
+    """Forces each back end in turn. To pick some: `@pytest.mark.parametrize("backend", [...], indirect=True)`."""
+    if request.param == "hopper" and (not HAS_GPU or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("needs a Hopper card")
+    with sparsetile.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(request):
+    """The GPU if there is one. A test of the torch back end gets the CPU, unless it is marked `gpu`."""
+    on_torch = "backend" in request.fixturenames and request.getfixturevalue("backend") == "torch"
+    if not HAS_GPU or (on_torch and not request.node.get_closest_marker("gpu")):
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, monkeypatch):
+    """Every test starts from the same random state and settings, and a large one hands its memory back."""
+    for name in ("SPARSETILE_BACKEND", "SPARSETILE_ATTENTION_PRECISION", "SPARSETILE_CHECK"):
+        monkeypatch.delenv(name, raising=False)
+    torch.manual_seed(0)
+    yield
+    if request.node.get_closest_marker("large"):
+        torch.cuda.empty_cache()
