@@ -1,0 +1,189 @@
+"""Which keys each tile of queries visits, and which tiles are computed together.
+
+A tile is up to 128 queries of one sequence and head. Tiles with similar amounts of work form a batch, whatever their
+sequence or head, so a few large matrix products serve per-head masks, small blocks and many short sequences alike.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention.call import SINKS_ONLY, Call
+
+_TILE = 128
+_FAR = 2**40  # a window bound that hides nothing
+_PLANNED_PAIRS = 2**20  # pairs of tiles that are classified at once
+_LEAST_FILL = 0.75  # a batch pads its tiles to the widest; none has less than this share of real keys
+
+
+class Tiles(NamedTuple):
+    """Tiles of queries. Each field is an int64 column `(N, 1)`."""
+
+    batch: Tensor
+    head: Tensor
+    first: Tensor  # the first query's position in its sequence
+    height: Tensor
+    diagonal: Tensor  # the key that the sequence's query 0 sits on
+    start_q: Tensor  # the sequence's first token, among those of all sequences
+    start_k: Tensor
+    keys: Tensor  # of the sequence
+    left: Tensor
+    sinks: Tensor
+
+    def take(self, index: Tensor) -> "Tiles":
+        return Tiles(*(field[index] for field in self))
+
+
+class Span(NamedTuple):
+    """Some of the keys that a batch visits. Each tensor is `(N, width)`."""
+
+    positions: Tensor  # in aligned runs of 16; padding lies past the sequence's end
+    sources: Tensor  # the same, but padding repeats a key that the tile visits anyway, and so brings in no NaN
+    rows: Tensor  # where `sources` are in k and v, flattened to (tokens * heads, channels)
+    unmasked: int  # this many leading keys are seen by every query
+
+
+class Batch(NamedTuple):
+    """Tiles that are computed together. Each tensor is `(N, height)`."""
+
+    tiles: Tiles
+    positions: Tensor  # padding repeats the tile's last query
+    real: Tensor  # False for padding
+    rows: Tensor  # where the queries are in q, flattened to (tokens * heads, channels)
+    spans: Iterator[Span]
+
+
+class _Visits(NamedTuple):
+    """For each tile a list of key tiles: first those that need no masking, then the others, each in rising order."""
+
+    lists: Tensor  # end to end
+    start: Tensor  # (N,), as are the rest
+    count: Tensor
+    unmasked: Tensor
+    width: Tensor  # in keys
+
+
+def batches(call: Call) -> Iterator[Batch]:
+    """Every query of every sequence, once. Those that see no key come in batches without spans."""
+    budget = _step_elements(call.q)
+    channels = call.q.shape[-1] + call.v.shape[-1]
+    for tiles in _alike(call, _all_tiles(call)):
+        visits = _visits(call, tiles)
+        height = int(tiles.height.max())
+        keys_per_step = max(budget // (height + channels), _TILE)
+        for members, width in _pack(visits.width, keys_per_step, least_width=channels):
+            yield _batch(call, tiles.take(members), height, _spans(call, tiles, visits, members, width, keys_per_step))
+
+
+def right_bound(call: Call) -> int:
+    return _FAR if call.right < 0 else call.right
+
+
+def _step_elements(q: Tensor) -> int:
+    """Scores and gathered keys in one step: what the CPU's caches hold, or enough to hide an accelerator's launches."""
+    return 2**20 * min(torch.get_num_threads(), 8) if q.is_cpu else 2**24
+
+
+def _tile_size(block: int) -> int:
+    return math.gcd(block, _TILE)  # A call without a mask has blocks of 0, which gives _TILE.
+
+
+def _sequences(x: Tensor, cu_seqlens: Tensor | None, longest: int) -> tuple[Tensor, Tensor]:
+    """Each sequence's first token and length, clamped to lie within x."""
+    if cu_seqlens is None:
+        starts = torch.arange(len(x), device=x.device) * x.shape[1]
+        return starts, torch.full_like(starts, x.shape[1])
+    bounds = cu_seqlens.long().clamp(0, len(x))
+    return bounds[:-1], bounds.diff().clamp(0, longest)
+
+
+def _windows(call: Call) -> tuple[Tensor, Tensor]:
+    """Each head's left bound, such that `j >= c - left` always applies, and its number of sink tokens."""
+    lefts, sinks = (
+        torch.full((call.q.shape[-2],), shared, device=call.q.device) if own is None else own.long()
+        for own, shared in ((call.lefts, call.left), (call.sinks, call.sink_tokens))
+    )
+    return torch.where(lefts == SINKS_ONLY, -1, lefts.masked_fill(lefts < 0, _FAR)), sinks
+
+
+def _all_tiles(call: Call) -> Tiles:
+    heads, size = call.q.shape[-2], _tile_size(call.block_q)
+    start_q, queries = _sequences(call.q, call.cu_seqlens_q, call.max_seqlen_q)
+    start_k, keys = _sequences(call.k, call.cu_seqlens_k, call.max_seqlen_k)
+    per_head = (queries + size - 1) // size
+    counts = per_head * heads
+    b = torch.repeat_interleave(counts)
+    rank = torch.arange(len(b), device=b.device) - (counts.cumsum(0) - counts)[b]
+    head, first = rank // per_head[b], rank % per_head[b] * size
+    height = (queries[b] - first).clamp_max(size)
+    lefts, sinks = _windows(call)
+    fields = (b, head, first, height, (keys - queries)[b], start_q[b], start_k[b], keys[b], lefts[head], sinks[head])
+    return Tiles(*(field[:, None] for field in fields))
+
+
+def _alike(call: Call, tiles: Tiles) -> Iterator[Tiles]:
+    """Groups, small enough to plan at once, in which heights and sequence lengths differ by at most a factor of 2."""
+    columns = (tiles.keys[:, 0] // _tile_size(call.block_k) + 1).float()
+    classes = columns.log2().ceil() * 16 + tiles.height[:, 0].float().log2().ceil()
+    for value in classes.unique().tolist():
+        members = (classes == value).nonzero()[:, 0]
+        for part in members.split(max(_PLANNED_PAIRS // int(columns[members].max()), 1)):
+            yield tiles.take(part)
+
+
+def _visits(call: Call, tiles: Tiles) -> _Visits:
+    size, right = _tile_size(call.block_k), right_bound(call)
+    low = torch.arange(0, max(int(tiles.keys.max()), 1), size, device=tiles.keys.device)
+    high = torch.minimum(low + size, tiles.keys) - 1
+    top = tiles.first + tiles.diagonal
+    bottom = top + tiles.height - 1
+    some = (low <= high) & (low <= bottom + right) & ((high >= top - tiles.left) | (low < tiles.sinks))
+    if call.keep is not None:
+        keep = call.keep.expand(call.batch, call.q.shape[-2], -1, -1)
+        some &= keep[tiles.batch, tiles.head, tiles.first // call.block_q, low // call.block_k]
+    whole = some & (high == low + size - 1) & (high <= top + right)
+    whole &= (low >= bottom - tiles.left) | (high < tiles.sinks)
+    lists = torch.stack((whole, some & ~whole), 1).nonzero()[:, 2]
+    count = some.sum(1)
+    return _Visits(lists, count.cumsum(0) - count, count, whole.sum(1), ((high - low + 1) * some).sum(1))
+
+
+def _pack(widths: Tensor, keys_per_step: int, least_width: int) -> Iterator[tuple[Tensor, int]]:
+    """The members of each batch, and the widest one's number of keys. Even a narrow tile takes room for its queries."""
+    ordered, order = widths.sort(descending=True, stable=True)
+    negated, begin = (-ordered).tolist(), 0
+    while begin < len(negated):
+        width = -negated[begin]
+        room = max(keys_per_step // max(width, least_width), 1)
+        end = min(bisect_right(negated, -width * _LEAST_FILL), begin + room)
+        yield order[begin:end], width
+        begin = end
+
+
+def _batch(call: Call, tiles: Tiles, height: int, spans: Iterator[Span]) -> Batch:
+    offsets = torch.arange(height, device=tiles.first.device)
+    positions = tiles.first + torch.minimum(offsets, tiles.height - 1)
+    rows = (tiles.start_q + positions) * call.q.shape[-2] + tiles.head
+    return Batch(tiles, positions, offsets < tiles.height, rows, spans)
+
+
+def _spans(call: Call, tiles: Tiles, visits: _Visits, members: Tensor, width: int, most: int) -> Iterator[Span]:
+    if width == 0:
+        return
+    size, device = _tile_size(call.block_k), members.device
+    keys, count = tiles.keys[members], visits.count[members, None]
+    slots = torch.arange((width + size - 1) // size, device=device)
+    listed = visits.lists[visits.start[members, None] + torch.minimum(slots, count - 1)]
+    low = torch.where(slots < count, listed, keys // size + 1) * size
+    positions = (low[..., None] + torch.arange(min(size, width), device=device)).flatten(1)[:, :width]
+    sources = torch.where(positions < keys, positions, positions[:, :1])
+    heads, key_heads = call.q.shape[-2], call.k.shape[-2]
+    rows = (tiles.start_k[members] + sources) * key_heads + tiles.head[members] // (heads // key_heads)
+    unmasked, step = int(visits.unmasked[members].min()) * size, most // size * size
+    for begin in range(0, width, step):
+        part = slice(begin, begin + step)
+        yield Span(positions[:, part], sources[:, part], rows[:, part], max(unmasked - begin, 0))
