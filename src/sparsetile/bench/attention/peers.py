@@ -1,0 +1,237 @@
+"""Other libraries' attention kernels, each at its best settings."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from sparsetile.bench.attention.ours import Kernel
+from sparsetile.bench.attention.problem import Problem
+from sparsetile.bench.errors import one_line
+from sparsetile.bench.runner import NotApplicableError
+
+FAMILIES = ("fa4", "cudnn", "flex", "fa2", "sdpa")
+DISTRIBUTIONS = ("flash-attn-4", "nvidia-cutlass-dsl", "nvidia-cudnn-frontend", "flash-attn")
+
+
+class Peer(NamedTuple):
+    name: str
+    build: Callable[[Problem], Kernel]
+    dense: bool
+    sparse: bool
+
+
+def _refuse_if(condition: object, reason: str) -> None:
+    if condition:
+        raise NotApplicableError(reason)
+
+
+def _block_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, how many blocks it keeps and their rising indices."""
+    indices = keep.to(torch.int8).argsort(dim=-1, descending=True, stable=True).int()
+    return problem.for_every_head(keep.sum(-1, dtype=torch.int32)), problem.for_every_head(indices)
+
+
+def _partial_and_full_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, ...]:
+    """Only the blocks on a causal diagonal need masking inside."""
+    diagonal = torch.eye(keep.shape[-1], dtype=torch.bool, device=keep.device) & problem.case.causal
+    return *_block_lists(problem, keep & diagonal), *_block_lists(problem, keep & ~diagonal)
+
+
+def _heads_first(function: Callable[..., Any], **keywords: Any) -> Kernel:
+    return lambda q, k, v: function(*(t.transpose(1, 2) for t in (q, k, v)), **keywords).transpose(1, 2)
+
+
+def flash_attention_4(problem: Problem) -> Kernel:
+    from flash_attn.cute import flash_attn_func
+    from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
+
+    case, keep = problem.case, problem.keep
+    _refuse_if(case.dropout, "has no dropout")
+    keywords: dict[str, Any] = {"causal": case.causal}
+    if case.queries == 1 and torch.cuda.get_device_capability(problem.device)[0] in (10, 11):
+        keywords["num_splits"] = 0  # It chooses how to split the keys, which it can only do on these cards.
+    if keep is not None:
+        _refuse_if(case.gradients and case.block < 128, "has no backward pass for blocks under 128")
+        lists = partial(BlockSparseTensorsTorch, block_size=(case.block, case.block))
+        keywords["block_sparse_tensors"] = lists(*_partial_and_full_lists(problem, keep))
+        if case.gradients:
+            keywords["block_sparse_tensors_bwd"] = lists(*_partial_and_full_lists(problem, keep.mT))
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = flash_attn_func(q, k, v, **keywords)
+        return result[0] if isinstance(result, tuple) else result
+
+    return kernel
+
+
+def flash_attention_2(problem: Problem) -> Kernel:
+    from flash_attn import flash_attn_func, flash_attn_with_kvcache
+
+    case = problem.case
+    if case.entry == "attention_with_cache":
+        return flash_attn_with_kvcache
+    return partial(flash_attn_func, dropout_p=case.dropout, causal=case.causal)
+
+
+def sdpa(backend: SDPBackend | None, problem: Problem) -> Kernel:
+    """PyTorch's attention on one of its back ends, or on the one that it picks."""
+    case = problem.case
+    _refuse_if(backend is not None and case.dtype == torch.float32, "has no float32")
+    grouped = case.heads != case.key_heads
+    kernel = _heads_first(
+        scaled_dot_product_attention, dropout_p=case.dropout, is_causal=case.causal, enable_gqa=grouped
+    )
+
+    def forced(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel([backend] if backend is not None else []):
+            return kernel(q, k, v)
+
+    return kernel if backend is None else forced
+
+
+class _ExplicitBackward(torch.autograd.Function):
+    """Joins cuDNN's separate forward and backward functions."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[..., Any], backward: Callable[..., Any], *qkv: Tensor) -> Tensor:
+        result = forward(*(t.detach() for t in qkv))
+        ctx.run_backward = backward
+        ctx.save_for_backward(*qkv, result["o_tensor"], result["lse_tensor"])
+        return result["o_tensor"]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        result = ctx.run_backward(grads[0], *(t.detach() for t in ctx.saved_tensors))
+        return None, None, result["dq_tensor"], result["dk_tensor"], result["dv_tensor"]
+
+
+def cudnn_block_sparse(problem: Problem) -> Kernel:
+    from cudnn.block_sparse_attention import api
+
+    case = problem.case
+    assert problem.keep is not None
+    _refuse_if(case.causal, "has no causal mask")
+    _refuse_if(case.dropout, "has no dropout")
+    _refuse_if(case.gradients and case.dtype != torch.bfloat16, "has a backward pass for bfloat16 only")
+    counts, indices = _block_lists(problem, problem.keep)
+    lists: dict[str, Any] = {"sparse_block_size": case.block}
+    most = int(counts.max())
+    if most == int(counts.min()):  # With one count for all rows it does not sort them in every call.
+        lists |= {"q2k_block_index": indices[..., :most].contiguous(), "block_sparse_num": most}
+    else:
+        lists |= {"q2k_block_index": indices, "q2k_block_nums": counts}
+    hopper = torch.cuda.get_device_capability(problem.device)[0] == 9
+    forward = partial(api.block_sparse_attention_forward, **lists, layout="bshd", kv_splits="auto" if hopper else 1)
+    if not case.gradients:
+        return lambda q, k, v: forward(q, k, v)["o_tensor"]
+    backward = partial(api.block_sparse_attention_backward, **lists, layout="bshd")
+    if hopper and case.block == 64:  # The only kernel that accepts backward lists built beforehand.
+        metadata = api.block_sparse_attention_backward_metadata(**lists, seqlen_q=case.length, seqlen_k=case.length)
+        backward = partial(backward, metadata=metadata)
+    return partial(_ExplicitBackward.apply, forward, backward)
+
+
+def _causal_rule(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return query >= key
+
+
+@cache
+def _compiled_flex(mode: str | None) -> Callable[..., Any]:
+    from torch._functorch import config as autograd_config
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch._dynamo.config.recompile_limit = 256  # One compilation for each shape.
+    autograd_config.donated_buffer = False  # Backward runs many times on one graph.
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
+
+
+def flex(problem: Problem) -> Kernel:
+    from torch.nn.attention.flex_attention import BlockMask
+
+    case = problem.case
+    assert problem.keep is not None
+    _refuse_if(case.dropout, "has no dropout")
+    _refuse_if(case.gradients and problem.device.type == "cpu", "has no backward pass on a CPU")
+    partial_counts, partial_indices, full_counts, full_indices = _partial_and_full_lists(problem, problem.keep)
+    mask = BlockMask.from_kv_blocks(
+        partial_counts,
+        partial_indices,
+        full_counts,
+        full_indices,
+        BLOCK_SIZE=case.block,
+        mask_mod=_causal_rule if case.causal else None,
+        seq_lengths=(case.length, case.length),
+        compute_q_blocks=case.gradients,
+    )
+    # Its default tiles need blocks of 128. Forward's can be set; smaller backward tiles only come from autotuning.
+    small = case.block < 128 and problem.device.type == "cuda"
+    mode = "max-autotune-no-cudagraphs" if small and case.gradients else None
+    tiles = {"BLOCK_M": case.block, "BLOCK_N": case.block, "num_warps": 4} if small and not mode else None
+    grouped = case.heads != case.key_heads
+    return _heads_first(_compiled_flex(mode), block_mask=mask, enable_gqa=grouped, kernel_options=tiles)
+
+
+def _why_missing(module: str, package: str) -> str | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            import_module(module)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            return f"is not installed (pip install {package})"
+        return f"cannot be imported: {one_line(error)}"
+    return None
+
+
+def _flash_attention_2_peer() -> Peer:
+    """The installed FlashAttention-2, or else the copy inside PyTorch. Our own drop-in has no `flash_attn_2_cuda`."""
+    if _why_missing("flash_attn_2_cuda", "flash-attn") or _why_missing("flash_attn", "flash-attn"):
+        return Peer("FA2 (SDPA)", partial(sdpa, SDPBackend.FLASH_ATTENTION), dense=True, sparse=False)
+    return Peer("FA2", flash_attention_2, dense=True, sparse=False)
+
+
+def _family(family: str, sparse: bool) -> list[tuple[Peer, str | None]]:
+    """A family's peers, each with the reason for its absence or None."""
+    if family == "fa4":
+        peer = Peer("FA4", flash_attention_4, dense=True, sparse=True)
+        return [(peer, _why_missing("flash_attn.cute", "--pre flash-attn-4"))]
+    if family == "cudnn":
+        dense = Peer("cuDNN SDPA", partial(sdpa, SDPBackend.CUDNN_ATTENTION), dense=True, sparse=False)
+        if not sparse:
+            return [(dense, None)]
+        missing = _why_missing("cudnn.block_sparse_attention.api", "nvidia-cudnn-frontend nvidia-cutlass-dsl")
+        return [(dense, None), (Peer("cuDNN sparse", cudnn_block_sparse, dense=False, sparse=True), missing)]
+    if family == "flex":
+        return [(Peer("Flex", flex, dense=False, sparse=True), None if sparse else "races block-sparse cases only")]
+    if family == "fa2":
+        return [(_flash_attention_2_peer(), None)]
+    return [(Peer("SDPA", partial(sdpa, None), dense=True, sparse=False), None)]
+
+
+def default_families(device: torch.device, sparse: bool) -> tuple[str, ...]:
+    if device.type != "cuda":
+        return ("sdpa",)  # FlexAttention needs a C++ compiler here and compiles for long, so it has to be asked for.
+    return ("fa4", "cudnn", "flex", "fa2") if sparse else ("fa4", "cudnn", "fa2")
+
+
+def find_peers(families: Sequence[str], device: torch.device, sparse: bool = True) -> tuple[list[Peer], dict[str, str]]:
+    """The peers that are here, and why the others are not. `sparse` says whether any case has a block mask."""
+    present, absent = [], {}
+    for family in dict.fromkeys(families):
+        if family not in FAMILIES:
+            raise ValueError(f"--peers takes none or any of {', '.join(FAMILIES)}; got {family!r}")
+        if device.type != "cuda" and family not in ("flex", "sdpa"):
+            absent[family] = "needs a CUDA card"
+            continue
+        for peer, reason in _family(family, sparse):
+            if reason:
+                absent[peer.name] = reason
+            else:
+                present.append(peer)
+    return present, absent

@@ -1,0 +1,59 @@
+"""Groups of options that several commands share, each a dataclass, and the parsing of their values."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+
+def option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Present the fields of each of the command's dataclass arguments to Typer as options."""
+    groups = [parameter.annotation for parameter in inspect.signature(command).parameters.values()]
+    fields = [inspect.signature(group).parameters for group in groups]
+
+    def flat(**values: Any) -> None:
+        command(*(group(**{name: values[name] for name in names}) for group, names in zip(groups, fields, strict=True)))
+
+    parameters = [parameter for names in fields for parameter in names.values()]
+    vars(flat)["__signature__"] = inspect.Signature(parameters)
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    flat.__doc__ = command.__doc__
+    return flat
+
+
+def listed(help: str, *names: str) -> Any:
+    """An option whose value is a list separated by commas."""
+    return typer.Option(*names, help=help, metavar="LIST")
+
+
+def parse_list(
+    option: str, text: str | None, kind: Callable[[str], T], valid: Callable[[T], bool], want: str
+) -> list[T]:
+    if text is None:
+        return []
+    try:
+        values = [kind(item.strip()) for item in text.split(",")]
+    except ValueError:
+        values = []
+    if not values or not all(map(valid, values)):
+        raise ValueError(f"{option} takes {want}, separated by commas; got {text!r}")
+    return list(dict.fromkeys(values))
+
+
+@dataclass
+class Reporting:
+    """What every benchmark takes."""
+
+    peers: Annotated[str | None, listed("Whom to race, or none. By default, every peer that suits the device.")] = None
+    repeats: Annotated[
+        int | None, typer.Option(min=1, help="Timed calls of each contender. By default, fewer for longer calls.")
+    ] = None
+    json: Annotated[Path | None, typer.Option(help="Write every figure and version as JSON.")] = None
+    xlsx: Annotated[Path | None, typer.Option(help="Write them as a spreadsheet.")] = None
+    plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False
