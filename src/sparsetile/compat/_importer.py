@@ -1,0 +1,105 @@
+"""Answers imports of `block_sparse_attn` and `flash_attn`, and questions about their installed versions."""
+
+import importlib
+import importlib.abc
+import importlib.metadata
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+VERSIONS = {"block_sparse_attn": "0.0.2", "flash_attn": "2.8.3"}
+"""The releases whose interfaces the modules follow. Programs compare against these to see which features exist."""
+
+_PREFIX = "sparsetile.compat."
+
+
+def _our_spec(name: str) -> ModuleSpec | None:
+    """The spec of the module that stands in for `name`. Looking for it imports nothing."""
+    *parents, leaf = parts = name.split(".")
+    if parts[0] not in VERSIONS:
+        return None
+    spec = PathFinder.find_spec(leaf, [str(Path(__file__).parent.joinpath(*parents))])
+    return spec if spec and spec.origin else None
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def __init__(self, package: str) -> None:
+        self._texts = {
+            "METADATA": f"Metadata-Version: 2.1\nName: {package}\nVersion: {VERSIONS[package]}\n"
+            "Summary: Provided by sparsetile.compat\n",
+            "top_level.txt": f"{package}\n",
+        }
+
+    def read_text(self, filename: str) -> str | None:
+        return self._texts.get(filename)
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Path:
+        return Path(__file__).parent / path
+
+
+class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
+    """Makes a module under the original's name that holds the stand-in's contents.
+
+    Its search path is that of the installed original, if there is one. So submodules that have no stand-in, such as
+    `flash_attn.cute`, are found as usual, and see parents with the names they expect.
+    """
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        ours = _our_spec(fullname)
+        if ours is None:
+            return None
+        spec = ModuleSpec(fullname, self, origin=ours.origin)
+        spec.has_location = True
+        if ours.submodule_search_locations is not None:
+            installed = PathFinder.find_spec(fullname, path)
+            spec.submodule_search_locations = list((installed and installed.submodule_search_locations) or ())
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        ours = importlib.import_module(_PREFIX + module.__name__)
+        for name, value in list(vars(ours).items()):
+            if isinstance(value, ModuleType) and value.__name__ == f"{ours.__name__}.{name}":
+                importlib.import_module(f"{module.__name__}.{name}")
+            elif not name.startswith("__") or name in ("__all__", "__doc__", "__version__"):
+                setattr(module, name, value)
+
+    def find_distributions(
+        self, context: importlib.metadata.DistributionFinder.Context | None = None
+    ) -> Iterator[importlib.metadata.Distribution]:
+        context = context or self.Context()
+        if context.path != sys.path:  # A question about some other directory.
+            return
+        for package in VERSIONS:
+            if context.name is None or context.name.lower().replace("-", "_") == package:
+                yield _Distribution(package)
+
+
+def _replace_imported() -> None:
+    """Swap originals that were imported earlier for their stand-ins, and keep their other submodules attached."""
+    loaded = sorted(name for name, module in list(sys.modules.items()) if module and name.split(".")[0] in VERSIONS)
+    for name in filter(_our_spec, loaded):
+        original = sys.modules.pop(name)
+        if name in VERSIONS and getattr(original, "__file__", None):
+            message = f"{name} was imported before sparsetile.compat.install(); names taken from it stay the original's"
+            warnings.warn(message, stacklevel=3)
+    for name in loaded:
+        module = importlib.import_module(name)
+        parent, _, leaf = name.rpartition(".")
+        if parent in sys.modules:
+            setattr(sys.modules[parent], leaf, module)
+
+
+def install() -> None:
+    """Make `import block_sparse_attn` and `import flash_attn` give sparsetile's modules, in this process.
+
+    Call it before anything imports them. Nothing is written to disk, and a second call does nothing.
+    """
+    if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Importer())
+        _replace_imported()

@@ -1,0 +1,1 @@
+"""Helpers that benchmark scripts import."""

@@ -1,0 +1,238 @@
+"""FlashAttention-2's seven functions.
+
+With `return_attn_probs` they give `(out, lse, S_dmask)`. `lse` is `(B, H, Sq)`, or `(H, total_q)` for packed tokens,
+and +inf on an empty row. `S_dmask` is empty without dropout.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import sparsetile
+from sparsetile.compat._attend import Result, as_int, attend, original_lse, packing_of
+from sparsetile.compat.flash_attn._cache import attend_pages, cached_lengths, rotate_new_tokens
+
+USE_TRITON_ROCM = False
+
+Window = Sequence[int] | Tensor
+
+
+def _get_block_size_n(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """How many columns of S_dmask share one row maximum: all of them."""
+    return 2**30
+
+
+def _window(window_size: Window) -> tuple[int, int]:
+    if window_size is None or isinstance(window_size, (int, float)):
+        raise TypeError(f"window_size must be a pair (left, right), got {type(window_size).__name__}")
+    if len(window_size) != 2:
+        raise ValueError(f"window_size must be a pair (left, right), got {len(window_size)} values")
+    return as_int("window_size[0]", window_size[0]), as_int("window_size[1]", window_size[1])
+
+
+def _cache_options(
+    scale: float | None, causal: bool, window_size: Window, softcap: float, alibi_slopes: Tensor | None
+) -> dict[str, Any]:
+    return {
+        "scale": None if scale is None else float(scale),
+        "causal": bool(causal),
+        "window": _window(window_size),
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
+    }
+
+
+def _options(
+    scale: float | None,
+    causal: bool,
+    window_size: Window,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    dropout_p: float,
+    deterministic: bool,
+) -> dict[str, Any]:
+    options = _cache_options(scale, causal, window_size, softcap, alibi_slopes)
+    options["dropout"], options["deterministic"] = float(dropout_p), bool(deterministic)
+    return options
+
+
+def _unstack(name: str, stacked: Tensor, packed: bool) -> tuple[Tensor, ...]:
+    """The tensors stacked in `qkv` or `kv`, one for each letter of the name."""
+    if not isinstance(stacked, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(stacked).__name__}")
+    if stacked.dim() != (4 if packed else 5) or stacked.shape[-3] != len(name):
+        layout = f"({'tokens' if packed else 'batch, length'}, {len(name)}, heads, head_dim)"
+        raise ValueError(f"{name} must have shape {layout}, got {tuple(stacked.shape)}")
+    return stacked.unbind(-3)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """Attention for q `(B, Sq, H, D)` over k and v `(B, Sk, Hkv, D)`."""
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    return attend(q, k, v, None, options, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """Self-attention for qkv `(B, S, 3, H, D)`."""
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    q, k, v = _unstack("qkv", qkv, packed=False)
+    return attend(q, k, v, None, options, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """Attention for q `(B, Sq, H, D)` over kv `(B, Sk, 2, Hkv, D)`."""
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    k, v = _unstack("kv", kv, packed=False)
+    return attend(q, k, v, None, options, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Result:
+    """Attention for packed sequences. With `block_table`, k and v are paged caches, and there is no backward."""
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if block_table is not None:
+        return attend_pages(q, k, v, packing, block_table, options, return_attn_probs)
+    return attend(q, k, v, packing, options, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """Self-attention for packed sequences, qkv `(tokens, 3, H, D)`."""
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    q, k, v = _unstack("qkv", qkv, packed=True)
+    return attend(q, k, v, packing_of(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), options, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """Attention for packed sequences, q `(total_q, H, D)` over kv `(total_k, 2, Hkv, D)`."""
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    k, v = _unstack("kv", kv, packed=True)
+    packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return attend(q, k, v, packing, options, return_attn_probs)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Write k and v into the caches at `cache_seqlens`, then attend to them. There is no backward.
+
+    `num_splits` is accepted and ignored: the library chooses how to split the keys.
+    """
+    if k is not None and cache_seqlens is None:
+        raise ValueError("new k and v need cache_seqlens, which says where in the cache they go")
+    options = _cache_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    lengths = cached_lengths(cache_seqlens, q, k_cache, block_table)
+    with torch.no_grad():
+        if rotary_cos is not None or rotary_sin is not None:
+            ordered = causal or max(options["window"]) >= 0
+            q, k = rotate_new_tokens(q, k, rotary_cos, rotary_sin, lengths, rotary_interleaved, ordered)
+        out, lse = sparsetile.attention_with_cache(
+            q,
+            k_cache,
+            v_cache,
+            lengths,
+            k=k,
+            v=v,
+            block_table=block_table,
+            cache_rows=cache_batch_idx,
+            cache_starts=cache_leftpad,
+            return_lse=True,
+            **options,
+        )
+    return (out, original_lse(lse)) if return_softmax_lse else out

@@ -1,0 +1,1 @@
+"""Layers that programs import beside the attention functions."""

@@ -1,0 +1,111 @@
+"""Runs a Python program as `python` would, with the drop-in modules installed."""
+
+import builtins
+import multiprocessing.spawn
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from types import ModuleType
+from typing import Any, NoReturn
+
+from sparsetile.compat import install
+
+_USAGE = "usage: sparsetile run SCRIPT [ARGS...]\n       sparsetile run -m MODULE [ARGS...]"
+
+# What `python -m` itself calls. Unlike runpy.run_module it leaves the program in sys.modules["__main__"] afterwards,
+# where threads and exit handlers still look for it.
+_run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"sparsetile run: {message}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+class _InstallWhenUnpickled:
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return install, ()
+
+
+def _install_in_spawned_children() -> None:
+    """A child that multiprocessing spawns unpickles its preparation data, and only then imports the program again."""
+    prepare = multiprocessing.spawn.get_preparation_data
+
+    def prepare_with_install(name: str) -> dict[str, Any]:
+        return {**prepare(name), "sparsetile": _InstallWhenUnpickled()}
+
+    multiprocessing.spawn.get_preparation_data = prepare_with_install
+
+
+def _enter(argv: list[str], first_path: str, always_on_path: bool = False) -> ModuleType:
+    """Give the program the arguments, search path and empty `__main__` that a new interpreter has."""
+    sys.argv = argv
+    if not sys.flags.safe_path:
+        sys.path[:1] = [first_path]
+    elif always_on_path:
+        sys.path.insert(0, first_path)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    return main
+
+
+def _run_module(name: str, arguments: list[str]) -> None:
+    _enter(["-m", *arguments], os.getcwd())
+    _run_as_main(name)
+
+
+def _run_script(script: str, arguments: list[str]) -> None:
+    path = os.path.join(os.getcwd(), script)
+    if pkgutil.get_importer(path) is not None:  # A directory or a zip file.
+        _enter([script, *arguments], path, always_on_path=True)
+        _run_as_main("__main__", alter_argv=False)
+        return
+    try:
+        with open(path, "rb") as file:
+            source = file.read()
+    except OSError as error:
+        _refuse(f"can't open file {path!r}: [Errno {error.errno}] {error.strerror}")
+    main = _enter([script, *arguments], os.path.dirname(os.path.realpath(path)))
+    compiled = path.endswith(".pyc")
+    loader = (SourcelessFileLoader if compiled else SourceFileLoader)("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    code: Any = loader.get_code("__main__") if compiled else compile(source, path, "exec", dont_inherit=True)
+    exec(code, vars(main))
+
+
+def _report(error: BaseException) -> None:
+    """Print the traceback without this file's frames."""
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_globals is globals():
+        traceback = traceback.tb_next
+    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+
+
+def run(argv: list[str]) -> None:
+    """Run `[script, *args]` or `["-m", module, *args]` in this process, which it takes over.
+
+    Returns when the program ends normally. Otherwise raises SystemExit with the status that `python` gives.
+    """
+    if not argv or argv == ["-m"]:
+        _refuse(f"name a script or a module\n{_USAGE}")
+    first, *rest = argv
+    if first.startswith("-") and not first.startswith("-m"):
+        _refuse(f"unknown option {first}\n{_USAGE}")
+    install()
+    _install_in_spawned_children()
+    try:
+        if first == "-m":
+            _run_module(rest[0], rest[1:])
+        elif first.startswith("-m"):
+            _run_module(first[2:], rest)
+        else:
+            _run_script(first, rest)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        _report(error)
+        raise SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1) from None
