@@ -1,0 +1,30 @@
+"""Attention in Triton, for sm80 and later. This module imports without Triton; the kernels load at their first use."""
+
+from torch import Tensor
+
+from ..call import Call, Gradients
+from .support import MAX_PROGRAMS, unsupported_tensor
+
+
+def unsupported(call: Call) -> str | None:
+    feature = unsupported_tensor(call.q, call.backend)
+    if feature:
+        return feature
+    longest = max(min(call.max_seqlen_q, call.q.shape[-3]), min(call.max_seqlen_k, call.k.shape[-3]))
+    if call.batch * call.q.shape[-2] * (longest // 16 + 1) > MAX_PROGRAMS:
+        return "2**31 or more tiles (sequences x heads x maximum length / 16)"
+    return None
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    from . import passes
+
+    return passes.forward(call)
+
+
+def backward(
+    call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool
+) -> Gradients:
+    from . import passes
+
+    return passes.backward(call, out, lse, grad_out, grad_lse, bias_grad)

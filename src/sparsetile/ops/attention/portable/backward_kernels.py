@@ -1,0 +1,273 @@
+"""The backward pass. Every gradient has one owner, which sums in a fixed order, so results repeat bit for bit.
+
+`query_gradients` runs first, because it also leaves `delta` for the other two kernels.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .block_lists import Lists
+from .launch import View, reveal
+from .philox import Stream, kept_tile, open_stream
+from .problem import Problem, find_span, locate, row_offset
+from .rules import HeadRules, Rules, head_rules
+from .scores import HIDDEN, probabilities, score
+from .tiles import load_tile, operand, product, select_plane, store_tile
+from .walk import first_token, plan_walk, reach_of_keys, reach_of_queries
+
+
+class Upstream(NamedTuple):
+    """What the gradients need of each query, beyond the inputs."""
+
+    grad_out: Any
+    lse: Any
+    delta: Any
+
+
+class QueryTile(NamedTuple):
+    first: Any
+    q: Any
+    grad_out: Any
+    lse: Any
+    delta: Any
+
+
+class KeyTile(NamedTuple):
+    first: Any
+    k: Any
+    v: Any
+
+
+class Place(NamedTuple):
+    """One head of one sequence, on the side of the queries or of the keys."""
+
+    batch: Any
+    head: Any
+    span: Any
+
+
+@triton.jit
+def _load_queries(
+    problem: Problem,
+    upstream: Upstream,
+    at: Place,
+    first: tl.tensor,
+    count: tl.constexpr,
+    bounded: tl.constexpr,
+    spec: tl.constexpr,
+) -> QueryTile:
+    i = first + tl.arange(0, count)
+    valid = i < at.span.length if bounded else None
+    q_plane = select_plane(problem.q, at.batch, at.span.start, at.head, spec)
+    grad_plane = select_plane(upstream.grad_out, at.batch, at.span.start, at.head, spec)
+    q = operand(load_tile(q_plane, first, valid, count, spec.dim, spec.width), spec)
+    grad_out = operand(load_tile(grad_plane, first, valid, count, spec.dim_v, spec.width_v), spec)
+    rows = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
+    lse = tl.load(upstream.lse + rows, i < at.span.length, HIDDEN)
+    delta = 0.0 if upstream.delta is None else tl.load(upstream.delta + rows, i < at.span.length, 0.0)
+    return QueryTile(first, q, grad_out, lse, delta)
+
+
+@triton.jit
+def _load_keys(
+    problem: Problem, at: Place, first: tl.tensor, count: tl.constexpr, bounded: tl.constexpr, spec: tl.constexpr
+) -> KeyTile:
+    valid = first + tl.arange(0, count) < at.span.length if bounded else None
+    k_plane = select_plane(problem.k, at.batch, at.span.start, at.head, spec)
+    v_plane = select_plane(problem.v, at.batch, at.span.start, at.head, spec)
+    k = operand(load_tile(k_plane, first, valid, count, spec.dim, spec.width), spec)
+    v = operand(load_tile(v_plane, first, valid, count, spec.dim_v, spec.width_v), spec)
+    return KeyTile(first, k, v)
+
+
+@triton.jit
+def _differentiate(
+    rows: QueryTile,
+    columns: KeyTile,
+    rules: Rules,
+    local: HeadRules,
+    stream: Stream,
+    masked: tl.constexpr,
+    transposed: tl.constexpr,
+    spec: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The probabilities that dropout kept, the gradient of the scores, and softcap's derivative.
+
+    They are `(query, key)`, or `(key, query)` if `transposed`: the owned side comes first and stays in registers.
+    """
+    query_axis: tl.constexpr = 0 if transposed else 1
+    i = tl.expand_dims(rows.first + tl.arange(0, rows.q.shape[0]), query_axis)
+    j = tl.expand_dims(columns.first + tl.arange(0, columns.k.shape[0]), 1 - query_axis)
+    if transposed:
+        products = product(columns.k, tl.trans(rows.q), None, spec)
+        grad_weights = product(columns.v, tl.trans(rows.grad_out), None, spec)
+    else:
+        products = product(rows.q, tl.trans(columns.k), None, spec)
+        grad_weights = product(rows.grad_out, tl.trans(columns.v), None, spec)
+    scores, derivative = score(products, rules, local, i, j, masked, spec)
+    weights = probabilities(scores, tl.expand_dims(rows.lse, query_axis), spec)
+    kept_weights = weights
+    if stream is not None:
+        drawn = kept_tile(stream, rows.first, columns.first, rows.q.shape[0], columns.k.shape[0])
+        kept = tl.trans(drawn) if transposed else drawn
+        kept_weights = tl.where(kept, weights, 0.0)
+        grad_weights = tl.where(kept, grad_weights * stream.gain, 0.0)
+    return kept_weights, weights * (grad_weights - tl.expand_dims(rows.delta, query_axis)), derivative
+
+
+@triton.jit
+def _start_queries(
+    problem: Problem,
+    upstream: Upstream,
+    out: View,
+    grad_lse: tl.tensor,
+    at: Place,
+    first: tl.tensor,
+    spec: tl.constexpr,
+) -> QueryTile:
+    """Load the owned queries, and compute and store their `delta`."""
+    rows = _load_queries(problem, Upstream(upstream.grad_out, upstream.lse, None), at, first, spec.own, True, spec)
+    i = first + tl.arange(0, spec.own)
+    valid = i < at.span.length
+    offsets = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
+    out_plane = select_plane(out, at.batch, at.span.start, at.head, spec)
+    result = load_tile(out_plane, first, valid, spec.own, spec.dim_v, spec.width_v)
+    delta = tl.sum(result.to(tl.float32) * rows.grad_out.to(tl.float32), 1)
+    if grad_lse is not None:
+        delta -= tl.load(grad_lse + offsets, valid, 0.0)
+    delta = tl.where(rows.lse == HIDDEN, 0.0, delta)
+    tl.store(upstream.delta + offsets, delta, valid)
+    return QueryTile(first, rows.q, rows.grad_out, rows.lse, delta)
+
+
+@triton.jit
+def query_gradients(
+    problem: Problem, lists: Lists, upstream: Upstream, out: View, grad_lse: tl.tensor, grad_q: View, spec: tl.constexpr
+) -> None:
+    heads, group = reveal(problem.heads)
+    batch, head, tile, tiles = locate(problem.queries, heads, spec.own)
+    tile = tiles - 1 - tile
+    queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
+    first = tile * spec.own
+    if first >= queries.length:
+        return
+
+    rows = _start_queries(problem, upstream, out, grad_lse, Place(batch, head, queries), first, spec)
+    local = head_rules(problem.rules, batch, head, queries.length, keys.length)
+    walk = plan_walk(reach_of_queries(local.window, first, spec.own), keys.length, lists, batch, head, tile, spec)
+    stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
+    total = tl.full((spec.own, spec.width), 0.0, tl.float32)
+    for masked in tl.static_range(2):
+        for step in range(walk.steps[masked]):
+            first_key = first_token(walk, step, masked, spec)
+            columns = _load_keys(problem, Place(batch, head // group, keys), first_key, spec.step, masked, spec)
+            parts = _differentiate(rows, columns, problem.rules, local, stream, masked, False, spec)
+            total = product(operand(parts[1] * parts[2], spec), columns.k, total, spec)
+
+    valid = first + tl.arange(0, spec.own) < queries.length
+    plane = select_plane(grad_q, batch, queries.start, head, spec)
+    store_tile(plane, first, valid, total * problem.rules.scale, spec.dim)
+
+
+@triton.jit
+def key_gradients(
+    problem: Problem, lists: Lists, upstream: Upstream, grad_k: View, grad_v: View, spec: tl.constexpr
+) -> None:
+    heads, group = reveal(problem.heads)
+    batch, key_head, tile, _ = locate(problem.keys, heads // group, spec.own)
+    queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
+    first = tile * spec.own
+    if first >= keys.length:
+        return
+
+    columns = _load_keys(problem, Place(batch, key_head, keys), first, spec.own, True, spec)
+    total_k = tl.full((spec.own, spec.width), 0.0, tl.float32)
+    total_v = tl.full((spec.own, spec.width_v), 0.0, tl.float32)
+    for member in range(group):
+        head = key_head * group + member
+        local = head_rules(problem.rules, batch, head, queries.length, keys.length)
+        reach = reach_of_keys(local.window, first, spec.own)
+        walk = plan_walk(reach, queries.length, lists, batch, head, tile, spec)
+        stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
+        for masked in tl.static_range(2):
+            for step in range(walk.steps[masked]):
+                first_query = first_token(walk, step, masked, spec)
+                at = Place(batch, head, queries)
+                rows = _load_queries(problem, upstream, at, first_query, spec.step, masked, spec)
+                weights, grad_scores, derivative = _differentiate(
+                    rows, columns, problem.rules, local, stream, masked, True, spec
+                )
+                total_v = product(operand(weights, spec), rows.grad_out, total_v, spec)
+                total_k = product(operand(grad_scores * derivative, spec), rows.q, total_k, spec)
+
+    if problem.dropout is not None:
+        total_v *= problem.dropout.gain
+    total_k *= problem.rules.scale
+    valid = first + tl.arange(0, spec.own) < keys.length
+    store_tile(select_plane(grad_k, batch, keys.start, key_head, spec), first, valid, total_k, spec.dim)
+    store_tile(select_plane(grad_v, batch, keys.start, key_head, spec), first, valid, total_v, spec.dim_v)
+
+
+@triton.jit
+def _unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """Four indices, and what is left of `index` above them."""
+    third = index // sizes[3]
+    second = third // sizes[2]
+    first = second // sizes[1]
+    return first % sizes[0], second % sizes[1], third % sizes[2], index % sizes[3], first // sizes[0]
+
+
+@triton.jit
+def _is_visited(
+    local: HeadRules,
+    keep: tl.tuple,
+    batch: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """Whether a pair of tiles may hold a visible entry. `keep` is the block mask and its strides, or None."""
+    first, first_key = row * spec.own, column * spec.step
+    reach = reach_of_queries(local.window, first, spec.own)
+    visited = (first < local.window.queries) & (first_key < tl.minimum(reach.end, local.window.keys))
+    visited &= (first_key < reach.sinks) | (first_key + spec.step > reach.begin)
+    if keep is not None:
+        batch_stride, head_stride, row_stride = reveal(keep[1])
+        offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+        offset += (row // spec.owners_per_block).to(tl.int64) * row_stride + column // spec.steps_per_block
+        visited &= tl.load(keep[0] + offset) != 0
+    return visited
+
+
+@triton.jit
+def bias_gradient(
+    problem: Problem, keep: tl.tuple, upstream: Upstream, partial: tl.tensor, sizes: tl.tuple, spec: tl.constexpr
+) -> None:
+    """Sum the scores' gradient over the tiles that share one tile of the bias.
+
+    `sizes` holds two shapes over (batch, head, query tile, key tile), that of the bias and that of its repeats, and the
+    number of shards. Each shard takes a share of the repeats. `partial` is `(shard, batch, head, query, key)` in whole
+    tiles.
+    """
+    owned, repeats, shards = reveal(sizes[0]), reveal(sizes[1]), reveal(sizes[2])[0]
+    own_batch, own_head, own_row, own_column, shard = _unravel(tl.program_id(0), owned)
+    group = reveal(problem.heads)[1]
+    total = tl.full((spec.own, spec.step), 0.0, tl.float32)
+    for repeat in range(shard.to(tl.int64), repeats[0].to(tl.int64) * repeats[1] * repeats[2] * repeats[3], shards):
+        at = _unravel(tl.cast(repeat, tl.int64), repeats)
+        batch, head = own_batch + at[0].to(tl.int32), own_head + at[1].to(tl.int32)
+        row, column = own_row + at[2].to(tl.int32), own_column + at[3].to(tl.int32)
+        queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
+        local = head_rules(problem.rules, batch, head, queries.length, keys.length)
+        if _is_visited(local, keep, batch, head, row, column, spec):
+            rows = _load_queries(problem, upstream, Place(batch, head, queries), row * spec.own, spec.own, True, spec)
+            columns = _load_keys(problem, Place(batch, head // group, keys), column * spec.step, spec.step, True, spec)
+            stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
+            total += _differentiate(rows, columns, problem.rules, local, stream, True, False, spec)[1]
+
+    i = (tl.program_id(0) // owned[3]).to(tl.int64) * spec.own + tl.arange(0, spec.own)
+    j = own_column * spec.step + tl.arange(0, spec.step)
+    tl.store(partial + i[:, None] * (owned[3] * spec.step) + j[None, :], total)

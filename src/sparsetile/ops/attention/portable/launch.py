@@ -1,0 +1,106 @@
+"""Passing tensors and sizes to a kernel, and starting it.
+
+Arguments travel in named tuples, where None switches an option off at compile time. Under Triton 3.6, a tuple that
+holds None cannot be returned or compared with None, and a plain 1 in a nested tuple gets lost. The field names `values`
+and `type` are reserved.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .support import triton_mode
+from .tiling import Tiling, padded
+
+
+class Spec(NamedTuple):
+    """What a kernel is compiled for, beyond the types of its arguments and which of them are None."""
+
+    dim: int
+    dim_v: int
+    width: int  # `dim`, padded
+    width_v: int
+    own: int
+    step: int
+    steps_per_block: int  # of the block mask, along the walked side; 0 without a mask
+    owners_per_block: int
+    align: int  # divides every stride of every `View`
+    precision: str
+    emulated: bool  # the interpreter has no bfloat16, so fp32 holds the rounded operands
+    unit: float  # what the kernel's scores are multiplied by: log2(e) saves an operation, 1 is exact
+
+
+class View(NamedTuple):
+    """A `(batch, token, head, channel)` tensor."""
+
+    data: Any
+    strides: Any  # concealed: of batch, token and head, in units of `Spec.align`
+    channel_stride: Any  # None for 1
+
+
+LOG2_E = 1.4426950408889634
+
+
+def conceal(*sizes: int) -> tuple[int, ...]:
+    """Encode sizes for `reveal`, so that their values select no new kernel.
+
+    Triton specialises on integers that are 1 or multiples of 16, and `do_not_specialize` does not reach into tuples.
+    An odd negative number is neither.
+    """
+    return tuple([-2 * size - 1 for size in sizes])
+
+
+@triton.jit
+def reveal(sizes: tl.tuple) -> tl.tuple:
+    return [~size >> 1 for size in sizes]
+
+
+def alignment(*tensors: Tensor) -> int:
+    """8 where rows can be read 8 values at a time, else 1."""
+    bits = 0
+    for tensor in tensors:
+        bits |= tensor.shape[-1]
+        for stride in tensor.stride()[:-1]:
+            bits |= stride
+    return 1 if bits % 8 else 8
+
+
+def view(tensor: Tensor, align: int) -> View:
+    """Packed tensors, which have no batch dimension, get a batch stride of 0."""
+    batch, token, head, channel = (0, *tensor.stride())[-4:]
+    return View(tensor, conceal(batch // align, token // align, head // align), None if channel == 1 else channel)
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def make_spec(
+    dims: tuple[int, int], tiling: Tiling, blocks: tuple[int, int], align: int, precision: str, biased: bool = False
+) -> Spec:
+    """`blocks` are the mask's, own side first. A bias may be near fp32's limit, where log2(e) would overflow it."""
+    return Spec(
+        *dims,
+        padded(dims[0]),
+        padded(dims[1]),
+        tiling.own,
+        tiling.step,
+        blocks[1] // tiling.step,
+        blocks[0] // tiling.own,
+        align,
+        precision,
+        triton_mode() == "interpreted",
+        1.0 if biased or precision == "ieee" else LOG2_E,
+    )
+
+
+def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> None:
+    """Every grid has one axis, because the other two stop at 65,535."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
+    else:
+        kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)

@@ -1,0 +1,114 @@
+"""From products of queries and keys to probabilities.
+
+Query and key indices `i` and `j` arrive shaped to broadcast over the tile, so that it may be either way round.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import launch
+from .launch import reveal
+from .rules import HeadRules, Rules
+from .tiles import operand, product
+from .walk import Window
+
+LOG2_E = tl.constexpr(launch.LOG2_E)
+HIDDEN = tl.constexpr(float("-inf"))
+
+
+class Softmax(NamedTuple):
+    """Attention over the keys so far: `total / weight`, both relative to the largest score, `peak`."""
+
+    total: Any
+    peak: Any
+    weight: Any
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The exponential form cancels near 0, where Taylor's series takes over."""
+    y = x * x
+    series = 1 + y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835 - y * (1382 / 155925)))))
+    return tl.where(y < 0.16, x * series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
+def score(
+    products: tl.tensor,
+    rules: Rules,
+    local: HeadRules,
+    i: tl.tensor,
+    j: tl.tensor,
+    masked: tl.constexpr,
+    spec: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, times `spec.unit`, and softcap's derivative. Only a `masked` tile applies the window."""
+    window = local.window
+    if rules.softcap is None:
+        scores = products * (rules.scale * spec.unit)
+        derivative = 1.0
+    else:
+        capped = _tanh(products * (rules.scale / rules.softcap))
+        scores = capped * (rules.softcap * spec.unit)
+        derivative = 1 - capped * capped
+    if rules.bias.data is not None:
+        rows = rules.bias.data + local.bias_offset + i.to(tl.int64) * reveal(rules.bias.strides)[2]
+        pointers = rows + (j if rules.bias.key_stride is None else j.to(tl.int64) * rules.bias.key_stride)
+        bias = tl.load(pointers, (i < window.queries) & (j < window.keys), 0)
+        if bias.dtype.is_floating():
+            scores += bias.to(tl.float32)
+        else:
+            scores = tl.where(bias != 0, scores, HIDDEN)
+    if rules.slopes is not None:
+        scores -= local.slope * spec.unit * tl.abs((i + window.shift).to(tl.float32) - j.to(tl.float32))
+    if masked:
+        scores = tl.where(_visible(window, i, j), scores, HIDDEN)
+    return scores, derivative
+
+
+@triton.jit
+def _visible(window: Window, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    diagonal = i + window.shift
+    last = tl.where(i < window.queries, tl.minimum(diagonal + window.right, window.keys - 1), -1)
+    return (j <= last) & ((j >= diagonal - window.left) | (j < window.sinks))
+
+
+@triton.jit
+def start_softmax(sink_logits: tl.tensor, head: tl.tensor, spec: tl.constexpr) -> Softmax:
+    """`head` is one index, or one for each row."""
+    weight = tl.full((spec.own,), 0.0, tl.float32)
+    if sink_logits is None:
+        peak = weight + HIDDEN
+    else:
+        peak = weight + tl.load(sink_logits + head) * spec.unit
+        weight += 1
+    return Softmax(tl.full((spec.own, spec.width_v), 0.0, tl.float32), peak, weight)
+
+
+@triton.jit
+def absorb(state: Softmax, scores: tl.tensor, v: tl.tensor, kept: tl.tensor, spec: tl.constexpr) -> Softmax:
+    """Take in one more tile of keys. `kept` is dropout's mask, or None."""
+    peak = tl.maximum(state.peak, tl.max(scores, 1))
+    origin = tl.where(peak == HIDDEN, 0.0, peak)
+    decay = tl.exp2((state.peak - origin) * (LOG2_E / spec.unit))
+    weights = tl.exp2((scores - origin[:, None]) * (LOG2_E / spec.unit))
+    weight = state.weight * decay + tl.sum(weights, 1)
+    if kept is not None:
+        weights = tl.where(kept, weights, 0.0)
+    total = product(operand(weights, spec), operand(v, spec), state.total * decay[:, None], spec)
+    return Softmax(total, peak, weight)
+
+
+@triton.jit
+def finish_softmax(state: Softmax, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The output and the log-sum-exp; 0 and -inf for a row that saw nothing."""
+    weight = tl.where(state.weight == 0, 1.0, state.weight)
+    return state.total * (1 / weight)[:, None], state.peak * (1 / spec.unit) + tl.log(weight)
+
+
+@triton.jit
+def probabilities(scores: tl.tensor, lse: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    origin = tl.where(lse == HIDDEN, -HIDDEN, lse * spec.unit)
+    return tl.exp2((scores - origin) * (LOG2_E / spec.unit))

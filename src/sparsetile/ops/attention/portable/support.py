@@ -1,0 +1,53 @@
+"""Where the Triton kernels can run."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_PROGRAMS = 2**31 - 1
+
+
+class Card(NamedTuple):
+    capability: int  # 90 is sm90
+    processors: int
+
+
+_INTERPRETER = Card(90, 4)
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return _INTERPRETER
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.major * 10 + properties.minor, properties.multi_processor_count)
+
+
+@functools.cache
+def triton_mode() -> str:
+    """`"missing"`, `"interpreted"` or `"compiled"`. Triton fixes the mode when it is first imported."""
+    try:
+        import triton
+    except ImportError:
+        return "missing"
+    return "interpreted" if triton.knobs.runtime.interpret else "compiled"
+
+
+def unsupported_tensor(q: Tensor, forced: str) -> str | None:
+    """Why the kernels cannot take tensors of q's type and device, or None. The slow interpreter runs only if forced."""
+    if q.dtype == torch.float64:
+        return "float64"
+    if not q.is_cuda and not (q.is_cpu and forced == "portable"):
+        return f"{q.device.type} tensors"
+    mode = triton_mode()
+    if mode == "missing":
+        return "running without Triton (pip install triton)"
+    if mode == "interpreted":
+        return "bfloat16 under Triton's interpreter" if q.dtype == torch.bfloat16 else None
+    if q.is_cpu:
+        return "cpu tensors without Triton's interpreter (TRITON_INTERPRET=1)"
+    if torch.version.hip or card_of(q.device).capability < 80:
+        return "cards other than NVIDIA's sm80 and later"
+    return None

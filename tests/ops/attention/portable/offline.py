@@ -1,0 +1,72 @@
+"""Compiles the kernels that a call would launch, for a card that need not be present.
+
+Triton is either interpreted or compiled for a whole process, so `compile_in_subprocess` starts another one.
+"""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from sparsetile.ops.attention.portable import support
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+TENSOR_MEMORY_COLUMNS = 512
+
+
+@contextmanager
+def compiling_for(capability):
+    """Launches on CPU tensors compile for this card and do not run. Yields the list of their kernels."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernels.append(run(self, *arguments, warmup=True, **options))
+
+    driver = mock.Mock()
+    driver.get_current_device.return_value = capability
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    support.card_of.cache_clear()
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(support, "_INTERPRETER", support.Card(capability, 132)),
+    ):
+        yield kernels
+
+
+def compile_in_subprocess(function, capability, *arguments):
+    """Run a module-level `function(*arguments)` under `compiling_for`. Returns a record of each launch's kernel."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    request = json.dumps([function.__module__, function.__name__, capability, arguments])
+    command = [sys.executable, "-m", "tests.ops.attention.portable.offline", request]
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[4], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def assert_fit(kernels, capability):
+    assert kernels
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
+
+
+def _describe(kernel):
+    tensor_memory = getattr(kernel.metadata, "tmem_size", 0) or 0
+    return {"name": kernel.name, "hash": kernel.hash, "shared": kernel.metadata.shared, "tensor_memory": tensor_memory}
+
+
+if __name__ == "__main__":
+    module, name, card, values = json.loads(sys.argv[1])
+    with compiling_for(card) as compiled, torch.no_grad():
+        getattr(importlib.import_module(module), name)(*values)
+    print(json.dumps([_describe(kernel) for kernel in compiled]))

@@ -1,0 +1,73 @@
+"""The kernels compile for each family of cards, and fit its shared memory."""
+
+import pytest
+import torch
+
+from sparsetile.ops.attention import portable
+from sparsetile.ops.attention.call import UNBOUNDED, Call
+from tests.ops.attention.portable.offline import assert_fit, compile_in_subprocess
+
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
+
+
+def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
+    """`extras` names options: `mask`, `packed`, `bias`, `dropout`, and `scores` for all the remaining ones."""
+    heads, blocks = 4, -(-length // 128)
+    shape = (batch * length,) if "packed" in extras else (batch, length)
+    q, k = (torch.empty(*shape, count, dim, dtype=getattr(torch, dtype)) for count in (heads, 2))
+    floats, integers = torch.zeros(heads), torch.zeros(heads, dtype=torch.int32)
+    starts = torch.zeros(batch + 1, dtype=torch.int32)
+    groups = {
+        "mask": {"keep": torch.rand(batch, heads, blocks, blocks) < 0.5, "block_q": 128, "block_k": 128},
+        "packed": {"cu_seqlens_q": starts, "cu_seqlens_k": starts},
+        "bias": {"bias": torch.empty(1, heads, length, length)},
+        "dropout": {"dropout": 0.1, "seed_offset": torch.zeros(2, dtype=torch.int64)},
+        "scores": {
+            "sink_logits": floats,
+            "alibi_slopes": floats[None],
+            "lefts": integers,
+            "sinks": integers,
+            "softcap": 9.0,
+        },
+    }
+    call = Call(q, k, k, *[None] * 9, length, length, 0, 0, UNBOUNDED, 0, 0, 0.1, 0.0, 0.0, precision, False, "")
+    for name in extras.split():
+        call = call._replace(**groups[name])
+    out, lse = portable.forward(call)
+    portable.backward(call, out, lse, out, lse if "scores" in extras else None, "bias" in extras)
+
+
+EVERYTHING = "mask packed bias dropout scores"
+
+# The calls that come closest to each card's limit, and between them every option and operand type.
+CALLS = {
+    80: [("bfloat16", "bf16", 128, "mask")],
+    89: [("float16", "fp16", 256, ""), ("float32", "ieee", 128, "")],
+    90: [("bfloat16", "bf16", 256, "mask"), ("float16", "fp16", 64, EVERYTHING)],
+    100: [("float16", "fp16", 128, "mask")],
+    120: [("bfloat16", "bf16", 128, "bias"), ("float32", "tf32", 256, "")],
+}
+
+
+def card_calls(capability):
+    for arguments in CALLS[capability]:
+        both_passes(*arguments)
+
+
+@pytest.mark.parametrize("capability", CALLS)
+def test_kernels_fit_the_card(capability):
+    kernels = compile_in_subprocess(card_calls, capability, capability)
+    assert {"attend", "query_gradients", "key_gradients"} <= {kernel["name"] for kernel in kernels}
+    assert_fit(kernels, capability)
+
+
+def many_lengths():
+    for batch, length in [(1, 1), (2, 16), (3, 127), (16, 128), (1, 2048), (5, 2049)]:
+        both_passes("float16", "fp16", 5, "mask", batch, length)
+
+
+def test_new_lengths_batches_and_masks_compile_nothing():
+    kernels = compile_in_subprocess(many_lengths, 80)
+    assert len(kernels) == 6 * 6
+    assert len({kernel["hash"] for kernel in kernels}) == 4
