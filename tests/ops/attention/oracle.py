@@ -141,8 +141,12 @@ def _errors(values, exact):
     return (values - exact).abs().masked_fill(values == exact, 0).nan_to_num(math.inf, math.inf)
 
 
-def violation(name, actual, exact, plain, dtype):
-    """How `actual` breaks the rule, or None. `exact` is the formula in float64, and `plain` the formula in `dtype`."""
+def violation(name, actual, exact, plain, dtype, terms=1.0):
+    """How `actual` breaks the rule, or None. `exact` is the formula in float64, and `plain` the formula in `dtype`.
+
+    Where terms cancel, as in the gradients of a row with one key, plain PyTorch can be exact by luck of its order.
+    So the rounding step is at least that of an fp32 sum of size `terms`.
+    """
     if actual.shape != exact.shape:
         return f"{name} has shape {tuple(actual.shape)}, expected {tuple(exact.shape)}"
     if actual.numel() == 0:
@@ -150,9 +154,8 @@ def violation(name, actual, exact, plain, dtype):
     errors, plain_error = _errors(actual, exact), _errors(plain, exact).max().item()
     assert math.isfinite(plain_error), f"plain PyTorch overflows in {name}, so these inputs set no tolerance"
     size = exact.nan_to_num(0, 0, 0).abs().max().item()
-    sums = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-    # The second term allows for the order of a sum whose terms cancel, as in the gradient of a row with one key.
-    step = max(0 if name == "lse" else torch.finfo(dtype).eps * size, 16 * sums * max(size, 1))
+    sums = 1e-12 if dtype == torch.float64 else 16 * torch.finfo(torch.float32).eps
+    step = max(0 if name == "lse" else torch.finfo(dtype).eps * size, sums * max(size, terms))
     allowed = (2 if name in ("out", "lse") else 3) * plain_error + step
     bad = errors > allowed
     if not bad.any():
@@ -172,7 +175,12 @@ def check_results(results, q, k, v, *packing, **options):
     options["backward"] = not set(results) <= {"out", "lse"}
     exact = evaluate(naive_attention, q, k, v, *packing, cast=torch.float64, **options)
     plain = evaluate(naive_attention, q, k, v, *packing, cast=dtype, **options)
-    faults = [violation(name, actual, exact[name], plain[name], dtype) for name, actual in results.items()]
+    # dv sums the same rows as the other gradients do, with no cancellation.
+    dv_size = exact["dv"].abs().max().item() if "dv" in exact and v.numel() else 1.0
+    faults = [
+        violation(name, actual, exact[name], plain[name], dtype, 1.0 if name in ("out", "lse") else max(dv_size, 1.0))
+        for name, actual in results.items()
+    ]
     empty = (exact["lse"] == -math.inf).transpose(-1, -2)
     if not any(faults):
         faults = [f"{n} is not 0 on empty rows" for n in ("out", "dq") if n in results and results[n][empty].any()]

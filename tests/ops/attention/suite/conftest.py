@@ -1,0 +1,9 @@
+import pytest
+
+from tests.ops.attention.suite.problems import Maker
+
+
+@pytest.fixture
+def make(request, backend, device):
+    """Builds inputs for the target that `problems.on` chose."""
+    return Maker(backend, device, *request.param)

@@ -1,0 +1,110 @@
+"""Results repeat, on problems large enough that each multiprocessor takes many tiles and races would show."""
+
+import pytest
+import torch
+
+from tests.ops.attention.oracle import check_attention, check_results, evaluate, library_attention
+from tests.ops.attention.suite.problems import HOPPER, KERNELS, assert_alike, assert_same, on
+from tests.poison import poison_free_memory
+
+ALWAYS_REPEAT = ("out", "lse", "dk", "dv")
+
+
+def repeats(inputs, count, **options):
+    """The results of `count` runs, each with NaN in freed memory, and little other work between them."""
+    leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+    upstream = torch.randn_like(leaves[0])
+    for _ in range(count):
+        poison_free_memory(upstream.device)
+        out, lse = library_attention(*leaves, *inputs[3:], **options)
+        yield dict(
+            zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *torch.autograd.grad(out, leaves, upstream)), strict=True)
+        )
+
+
+def check_many_times(inputs, **options):
+    check_attention(*inputs, **options)
+    runs = repeats(inputs, 10, **options)
+    first = next(runs)
+    for again in runs:
+        assert_same(again, first, None if options.get("deterministic") else ALWAYS_REPEAT)
+        assert_alike(again["dq"], first["dq"])
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("deterministic", [False, True], ids=["ordinary", "deterministic"])
+@pytest.mark.parametrize(
+    ("block", "share", "causal"),
+    [
+        (None, 1, False),
+        (None, 1, True),
+        (128, 0.5, True),
+        (128, 0.1, False),
+        (64, 0.3, True),
+        (64, 0.05, False),
+        ((128, 64), 0.3, False),
+        ((64, 128), 0.3, False),
+    ],
+    ids=str,
+)
+def test_many_more_tiles_than_multiprocessors(make, block, share, causal, deterministic):
+    mask = block and make.mask(1100, 1300, block=block, planes=(4, 16), share=share)
+    inputs = make.qkv(1100, 1300, batch=4, heads=16, key_heads=4)
+    check_many_times(inputs, block_mask=mask, causal=causal, deterministic=deterministic)
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("deterministic", [False, True], ids=["ordinary", "deterministic"])
+@pytest.mark.parametrize("block", [64, 128])
+@pytest.mark.parametrize("pattern", ["diagonal", "first column", "first row"])
+def test_lists_of_one_block(make, block, pattern, deterministic):
+    index = torch.arange(1024 // block)
+    rows, columns = torch.meshgrid(index, index, indexing="ij")
+    keep = {"diagonal": rows == columns, "first column": columns == 0, "first row": rows == 0}[pattern]
+    inputs = make.qkv(1024, batch=4, heads=16)
+    check_many_times(inputs, block_mask=make.mask_of(keep.tolist(), block), deterministic=deterministic)
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("deterministic", [False, True], ids=["ordinary", "deterministic"])
+def test_many_ragged_tiles_with_every_option(make, deterministic):
+    queries, keys = [900, 0, 1, 515, 64, 1000, 129, 300], [1000, 70, 640, 515, 0, 333, 128, 1]
+    mask = make.mask(1000, block=64, planes=(8, 16))
+    limits = {"window": (make.ints([-1, 300, 0, 64] * 4), 0), "sink_tokens": 70}
+    inputs = make.packed(queries, keys, heads=16, spare=5)
+    check_many_times(inputs, block_mask=mask, deterministic=deterministic, **limits, **make.score_options(16))
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("block", [64, 128])
+@pytest.mark.parametrize("long_side", ["keys", "queries"])
+def test_lists_of_hundreds_of_blocks(make, block, long_side):
+    queries, keys = (200, 70_001) if long_side == "keys" else (70_001, 200)
+    mask = make.mask(queries, keys, block=block, planes=(2,))
+    check_attention(*make.qkv(queries, keys, batch=1, heads=2), block_mask=mask)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("deterministic", [False, True], ids=["ordinary", "deterministic"])
+def test_500_backward_runs(make, deterministic):
+    runs = repeats(make.qkv(700, 900), 500, block_mask=make.mask(700, 900), deterministic=deterministic)
+    first = next(runs)
+    for again in runs:
+        assert again["dq"].isfinite().all()
+        assert all(torch.equal(again[name], first[name]) for name in (first if deterministic else ALWAYS_REPEAT))
+
+
+@on("torch", "torch-cuda", "portable", *HOPPER)
+@pytest.mark.parametrize("switch", ["argument", "pytorch"])
+def test_deterministic_mode(make, switch):
+    length = 130 if make.interpreted else 900
+    inputs, options = make.qkv(length), {"block_mask": make.mask(length), "deterministic": switch == "argument"}
+    if make.backend != "hopper":
+        options["bias"] = make.randn(length, dtype=torch.float32)
+    torch.use_deterministic_algorithms(switch == "pytorch")
+    try:
+        first, second = (evaluate(library_attention, *inputs, **options) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same(second, first)
+    check_results(first, *inputs, **options)
