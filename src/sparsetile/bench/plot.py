@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFor
 from sparsetile.bench.results import OURS, Report, Status, describe
 
 _INK, _MUTED, _GRID = "#1f2937", "#6b7280", "#e5e7eb"
+_LEGEND: dict[str, Any] = {"loc": "upper left", "edgecolor": "none", "framealpha": 1.0, "labelcolor": _INK}
 _BAR_COLOURS = ("#2563eb", "#f59e0b", "#10b981", "#9ca3af", "#a78bfa")
 
 Records = list[dict[str, Any]]
@@ -42,7 +43,7 @@ def _draw_speedups(axes: Axes, report: Report, records: Records) -> str:
     axes.set_xlim(-0.02, 1.0)
     axes.set_xlabel("Sparsity (share of the visible blocks skipped)", color=_INK, labelpad=8)
     axes.set_ylabel("Speed-up over dense attention", color=_INK, labelpad=8)
-    axes.legend(loc="upper left", frameon=False, labelcolor=_INK)
+    axes.legend(**_LEGEND)
     return "Dense baseline: " + ", ".join(dict.fromkeys(record["dense_kernel"] for record in records)) + "."
 
 
@@ -56,11 +57,14 @@ def _draw_throughputs(axes: Axes, report: Report, records: Records) -> str:
         places = [place - 0.4 + (index + 0.5) * width for place in range(len(records))]
         axes.bar(places, heights, width * 0.92, label=name, color=_BAR_COLOURS[index % len(_BAR_COLOURS)], zorder=3)
     keys = report.varying_parameters() or ["length"]
-    labels = [describe(record, keys).replace(", ", "\n") for record in records]
-    axes.set_xticks(range(len(records)), labels, fontsize=9 if len(records) < 8 else 6.5)
+    labels = ["\n".join(str(record.get(key)) for key in keys) for record in records]
+    axes.set_xticks(range(len(records)), labels, fontsize=8)
+    legend = "\n".join(key.replace("_", " ") for key in keys)
+    axes.annotate(legend, (0, 0), (0, -6), "axes fraction", "offset points", ha="right", va="top", size=8, color=_MUTED)
+    axes.set_position((0.085, 0.05 + 0.026 * len(keys), 0.88, 0.785 - 0.026 * len(keys)))
     axes.set_ylabel(unit, color=_INK, labelpad=8)
     axes.margins(y=0.14)
-    axes.legend(loc="upper left", frameon=False, labelcolor=_INK, ncols=len(names))
+    axes.legend(**_LEGEND, ncols=len(names))
     return ""
 
 
@@ -70,7 +74,7 @@ def chart(report: Report) -> Figure:
     if not records:
         raise ValueError("no case was measured, so there is nothing to draw")
     figure = Figure(figsize=(9, 5.4), dpi=160, facecolor="white")
-    axes = figure.add_axes((0.085, 0.125, 0.89, 0.71))
+    axes = figure.add_axes((0.085, 0.125, 0.88, 0.71))
     draw = _draw_speedups if "speedup" in records[0] else _draw_throughputs
     note = draw(axes, report, records)
     axes.grid(axis="y", color=_GRID, zorder=0)
@@ -79,7 +83,7 @@ def chart(report: Report) -> Figure:
         spine.set_visible(False)
     title = f"{report.title} on {report.environment['device']}"
     figure.text(0.085, 0.965, title, size=13.5, weight="bold", color=_INK, va="top")
-    subtitle = textwrap.fill(f"{describe(report.shared_parameters())}. {note}", 118)
+    subtitle = textwrap.fill(f"{describe(report.shared_parameters()).capitalize()}. {note}", 125)
     figure.text(0.085, 0.912, subtitle, size=9, color=_MUTED, va="top", linespacing=1.4)
     return figure
 

@@ -50,6 +50,7 @@ def _column_groups(report: Report) -> list[list[_Column]]:
     dense = [
         _Column("dense_ms", "dense\nms"),
         _Column("dense_tflops", "dense\nTFLOP\n/s"),
+        _Column("dense_equivalent_tflops", "dense\nequiv.\nTFLOP/s"),
         _Column("speedup", "speed\n-up", "{:.2f}x"),
     ]
     peers = [_Column(f"{name} ms", name.replace(" ", "\n", 1) + "\nms") for name in report.peers()]

@@ -1,0 +1,110 @@
+import io
+import json
+
+import openpyxl
+import pytest
+import torch
+from rich.console import Console
+
+from sparsetile.bench import files, plot, table
+from sparsetile.bench.files import Output, check_outputs
+from sparsetile.bench.limits import Limits, Work
+from sparsetile.bench.results import Measurement, Report, Row, Status
+from sparsetile.bench.timing import Timing
+
+PEERS = ("FA4", "cuDNN sparse", "Flex")
+
+
+def measurement(ms, sparsity):
+    peers, variants = (dict.fromkeys(n, Timing(2 * ms, 99.0, False, 5)) for n in (PEERS, ("deterministic", "drop-in")))
+    work, facts = Work(1e14, 1e9, torch.float16), {"sparsity": sparsity}
+    return Measurement("portable", work, Timing(ms, 40.0, False, 5), peers, variants, facts)
+
+
+@pytest.fixture
+def report():
+    """Made-up times, in as many columns as a report can have."""
+    report = Report("Test", {"device": "A card"}, Limits(torch.device("cpu"), 10.0, {"float16": 4.0}))
+    report.absent["FA2"] = "is not installed"
+    for length in (65536, 131072):
+        for sparsity in (0.75, 0.0, 0.5):
+            parameters = {"length": length, "batch": length // 64, "block": length // 1024, "target_sparsity": sparsity}
+            found = measurement(1234.0 * (1 - sparsity), sparsity)
+            report.rows.append(Row(parameters, measurement=found, dense=measurement(1234.0, 0.0), limit_ms=100.0))
+    report.rows[0].left_out["Other"] = "=1+1\x1b"
+    report.rows.append(Row({**parameters, "length": 262144}, Status.OUT_OF_MEMORY, "[red]#N/A[/oops]"))
+    return report
+
+
+@pytest.mark.parametrize("width", [80, 120, 200])
+def test_the_table_fits_and_loses_nothing(report, width):
+    text = io.StringIO()
+    table.show(report, Console(file=text, width=width))
+    shown = text.getvalue()
+    assert max(map(len, shown.splitlines())) <= min(width, 120)
+    assert "\N{HORIZONTAL ELLIPSIS}" not in shown
+    for part in ("131072", "75.0%", "portable", "4.00x", "2468", "drop-in", "FA2 is not installed", "[/oops]"):
+        assert part in shown
+    assert "fastest peer / ours: geometric mean 2.000, minimum 2.000" in shown
+
+
+def test_the_chart_has_a_line_for_each_length(report):
+    lines = {line.get_label(): line for line in plot.chart(report).axes[0].lines if "tokens" in line.get_label()}
+    assert list(lines) == ["131,072 tokens, block 128", "65,536 tokens, block 64"]
+    for line in lines.values():
+        assert line.get_xydata().tolist() == [[0, 1], [0.5, 2], [0.75, 4]]
+
+
+def test_without_a_dense_baseline_the_chart_has_bars(report):
+    for row in report.rows:
+        row.dense = None
+    ours, *peers = plot.chart(report).axes[0].containers
+    assert len(peers) == len(PEERS)
+    assert [bar.get_height() for bar in ours] == pytest.approx([2 * bar.get_height() for bar in peers[0]])
+
+
+def test_text_in_a_spreadsheet_stays_text(report, tmp_path):
+    Output("xlsx", tmp_path / "a.xlsx").write(report)
+    headings, first, *_ = openpyxl.load_workbook(tmp_path / "a.xlsx")["results"].iter_rows()
+    cells = {heading.value: (cell.value, cell.data_type) for heading, cell in zip(headings, first, strict=True)}
+    assert cells["Other left out"] == ("=1+1", "s")
+    assert cells["speedup"] == (4, "n")
+
+
+def test_a_file_is_replaced_only_on_request(report, tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text("mine")
+    with pytest.raises(ValueError, match="--overwrite"):
+        check_outputs([Output("json", path)])
+    Output("json", path, overwrite=True).write(report)
+    assert len(json.loads(path.read_text())["rows"]) == 7 and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_file_that_appears_during_the_run_costs_neither_side(report, tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text("mine")
+    with pytest.raises(FileExistsError) as raised:
+        Output("json", path).write(report)
+    (kept,) = set(tmp_path.iterdir()) - {path}
+    assert path.read_text() == "mine" and kept.name in str(raised.value) and json.loads(kept.read_text())["rows"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        ([("json", "nowhere/a.json")], "does not exist"),
+        ([("json", ".")], "not a regular file"),
+        ([("plot", "a.txt")], "must end in"),
+        ([("json", "a"), ("xlsx", "a")], "the same file"),
+    ],
+)
+def test_unusable_outputs_are_refused(tmp_path, outputs, message):
+    with pytest.raises(ValueError, match=message):
+        check_outputs([Output(kind, tmp_path / name, overwrite=True) for kind, name in outputs])
+
+
+@pytest.mark.parametrize(("kind", "package"), [("plot", "matplotlib"), ("xlsx", "openpyxl")])
+def test_a_missing_extra_is_named(monkeypatch, tmp_path, kind, package):
+    monkeypatch.setattr(files, "find_spec", lambda name: None)
+    with pytest.raises(ValueError, match=f"pip install {package}"):
+        check_outputs([Output(kind, tmp_path / "a.png")])

@@ -1,0 +1,77 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sparsetile
+from sparsetile.cli import main
+
+
+def test_version(cli):
+    assert cli("--version") == (0, f"sparsetile {sparsetile.__version__}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("line", "part"), [("", "doctor"), ("bench", "decode"), ("bench attention --help", "--xlsx"), ("run --help", "-m")]
+)
+def test_help(cli, line, part):
+    ended = cli(line)
+    assert ended.status == 0 and part in ended.out
+
+
+def test_an_unknown_command_is_one_line(cli):
+    ended = cli("train")
+    assert ended.status == 2 and ended.err.count("\n") == 1 and "train" in ended.err
+
+
+@pytest.mark.parametrize("arguments", [["script.py", "--help"], ["-m", "module", "--", "--version", "a b"]])
+def test_run_passes_its_arguments_untouched(monkeypatch, arguments):
+    received = []
+    monkeypatch.setattr("sparsetile.compat.runner.run", received.append)
+    main(["run", *arguments])
+    assert received == [arguments]
+
+
+def test_the_module_runs_a_script_and_takes_its_exit_status(tmp_path):
+    (tmp_path / "script.py").write_text("import sys, block_sparse_attn\nprint(sys.argv[1:])\nsys.exit(7)")
+    environment = os.environ | {"PYTHONPATH": str(Path(sparsetile.__file__).parents[1])}
+    command = [sys.executable, "-m", "sparsetile", "run", "script.py", "--help"]
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (7, "['--help']\n"), ended.stderr
+
+
+def test_the_demo_draws_checks_and_times(cli, on_cpu):
+    ended = cli("demo")
+    assert ended.status == 0 and len(ended.out.splitlines()) > 20
+    assert re.search(r"Back end +torch\nCheck +passed.*Speed-up +[\d.]+x over dense", ended.out, re.DOTALL)
+
+
+def test_the_doctor_tries_the_back_ends_and_names_what_is_missing(cli, on_cpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARSETILE_CACHE_DIR", "kernels")
+    ended = cli("doctor")
+    assert ended.status == 0
+    for pattern in ("torch back end +ok", "hopper back end +missing +needs an H100", "cache +ok +kernels"):
+        assert re.search(pattern, ended.out)
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_a_wrong_result_is_a_failure(cli, on_cpu, monkeypatch, command):
+    monkeypatch.setattr(sparsetile, "attention", lambda q, k, v, **keywords: v)
+    ended = cli(command)
+    assert ended.status == 1 and ended.err.count("\n") == 1 and "is off by" in ended.out + ended.err
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor", "bench attention"])
+def test_a_bad_setting_is_named(cli, on_cpu, monkeypatch, command):
+    monkeypatch.setenv("SPARSETILE_BACKEND", "fast")
+    ended = cli(command)
+    assert ended.status != 0 and "SPARSETILE_BACKEND must be one of" in ended.out + ended.err
+
+
+@pytest.mark.gpu
+def test_the_doctor_passes_on_the_card(cli):
+    ended = cli("doctor")
+    assert ended.status == 0 and re.search("portable back end +ok", ended.out), ended.out
