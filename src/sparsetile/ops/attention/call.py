@@ -38,9 +38,9 @@ class Call(NamedTuple):
     max_seqlen_k: int
     block_q: int  # of `keep`: 16, 32 or a multiple of 64; 0 without it
     block_k: int
-    left: int  # UNBOUNDED, or 0 to 2**30
+    left: int  # UNBOUNDED, or 0 to 2**29
     right: int  # likewise; causal is 0
-    sink_tokens: int  # 0 to 2**30
+    sink_tokens: int  # 0 to 2**29
     scale: float  # any finite number, 0 and negative ones too
     softcap: float  # 0 is off
     dropout: float  # in [0, 1)

@@ -15,6 +15,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.scalars import check_finite
+
 ROUNDS = 7
 _WORD = 0xFFFFFFFF
 
@@ -55,11 +57,10 @@ def kept_entries(seed_offset: Tensor, b: Tensor, h: Tensor, row_groups: Tensor, 
 
 
 def check_probability(name: str, p: float) -> float:
-    if isinstance(p, bool) or not isinstance(p, (int, float)):
-        raise TypeError(f"{name} must be a number, got {type(p).__name__}")
+    p = check_finite(name, p)
     if not 0 <= p < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, got {p}")
-    return float(p)
+    return p
 
 
 def check_seed_offset(seed_offset: Tensor) -> None:
@@ -97,3 +98,18 @@ def dropout_mask(seed_offset: Tensor, shape: Sequence[int], p: float) -> Tensor:
         torch.arange(n, device=seed_offset.device) for n in (batch, heads, (queries + 15) // 16, (keys + 15) // 16)
     )
     return kept_entries(seed_offset, b[:, None], h, rows, columns, p)[..., :queries, :keys].contiguous()
+
+
+def call_state(
+    p: float, device: torch.device, generator: torch.Generator | None, seed_offset: Tensor | None
+) -> Tensor | None:
+    """The `seed_offset` of one attention call, on its device. A copy, since the caller may reuse theirs."""
+    if seed_offset is None:
+        return dropout_state(device, generator) if p else None
+    check_seed_offset(seed_offset)
+    if not p:
+        return None
+    if seed_offset.is_cpu and device.type != "cpu":
+        # A CPU scalar travels as a kernel argument: no wait, and a CUDA graph can record it.
+        return torch.stack([torch.zeros((), dtype=torch.int64, device=device) + word for word in seed_offset])
+    return seed_offset.to(device, copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,19 @@
+"""Sparse and fused transformer kernels for PyTorch."""
+
+from sparsetile.ops.attention.api import attention, attention_varlen
+from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
+from sparsetile.ops.attention.merge import merge_attention
+from sparsetile.runtime.backends import use_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BlockMask",
+    "attention",
+    "attention_varlen",
+    "dropout_mask",
+    "dropout_state",
+    "merge_attention",
+    "use_backend",
+]

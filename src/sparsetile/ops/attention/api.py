@@ -1,0 +1,165 @@
+"""The attention functions. docs/attention.md gives each argument's meaning."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention import arguments, operators
+from sparsetile.ops.attention.arguments import Window
+from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.call import Call
+from sparsetile.ops.attention.dropout import call_state, check_probability
+from sparsetile.ops.attention.scalars import check_count
+from sparsetile.runtime.backends import forced_backend
+
+Packing = tuple[Tensor, Tensor, int, int]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    block_mask: BlockMask | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    sink_tokens: int | Tensor = 0,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout: float = 0.0,
+    generator: torch.Generator | None = None,
+    seed_offset: Tensor | None = None,
+    precision: str | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """Attention of q `(B, Sq, H, D)` over k `(B, Sk, Hkv, D)` and v `(B, Sk, Hkv, Dv)`.
+
+    Query `i` sits on key `c = i + Sk - Sq`. A query that sees no key gives zeros and a log-sum-exp of `-inf`.
+
+    Args:
+        block_mask: The blocks to keep. It is intersected with `causal` and `window`.
+        causal: Keep keys `j <= c`.
+        window: `(left, right)` keeps `c - left <= j <= c + right`. None or a negative bound is unbounded. `left` may be
+            an int tensor `(H,)`.
+        sink_tokens: Keys `j < sink_tokens` are exempt from `left`. An int, or an int tensor `(H,)`.
+        scale: Multiplies `q . k`. The default is `D ** -0.5`.
+        bias: Broadcasts to `(B, H, Sq, Sk)`. Float is added and receives a gradient; bool keeps where True.
+        alibi_slopes: `(H,)` or `(B, H)`. Subtracts `slope * abs(c - j)`.
+        softcap: Replaces a score `s` by `softcap * tanh(s / softcap)`, before `bias` and ALiBi.
+        sink_logits: `(H,)`: one more logit in each row's denominator. Receives a gradient.
+        dropout: The share of probabilities to drop.
+        generator: Draws dropout's random state, in place of the device's default generator.
+        seed_offset: int64 `(2,)`, from `dropout_state`. Fixes dropout's mask, and no generator advances.
+        precision: Operand type of the inner products: "ieee", "tf32", "fp16" or "bf16".
+        deterministic: Make all gradients repeat bit for bit.
+        return_lse: Also return each row's natural log-sum-exp, in fp32, `(B, H, Sq)`.
+
+    Returns:
+        `out (B, Sq, H, Dv)`, or `(out, lse)`.
+    """
+    call = make_call(
+        q, k, v, None, block_mask, causal, window, sink_tokens, scale, bias, alibi_slopes, softcap, sink_logits,
+        dropout, generator, seed_offset, precision, deterministic,
+    )  # fmt: skip
+    result = operators.attend(call)
+    return result if return_lse else result[0]
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    block_mask: BlockMask | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    sink_tokens: int | Tensor = 0,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout: float = 0.0,
+    generator: torch.Generator | None = None,
+    seed_offset: Tensor | None = None,
+    precision: str | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` for sequences packed into q `(total_q, H, D)`, k `(total_k, Hkv, D)` and v `(total_k, Hkv, Dv)`.
+
+    Sequence `b` holds tokens `cu_seqlens[b]` to `cu_seqlens[b + 1]`, and counts positions and blocks from its own first
+    token. Tokens outside every sequence give zeros. `max_seqlen_q` and `max_seqlen_k` may be overestimates; they size
+    `block_mask` and `bias`. The log-sum-exp is `(H, total_q)`.
+    """
+    call = make_call(
+        q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), block_mask, causal, window, sink_tokens,
+        scale, bias, alibi_slopes, softcap, sink_logits, dropout, generator, seed_offset, precision, deterministic,
+    )  # fmt: skip
+    result = operators.attend(call)
+    return result if return_lse else result[0]
+
+
+def make_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: Packing | None = None,
+    block_mask: BlockMask | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    sink_tokens: int | Tensor = 0,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout: float = 0.0,
+    generator: torch.Generator | None = None,
+    seed_offset: Tensor | None = None,
+    precision: str | None = None,
+    deterministic: bool = False,
+) -> Call:
+    q, k, v = arguments.autocast(q, k, v)
+    arguments.check_qkv(q, k, v, packed=packing is not None)
+    device, shape = q.device, q.shape
+    heads = shape[-2]
+    if packing is None:
+        starts_q = starts_k = None
+        batch, queries, keys = shape[0], shape[1], k.shape[1]
+    else:
+        starts_q = arguments.sequence_starts("cu_seqlens_q", packing[0], device)
+        starts_k = arguments.sequence_starts("cu_seqlens_k", packing[1], device)
+        batch = starts_q.shape[0] - 1
+        if starts_k.shape[0] != batch + 1:
+            raise ValueError(f"cu_seqlens_k must have {batch + 1} entries like cu_seqlens_q, got {starts_k.shape[0]}")
+        queries, keys = check_count("max_seqlen_q", packing[2]), check_count("max_seqlen_k", packing[3])
+    scores = (batch, heads, queries, keys)
+    lefts, left, right = arguments.window_bounds(window, causal, device, heads)
+    keep, block_q, block_k = arguments.mask_blocks(block_mask, device, scores, causal)
+    sinks, sink_count = arguments.sink_counts(sink_tokens, device, heads)
+    bias = arguments.score_bias(bias, q, scores)
+    sink_logits = arguments.sink_scores(sink_logits, q, heads)
+    alibi_slopes = arguments.slopes(alibi_slopes, q, batch, heads)
+    scale, softcap = arguments.score_scale(scale, shape[-1]), arguments.score_cap(softcap)
+    precision, backend = arguments.operand_precision(precision, q), forced_backend()
+    dropout = check_probability("dropout", dropout)
+    seed_offset = call_state(dropout, device, generator, seed_offset)  # Last: a refused call advances no generator.
+    return Call(
+        q, k, v, bias, sink_logits, alibi_slopes, starts_q, starts_k, keep, lefts, sinks, seed_offset, queries, keys,
+        block_q, block_k, left, right, sink_count, scale, softcap, dropout, precision, bool(deterministic), backend,
+    )  # fmt: skip
+
+
+def backend_of(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> str:
+    """The back end that `attention` runs these arguments on. For `attention_varlen`, add `packing`."""
+    return operators.backend_name(make_call(q, k, v, **keywords))

@@ -1,0 +1,213 @@
+"""Which blocks of keys each block of queries attends to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+
+from sparsetile.ops.attention import flex
+from sparsetile.ops.attention.scalars import check_count
+from sparsetile.runtime.checks import checks_values, is_plain
+
+_SHADES = "·░▒▓█"
+_DRAWN_BLOCKS = 32
+
+
+def block_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
+    """`block_size` as a checked (query, key) pair."""
+    pair = tuple(block_size) if isinstance(block_size, (tuple, list)) else (block_size, block_size)
+    if len(pair) != 2 or not all(isinstance(size, int) for size in pair):
+        raise TypeError(f"block_size must be an int or a (query, key) pair of ints, got {block_size!r}")
+    if not all(size in (16, 32) or (size > 0 and size % 64 == 0) for size in pair):
+        raise ValueError(f"block_size must be 16, 32 or a multiple of 64, got {block_size!r}")
+    return pair[0], pair[1]
+
+
+def _as_planes(name: str, tensor: Tensor, last: str) -> Tensor:
+    """Adds the batch and head dimensions that were left out."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if not 2 <= tensor.dim() <= 4:
+        raise ValueError(
+            f"{name} must be (rows, {last}), (H, rows, {last}) or (B, H, rows, {last}), got shape {tuple(tensor.shape)}"
+        )
+    return tensor[(None,) * (4 - tensor.dim())]
+
+
+def _distinct_planes(planes: Tensor) -> Tensor:
+    """Undoes `expand` over batch and heads, so that a shared pattern is stored once."""
+    for dim in (0, 1):
+        if planes.stride(dim) == 0 and planes.shape[dim] > 1:
+            planes = planes.narrow(dim, 0, 1)
+    return planes
+
+
+class BlockMask:
+    """A pattern of kept blocks, for each batch entry and head or shared by them.
+
+    It holds one byte for each pair of blocks, which the kernels read as it is, forward and backward. Building one is
+    a few small operations on the pattern's device, and never waits for it. Use the constructors below.
+
+    Attributes:
+        keep: bool `(B or 1, H or 1, rows, cols)`, each plane contiguous. Do not change it.
+        block_size: tokens in a block of queries and in a block of keys.
+        needs_causal: the pattern came from a causal FlexAttention mask, and is only right with `causal=True`.
+    """
+
+    def __init__(self, keep: Tensor, block_size: tuple[int, int], needs_causal: bool = False) -> None:
+        self.keep, self.block_size, self.needs_causal = keep, block_size, needs_causal
+
+    @staticmethod
+    def from_dense(keep: Tensor, block_size: int | tuple[int, int] = 128) -> BlockMask:
+        """From a bool or 0/1 tensor `(rows, cols)`, `(H, rows, cols)` or `(B, H, rows, cols)`, which is copied."""
+        planes = _as_planes("keep", keep, "cols")
+        distinct = _distinct_planes(planes)
+        numbers = keep.dtype != torch.bool and is_plain(keep) and checks_values(keep)
+        if numbers and ((distinct != 0) & (distinct != 1)).any():
+            raise ValueError("keep must be bool or hold only 0 and 1; for an additive mask, pass `mask == 0`")
+        copy = distinct.to(torch.bool, copy=True, memory_format=torch.contiguous_format)
+        return BlockMask(copy.expand(planes.shape), block_pair(block_size))
+
+    @staticmethod
+    def from_indices(
+        indices: Tensor, counts: Tensor | None = None, *, key_blocks: int, block_size: int | tuple[int, int] = 128
+    ) -> BlockMask:
+        """From each row's key blocks, `(..., rows, n)`, in any order. Duplicates and -1 are ignored.
+
+        `counts (..., rows)` says how many of a row's entries to read; by default all are.
+        """
+        planes = _as_planes("indices", indices, "n")
+        key_blocks = check_count("key_blocks", key_blocks)
+        for name, tensor in (("indices", indices), ("counts", indices if counts is None else counts)):
+            if not isinstance(tensor, Tensor) or tensor.is_floating_point() or tensor.dtype == torch.bool:
+                raise TypeError(f"{name} must be an integer tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+        checking = is_plain(indices) and checks_values(indices)
+        columns, width = planes.long(), planes.shape[-1]
+        if counts is not None:
+            if counts.shape != indices.shape[:-1] or counts.device != indices.device:
+                raise ValueError(
+                    f"counts must have shape {tuple(indices.shape[:-1])} on {indices.device}, "
+                    f"got {tuple(counts.shape)} on {counts.device}"
+                )
+            if checking and ((counts < 0) | (counts.long() > width)).any():
+                raise ValueError(f"counts must be from 0 to {width}, got {counts.min()} to {counts.max()}")
+            columns = columns.masked_fill(torch.arange(width, device=indices.device) >= counts[..., None], -1)
+        if checking and ((columns < -1) | (columns >= key_blocks)).any():
+            raise ValueError(
+                f"indices must be -1 or from 0 to {key_blocks - 1}, got {columns.min()} to {columns.max()}"
+            )
+        # Ignored entries land in one more column, which is then cut off.
+        columns = columns.masked_fill((columns < 0) | (columns >= key_blocks), key_blocks)
+        keep = torch.zeros((*planes.shape[:-1], key_blocks + 1), dtype=torch.bool, device=indices.device)
+        return BlockMask(keep.scatter_(-1, columns, True)[..., :key_blocks].contiguous(), block_pair(block_size))
+
+    @staticmethod
+    def streaming(
+        seqlen_q: int,
+        seqlen_k: int,
+        *,
+        sink_blocks: int,
+        local_blocks: int,
+        causal: bool = True,
+        block_size: int | tuple[int, int] = 128,
+        device: torch.device | str | int | None = None,
+    ) -> BlockMask:
+        """Keep the first `sink_blocks` key blocks, and `local_blocks` that end at each row's diagonal block.
+
+        That block holds the key on which the row's last query sits. If not `causal`, the local blocks are centred on
+        it, and an even number has one more before it than after. The mask hides whole blocks only: pass `causal=True`
+        to `attention` as well.
+        """
+        block_q, block_k = block_pair(block_size)
+        seqlen_q, seqlen_k = check_count("seqlen_q", seqlen_q), check_count("seqlen_k", seqlen_k)
+        sink_blocks, local_blocks = check_count("sink_blocks", sink_blocks), check_count("local_blocks", local_blocks)
+        ends = torch.arange(1, (seqlen_q + block_q - 1) // block_q + 1, device=device)[:, None] * block_q
+        diagonal = (ends.clamp(max=seqlen_q) - 1 + seqlen_k - seqlen_q) // block_k
+        columns = torch.arange((seqlen_k + block_k - 1) // block_k, device=device)
+        last = diagonal if causal else diagonal + (local_blocks - 1) // 2
+        keep = (columns < sink_blocks) | ((columns <= last) & (columns > last - local_blocks))
+        if causal:
+            keep = keep & (columns <= diagonal)
+        return BlockMask(keep[None, None], (block_q, block_k))
+
+    @staticmethod
+    def from_flex(flex_block_mask: Any) -> BlockMask:
+        """From a FlexAttention mask whose `mask_mod` whole blocks express, alone or with `causal`. Waits for the GPU."""
+        keep, needs_causal = flex.read_blocks(flex_block_mask)
+        return BlockMask(keep, block_pair(flex_block_mask.BLOCK_SIZE), needs_causal)
+
+    @property
+    def shape(self) -> torch.Size:
+        """`(B or 1, H or 1, rows, cols)`."""
+        return self.keep.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.keep.device
+
+    @property
+    def density(self) -> float:
+        """The share of all blocks that is kept. Waits for the GPU."""
+        distinct = _distinct_planes(self.keep)
+        return int(distinct.count_nonzero()) / max(distinct.numel(), 1)
+
+    def to_dense(self) -> Tensor:
+        """A new bool tensor `(B or 1, H or 1, rows, cols)`."""
+        return self.keep.clone(memory_format=torch.contiguous_format)
+
+    def to(self, device: torch.device | str | int) -> BlockMask:
+        moved = _distinct_planes(self.keep).to(torch.device(device))
+        return BlockMask(moved.expand(self.shape), self.block_size, self.needs_causal)
+
+    def __and__(self, other: BlockMask) -> BlockMask:
+        if not isinstance(other, BlockMask):
+            return NotImplemented
+        return self._combine(other, torch.logical_and)
+
+    def __or__(self, other: BlockMask) -> BlockMask:
+        if not isinstance(other, BlockMask):
+            return NotImplemented
+        return self._combine(other, torch.logical_or)
+
+    def _combine(self, other: BlockMask, operation: Callable[[Tensor, Tensor], Tensor]) -> BlockMask:
+        if self.block_size != other.block_size:
+            raise ValueError(f"masks must have the same block_size, got {self.block_size} and {other.block_size}")
+        if self.device != other.device:
+            raise ValueError(f"masks must be on the same device, got {self.device} and {other.device}")
+        broadcasts = all(a == b or a == 1 or b == 1 for a, b in zip(self.shape[:2], other.shape[:2], strict=True))
+        if self.shape[2:] != other.shape[2:] or not broadcasts:
+            raise ValueError(
+                "masks must have the same rows and columns, and batch and heads that broadcast; "
+                f"got shapes {tuple(self.shape)} and {tuple(other.shape)}"
+            )
+        keep = operation(self.keep, other.keep).contiguous()
+        return BlockMask(keep, self.block_size, self.needs_causal or other.needs_causal)
+
+    def __repr__(self) -> str:
+        """Draws the first plane. A large one is shrunk, and a cell's shade is then its share of kept blocks."""
+        title = f"BlockMask(shape={tuple(self.shape)}, block_size={self.block_size}"
+        if not is_plain(self.keep) or self.keep.is_meta or not self.keep.numel():
+            return title + ")"
+        plane = self.keep[0, 0].cpu()
+        step = math.ceil(max(plane.shape) / _DRAWN_BLOCKS)
+        shares = torch.nn.functional.avg_pool2d(plane[None].float(), step, ceil_mode=True)[0]
+        levels = torch.where(shares == 1, len(_SHADES) - 1, (shares * (len(_SHADES) - 2)).ceil().long())
+        rows = ("".join(_SHADES[level] * 2 for level in row) for row in levels.tolist())
+        return "\n".join((f"{title}, density={self.density:.3f})", *rows))
+
+
+pytree.register_pytree_node(
+    BlockMask,
+    lambda mask: ([mask.keep], [*mask.block_size, mask.needs_causal]),
+    lambda leaves, context: BlockMask(next(iter(leaves)), (context[0], context[1]), context[2]),
+    serialized_type_name="sparsetile.BlockMask",
+    flatten_with_keys_fn=lambda mask: (
+        [(pytree.GetAttrKey("keep"), mask.keep)],
+        [*mask.block_size, mask.needs_causal],
+    ),
+)

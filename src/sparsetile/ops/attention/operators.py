@@ -1,0 +1,147 @@
+"""Registers attention with PyTorch, and hands each call to a back end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
+from sparsetile.ops.attention.call import Backend, Call, Gradients
+from sparsetile.runtime.backends import choose
+from sparsetile.runtime.checks import checks_values, is_plain
+
+_BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
+_REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
+
+_TENSORS = Call._fields.index("max_seqlen_q")
+_CALL_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sink_logits, Tensor? alibi_slopes, Tensor? cu_seqlens_q, "
+    "Tensor? cu_seqlens_k, Tensor? keep, Tensor? lefts, Tensor? sinks, Tensor? seed_offset, SymInt max_seqlen_q, "
+    "SymInt max_seqlen_k, int block_q, int block_k, SymInt left, SymInt right, SymInt sink_tokens, float scale, "
+    "float softcap, float dropout, str precision, bool deterministic, str backend"
+)
+
+_library = torch.library.Library("sparsetile", "FRAGMENT")
+_library.define(f"attention({_CALL_SCHEMA}) -> (Tensor out, Tensor lse)", tags=(torch.Tag.pt2_compliant_tag,))
+_library.define(
+    f"attention_backward(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool bias_grad, {_CALL_SCHEMA}) "
+    "-> (Tensor dq, Tensor dk, Tensor dv, Tensor delta, Tensor dbias)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_ATTENTION = torch.ops.sparsetile.attention.default
+_ATTENTION_BACKWARD = torch.ops.sparsetile.attention_backward.default
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """`(out, lse)`. A call that nothing records skips the dispatcher, which would add a third to its host time."""
+    q, k, v = call[:3]
+    if is_plain(q, k, v) and not q.is_meta and call.bias is None and call.sink_logits is None:
+        recorded = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+        if not recorded:
+            return _forward(call)
+    return _ATTENTION(*call)
+
+
+def backend_name(call: Call) -> str:
+    """A pure function of the call, so backward makes the choice that forward made."""
+    return choose("attention", _REFUSALS, call, call.backend)
+
+
+def _check_values(call: Call) -> None:
+    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
+        arguments.check_sequence_starts("q", call.cu_seqlens_q, call.q.shape[0], call.max_seqlen_q)
+        arguments.check_sequence_starts("k", call.cu_seqlens_k, call.k.shape[0], call.max_seqlen_k)
+    if call.sinks is not None and (call.sinks < 0).any():
+        raise ValueError(f"sink_tokens must be at least 0, got {call.sinks.tolist()}")
+
+
+def _has_pairs(call: Call) -> bool:
+    return bool(call.max_seqlen_q and call.max_seqlen_k and call.q.numel() and call.k.numel() and call.batch)
+
+
+def _ready(call: Call) -> Call:
+    """Restores the layouts that `Call` promises. A compiler or a direct caller of the operator may have changed them."""
+    keep = call.keep
+    if keep is not None and keep.stride()[2:] != (keep.shape[3], 1):
+        call = call._replace(keep=keep.contiguous())
+    return call
+
+
+def _forward(call: Call) -> tuple[Tensor, Tensor]:
+    if (call.cu_seqlens_q is not None or call.sinks is not None) and checks_values(call.q):
+        _check_values(call)
+    backend = _BACKENDS[backend_name(call)]
+    return backend.forward(_ready(call)) if _has_pairs(call) else _forward_without_keys(call)
+
+
+def _forward_without_keys(call: Call) -> tuple[Tensor, Tensor]:
+    q = call.q
+    lse = q.new_full(call.lse_shape, -torch.inf, dtype=arguments.sum_dtype(q))
+    if call.sink_logits is not None:
+        sinks = call.sink_logits[:, None]
+        if call.cu_seqlens_q is not None:
+            tokens = torch.arange(q.shape[0], device=q.device)
+            sinks = torch.where((tokens >= call.cu_seqlens_q[0]) & (tokens < call.cu_seqlens_q[-1]), sinks, -torch.inf)
+        lse.copy_(sinks)
+    return q.new_zeros(call.out_shape), lse
+
+
+def _backward(
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool, *fields: Any
+) -> tuple[Tensor, ...]:
+    call = Call(*fields)
+    if torch.are_deterministic_algorithms_enabled():
+        call = call._replace(deterministic=True)
+    grad_lse = None if grad_lse is None else grad_lse.contiguous()
+    if _has_pairs(call):
+        backend = _BACKENDS[backend_name(call)]
+        grads = backend.backward(_ready(call), out.contiguous(), lse.contiguous(), grad_out, grad_lse, bias_grad)
+    else:
+        grads = Gradients(*(t.zero_() for t in _backward_shapes(out, lse, grad_out, grad_lse, bias_grad, *fields)))
+        if grad_lse is not None:
+            grads.delta.sub_(grad_lse)
+    return (*grads[:4], call.q.new_empty(0) if grads.bias is None else grads.bias)
+
+
+def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*fields)
+    return call.q.new_empty(call.out_shape), call.q.new_empty(call.lse_shape, dtype=arguments.sum_dtype(call.q))
+
+
+def _backward_shapes(
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool, *fields: Any
+) -> tuple[Tensor, ...]:
+    q, k, v, bias = fields[:4]
+    grad_bias = bias.new_empty(bias.shape) if bias_grad else q.new_empty(0)
+    return (*(t.new_empty(t.shape) for t in (q, k, v, lse)), grad_bias)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_TENSORS])
+    ctx.scalars = inputs[_TENSORS:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    call = Call(*tensors, *ctx.scalars)
+    bias_grad, sink_grad = ctx.needs_input_grad[3:5]
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    dq, dk, dv, delta, grad_bias = _ATTENTION_BACKWARD(out, lse, grad_out, grad_lse, bias_grad, *call)
+    grad_sinks = None
+    if sink_grad and call.sink_logits is not None:
+        rows = torch.where(lse.isneginf(), 0, (call.sink_logits[:, None] - lse).exp() * delta)
+        grad_sinks = -rows.sum(1 if call.packed else (0, 2))
+    return dq, dk, dv, grad_bias if bias_grad else None, grad_sinks, *(None,) * (len(call) - 5)
+
+
+def _refuse_second_order(ctx: Any, *grads: Tensor) -> None:
+    raise RuntimeError("sparsetile's attention has no second derivative")
+
+
+_library.impl("attention", lambda *fields: _forward(Call(*fields)), "CompositeExplicitAutograd")
+_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("sparsetile::attention", _forward_shapes, lib=_library)
+torch.library.register_fake("sparsetile::attention_backward", _backward_shapes, lib=_library)
+torch.library.register_autograd("sparsetile::attention", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd("sparsetile::attention_backward", _refuse_second_order, lib=_library)

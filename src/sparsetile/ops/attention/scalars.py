@@ -1,0 +1,37 @@
+"""Checks of arguments that are plain numbers. Under torch.compile an int may be symbolic."""
+
+import math
+import numbers
+
+import torch
+
+
+def check_int(name: str, value: int) -> int:
+    """Accepts NumPy's integers too, and a CPU tensor of one, such as `lengths.max()`."""
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, torch.Tensor):
+        if not value.is_cpu:
+            raise TypeError(f"{name} must be an int, got a tensor on {value.device}; read it once with int({name})")
+        if value.numel() == 1 and not value.is_floating_point():
+            return int(value)
+    elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+
+
+def check_count(name: str, value: int) -> int:
+    value = check_int(name, value)
+    if value < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}")
+    return value
+
+
+def check_finite(name: str, value: float) -> float:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
+            raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+        value = float(value)
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return value

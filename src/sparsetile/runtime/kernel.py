@@ -1,0 +1,55 @@
+"""Loads a CUDA C++ kernel at its first launch, and launches it on PyTorch's current stream.
+
+    _DOUBLE = Kernel(Program(Path(__file__).with_name("double.cu")), "twice", threads=256)
+    _DOUBLE.launch(x.get_device(), blocks, {"x": address(x), "count": x.numel()})
+
+The source declares `struct Params { float* x; int count; };` and
+`extern "C" __global__ void twice(const __grid_constant__ Params p)`.
+"""
+
+import ctypes
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from sparsetile.runtime import driver
+from sparsetile.runtime.compiler import Program, machine_code
+from sparsetile.runtime.parameters import layout_of
+
+
+class Kernel:
+    """Creating one is cheap and touches neither the disk nor the GPU. Any thread may launch it on any card."""
+
+    def __init__(self, program: Program, name: str, threads: int, shared_bytes: int = 0) -> None:
+        self.program, self.name, self.threads, self.shared_bytes = program, name, threads, shared_bytes
+        self._functions: dict[int, Any] = {}
+        self._loading = threading.Lock()
+
+    def launch(self, device: int, blocks: int, values: Mapping[str, Any]) -> None:
+        with driver.on_device(device):
+            self.enqueue(device, driver.current_stream(device), blocks, values)
+
+    def enqueue(self, device: int, stream: int, blocks: int, values: Mapping[str, Any]) -> None:
+        """`launch` for a caller that is already inside `driver.on_device`."""
+        function = self._functions.get(device)
+        if function is None:
+            function = self._load(device)
+        parameters = ctypes.c_char_p(self._layout.pack(values))
+        driver.checked(
+            driver.api().cuLaunchKernel(
+                function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(parameters), 0
+            )
+        )
+
+    def _load(self, device: int) -> Any:
+        with self._loading:
+            if device not in self._functions:
+                cuda = driver.api()
+                self._layout = layout_of(self.program.path)
+                binary = machine_code(self.program, driver.card(device).architecture)
+                module = driver.checked(cuda.cuModuleLoadData(binary))
+                function = driver.checked(cuda.cuModuleGetFunction(module, self.name.encode()))
+                limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.checked(cuda.cuFuncSetAttribute(function, limit, self.shared_bytes))
+                self._functions[device] = function
+            return self._functions[device]

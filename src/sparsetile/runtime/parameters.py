@@ -1,0 +1,50 @@
+"""Packs a kernel's arguments. A kernel takes one `struct Params`, and its declaration is the only copy of the layout."""
+
+import functools
+import operator
+import re
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from sparsetile.runtime.compiler import sources
+
+# A field's type -> its `struct` code and its alignment.
+_TYPES = {"TensorMap": ("128s", 64), "int": ("i", 4), "u32": ("I", 4), "float": ("f", 4), "i64": ("q", 8)}
+_POINTER = ("Q", 8)
+
+
+def address(tensor: Tensor | None) -> int:
+    """The value of a pointer field."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class ParameterLayout:
+    """Reads declarations such as `const int* a;` and `float b, c;`. Fields are pointers or have a type in `_TYPES`."""
+
+    def __init__(self, source: str) -> None:
+        found = re.search(r"struct Params \{(.*?)\};", re.sub(r"//.*", "", source), re.DOTALL)
+        if found is None:
+            raise ValueError("the kernel's source declares no struct Params")
+        codes, names, widest = "<", [], 1
+        for declaration in found[1].split(";")[:-1]:
+            kind, *fields = re.findall(r"\w+", re.sub(r"\bconst\b|\bunsigned (?=char)", "", declaration))
+            code, alignment = _POINTER if "*" in declaration else _TYPES[kind]
+            codes += "x" * (-struct.calcsize(codes) % alignment) + code * len(fields)
+            names += fields
+            widest = max(widest, alignment)
+        self.names = tuple(names)
+        self._struct = struct.Struct(codes + "x" * (-struct.calcsize(codes) % widest))
+        self._values = operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],)
+
+    def pack(self, values: Mapping[str, Any]) -> bytes:
+        """Values that the struct has no field for are ignored, so related kernels can share one mapping."""
+        return self._struct.pack(*self._values(values))
+
+
+@functools.cache
+def layout_of(path: Path) -> ParameterLayout:
+    return ParameterLayout("\n".join(sources(path).values()))

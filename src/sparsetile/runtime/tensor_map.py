@@ -1,0 +1,58 @@
+"""Descriptors for the copy engine (TMA): tiles of 16-bit elements with 128-byte swizzle, zero outside the tensor."""
+
+import ctypes
+import functools
+import threading
+
+from sparsetile.runtime import driver
+
+ALIGNMENT = 16
+"""Bytes. The address and every stride but the innermost must be a multiple of it."""
+
+_BYTES = 128
+
+
+class TensorMapLayout:
+    """A descriptor without its address. Encoding one costs far more than moving it to another address.
+
+    `sizes` and `box` run from the innermost dimension outwards. `strides` are in bytes, and leave out the innermost.
+    """
+
+    def __init__(self, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> None:
+        self._shape = sizes, strides, box
+        self._map = None
+        self._lock = threading.Lock()
+
+    def at(self, address: int) -> bytes:
+        """The value of a TensorMap field. Needs a current context."""
+        with self._lock:
+            if self._map is None:
+                self._encode(address)
+            elif address != self._address:
+                driver.checked(driver.api().cuTensorMapReplaceAddress(self._map, address))
+            self._address = address
+            return self._bytes.raw
+
+    def _encode(self, address: int) -> None:
+        cuda = driver.api()
+        sizes, strides, box = self._shape
+        encoded = driver.checked(
+            cuda.cuTensorMapEncodeTiled(
+                cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                len(sizes),
+                address,
+                [cuda.cuuint64_t(size) for size in sizes],
+                [cuda.cuuint64_t(stride) for stride in strides],
+                [cuda.cuuint32_t(size) for size in box],
+                [cuda.cuuint32_t(1)] * len(sizes),
+                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+        self._map, self._address = encoded, address
+        self._bytes = (ctypes.c_char * _BYTES).from_address(encoded.getPtr())
+
+
+tensor_map_layout = functools.lru_cache(maxsize=4096)(TensorMapLayout)
