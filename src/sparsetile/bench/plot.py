@@ -32,8 +32,10 @@ def _draw_speedups(axes: Axes, report: Report, records: Records) -> str:
         colour = colormaps["viridis"](0.08 + 0.78 * index / max(1, len(lines) - 1))
         x, y = zip(*points, strict=True)
         axes.plot(x, y, "o-", label=label, color=colour, linewidth=2, markersize=3.5, zorder=3 - index / 100)
-    ideal = [max(record["sparsity"] for record in records) * step / 200 for step in range(201)]
-    axes.plot(ideal, [1 / (1 - s) for s in ideal], "--", label="1 / density", color=_MUTED, linewidth=1.1, zorder=2)
+    # Straight lines between a few points would cut across this curve, and so seem to beat it.
+    if all(len(points) >= 10 for points in lines.values()):
+        ideal = [max(record["sparsity"] for record in records) * step / 200 for step in range(201)]
+        axes.plot(ideal, [1 / (1 - s) for s in ideal], "--", label="1 / density", color=_MUTED, linewidth=1.1)
     axes.axhline(1, color=_MUTED, linewidth=0.8, zorder=1)
     axes.set_yscale("log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
