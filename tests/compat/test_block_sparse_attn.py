@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental import _config as shape_config
 
 from sparsetile.compat import block_sparse_attn as bsa
 from sparsetile.compat import flash_attn
@@ -190,7 +191,7 @@ def test_compiles_whole_with_dynamic_shapes(device, in_tokens):
     compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
     for lengths, stance in (((300, 40), "default"), ((390, 77), "fail_on_recompile")):
         problem = Problem(device, lengths, lengths)
-        with torch.compiler.set_stance(stance):
+        with torch.compiler.set_stance(stance), shape_config.patch(use_duck_shape=False):
             runs = [function(*problem.arguments()) for function in (compiled, both)]
         torch.testing.assert_close(*[(*run, *torch.autograd.grad(run[0].sum(), problem.qkv)) for run in runs])
 

@@ -1,0 +1,1 @@
+"""Opt-in connections to other libraries. Importing one changes nothing."""

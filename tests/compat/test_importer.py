@@ -1,0 +1,88 @@
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+
+import pytest
+
+from sparsetile.compat import install
+
+SUBMODULES = {
+    "block_sparse_attn": ["block_sparse_attn_interface", "flash_attn_interface", "bert_padding", "utils.benchmark"],
+    "flash_attn": ["flash_attn_interface", "bert_padding", "layers.rotary", "utils.benchmark"],
+}
+
+
+@pytest.fixture(autouse=True)
+def _own_import_state(monkeypatch):
+    def take_loaded():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in SUBMODULES}
+
+    monkeypatch.setattr(sys, "meta_path", [f for f in sys.meta_path if not type(f).__module__.startswith("sparsetile")])
+    before = take_loaded()
+    yield
+    take_loaded()
+    sys.modules.update(before)
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """A FlashAttention-4 of the real one's form: no flash_attn/__init__.py, and imports of itself by its full name."""
+    cute = tmp_path / "flash_attn" / "cute"
+    cute.mkdir(parents=True)
+    (cute / "__init__.py").write_text("from .interface import ANSWER\n")
+    (cute / "interface.py").write_text("import flash_attn.cute.utils as utils\nANSWER = utils.ANSWER\n")
+    (cute / "utils.py").write_text("ANSWER = 4\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    return cute.parent
+
+
+@pytest.mark.parametrize("package", SUBMODULES)
+def test_every_module_resolves_to_ours(package):
+    install()
+    assert importlib.util.find_spec(package).name == package
+    for name in (package, *(f"{package}.{submodule}" for submodule in SUBMODULES[package])):
+        module, ours = importlib.import_module(name), importlib.import_module(f"sparsetile.compat.{name}")
+        functions = {key: value for key, value in vars(ours).items() if callable(value)}
+        assert functions and all(getattr(module, key) is value for key, value in functions.items())
+        assert (module.__name__, module.__file__) == (name, ours.__file__)
+        assert importlib.util.find_spec(name).name == name
+    assert sys.modules[package].flash_attn_interface is sys.modules[f"{package}.flash_attn_interface"]
+    with pytest.raises(ModuleNotFoundError, match=f"'{package}.missing'"):
+        importlib.import_module(f"{package}.missing")
+
+
+@pytest.mark.parametrize("package", SUBMODULES)
+def test_version_is_known_to_package_metadata(package, tmp_path):
+    install()
+    assert importlib.metadata.version(package.replace("_", "-")) == importlib.import_module(package).__version__
+    distribution = importlib.metadata.distribution(package)
+    assert (distribution.name, distribution.read_text("top_level.txt").split()) == (package, [package])
+    assert not list(importlib.metadata.distributions(path=[str(tmp_path)]))
+
+
+def test_installing_twice_changes_nothing():
+    install()
+    module, finders = importlib.import_module("flash_attn"), list(sys.meta_path)
+    install()
+    assert sys.meta_path == finders and importlib.import_module("flash_attn") is module
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_flash_attention_4_stays_importable(installed, imported_first):
+    earlier = imported_first and importlib.import_module("flash_attn.cute")
+    install()
+    from flash_attn import cute, flash_attn_func
+
+    assert cute.ANSWER == 4 and cute.__name__ == "flash_attn.cute" and earlier in (False, cute)
+    assert flash_attn_func.__module__.startswith("sparsetile")
+
+
+def test_an_original_that_was_imported_first_is_replaced_with_a_warning(installed):
+    (installed / "__init__.py").write_text("from . import bert_padding\nflash_attn_func = None\n")
+    (installed / "bert_padding.py").write_text("pad_input = None\n")
+    assert importlib.import_module("flash_attn").flash_attn_func is None
+    with pytest.warns(UserWarning, match="flash_attn was imported before"):
+        install()
+    module = importlib.import_module("flash_attn")
+    assert callable(module.flash_attn_func) and callable(module.bert_padding.pad_input)

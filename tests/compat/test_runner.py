@@ -1,0 +1,99 @@
+"""Each program runs under the runner and under `python`, which must agree."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sparsetile
+from sparsetile.compat.runner import run
+
+SOURCE = Path(sparsetile.__file__).parent
+LAUNCHER = "import sys\nfrom sparsetile.compat.runner import run\nif __name__ == '__main__':\n    run(sys.argv[1:])\n"
+REPORT = """
+import atexit, pickle, sys
+class Marker: pass
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Marker())))))
+print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__), __builtins__)
+print(sorted(set(globals()) - {"__annotations__"}), sys.modules["__main__"].__dict__ is globals())
+"""
+PROGRAMS = {
+    "app/report.py": REPORT,
+    "app/__main__.py": REPORT,
+    "app/fails.py": "def inner():\n    raise KeyError('x')\ntry:\n    1 / 0\nfinally:\n    inner()\n",
+    "exits.py": "import sys\nsys.exit(int(sys.argv[1]) if sys.argv[1].isdigit() else sys.argv[1])\n",
+    "broken.py": "def f(:\n",
+    "launcher/launch.py": LAUNCHER,
+    # The runner needs no torch. A bare parent package spares most of these processes the seconds of its import.
+    "light/sparsetile/__init__.py": f"__path__ = [{str(SOURCE)!r}]\n",
+}
+
+
+@pytest.fixture
+def python(tmp_path):
+    for name, text in PROGRAMS.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "link.py").symlink_to("app/report.py")
+
+    def start(*argv, path=tmp_path / "light"):
+        environment = os.environ | {"PYTHONPATH": str(path)}
+        done = subprocess.run([sys.executable, *argv], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("app/report.py --help -m x", 0),
+        ("link.py", 0),
+        ("app one", 0),
+        ("-m app.report --flag", 0),
+        ("-mapp", 0),
+        ("exits.py 0", 0),
+        ("exits.py 7", 7),
+        ("exits.py message", 1),
+        ("app/fails.py", 1),
+        ("-m app.fails", 1),
+        ("-m missing", 1),
+        ("broken.py", 1),
+    ],
+)
+def test_matches_python(python, command, status):
+    expected = python(*command.split())
+    assert expected[0] == status
+    assert python("launcher/launch.py", *command.split()) == expected
+
+
+def test_safe_path_and_a_missing_script(python):
+    assert python("-P", "launcher/launch.py", "app/report.py") == python("-P", "app/report.py")
+    status, _, message = python("launcher/launch.py", "missing.py")
+    assert status == 2 and "can't open file" in message and "missing.py" in message
+
+
+@pytest.mark.parametrize("argv", [[], ["-m"], ["-c", "pass"]])
+def test_usage(capsys, argv):
+    with pytest.raises(SystemExit) as stop:
+        run(argv)
+    assert stop.value.code == 2 and "usage: sparsetile run" in capsys.readouterr().err
+
+
+def test_a_program_and_its_spawned_child_get_the_drop_ins(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import multiprocessing, torch\n"
+        "from block_sparse_attn.bert_padding import unpad_input\n"
+        "from flash_attn import flash_attn_func\n"
+        "def work():\n"
+        "    x = torch.ones(1, 4, 1, 8)\n"
+        "    print(flash_attn_func(x, x, 3 * x).mean().item(), unpad_input(x, x[..., 0, 0])[3])\n"
+        "if __name__ == '__main__':\n"
+        "    child = multiprocessing.get_context('spawn').Process(target=work)\n"
+        "    child.start()\n"
+        "    child.join()\n"
+    )
+    status, output, errors = python("launcher/launch.py", "train.py", path=SOURCE.parent)
+    assert (status, output) == (0, "3.0 4\n"), errors

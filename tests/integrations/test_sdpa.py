@@ -1,0 +1,141 @@
+"""PyTorch reaches its flash operators only on a GPU, so the tests that run anywhere call those operators directly."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn import attention as registry
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
+
+import sparsetile
+from sparsetile.integrations import sdpa
+from sparsetile.ops.attention import operators
+from tests.compat import references as ref
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Activates the routing, and lists the calls that arrive."""
+    arrived, attend = [], operators.attend
+    monkeypatch.setattr(operators, "attend", lambda call: arrived.append(call) or attend(call))
+    sdpa.activate()
+    yield arrived
+    sdpa.deactivate()
+
+
+def heads_first(queries, keys, device):
+    return [ref.random(2, heads, n, 64, device=device) for heads, n in ((6, queries), (2, keys), (2, keys))]
+
+
+def formula(seen, **options):
+    return lambda *qkv: ref.reference(*(x.transpose(1, 2) for x in qkv), seen, **options).transpose(1, 2)
+
+
+def test_only_active_between_activate_and_deactivate():
+    q = torch.randn(1, 2, 8, 16)
+    sdpa.register()
+    assert "sparsetile" in registry.list_flash_attention_impls() and registry.current_flash_attention_impl() is None
+    for _ in range(2):
+        sdpa.activate()
+        assert registry.current_flash_attention_impl() == "sparsetile"
+        out = aten._scaled_dot_product_flash_attention(q, q, q)[0]
+        torch.testing.assert_close(out, F.scaled_dot_product_attention(q, q, q))
+    for _ in range(2):
+        sdpa.deactivate()
+        assert registry.current_flash_attention_impl() is None
+        with pytest.raises(NotImplementedError):
+            aten._scaled_dot_product_flash_attention(q, q, q)
+
+
+@pytest.mark.parametrize(("queries", "keys", "p"), [(113, 203, 0.17), (203, 113, 0.0)])
+def test_operator_is_bottom_right_with_gqa_and_dropout(device, calls, queries, keys, p):
+    qkv = heads_first(queries, keys, device)
+    out, lse, _, _, max_q, max_k, state, _, _ = aten._scaled_dot_product_flash_attention(*qkv, p, True, scale=0.2)
+    assert (len(calls), max_q, max_k, out.stride(), state.dtype) == (1, queries, keys, qkv[0].stride(), torch.uint64)
+    seen = ref.distances([queries], [keys], device)[0] <= 0
+    kept = sparsetile.dropout_mask(state.view(torch.int64), (2, 6, queries, keys), p)
+    ref.check_lse(lse, ref.scores_of(*(x.detach().transpose(1, 2).double() for x in qkv[:2]), seen, scale=0.2))
+    ref.check_like_the_originals(out, qkv, formula(seen, kept=kept, p=p, scale=0.2))
+
+
+def test_packed_sequences_with_a_window(device, calls):
+    lengths = (70, 130), (90, 100)
+    qkv = [ref.random(sum(n), 2, 64, device=device) for n in (lengths[0], lengths[1], lengths[1])]
+    packing = *(ref.starts(n, device) for n in lengths), 130, 100
+    out = aten._flash_attention_forward(*qkv, *packing, 0.0, False, False, window_size_left=20, window_size_right=3)[0]
+    ahead, exists = ref.distances(*lengths, device)
+    seen = exists & (ahead >= -20) & (ahead <= 3)
+    ref.check_like_the_originals(
+        ref.padded(out, lengths[0]),
+        qkv,
+        lambda *leaves: ref.reference(*map(ref.padded, leaves, (lengths[0], lengths[1], lengths[1])), seen),
+    )
+
+
+def test_used_keys_of_packed_sequences(device, calls):
+    q, k, v = (ref.random(n, 2, 64, device=device) for n in (5, 96, 96))
+    used = torch.tensor([7, 40], dtype=torch.int32, device=device)
+    arguments = q, k, v, ref.starts((2, 3), device), ref.starts((32, 64), device), 3, 64, 0.0, True, False
+    with pytest.raises(ValueError, match="does not pass seqused_k to the backward pass"):
+        aten._flash_attention_forward(*arguments, seqused_k=used)
+    with torch.no_grad():
+        out = aten._flash_attention_forward(*arguments, seqused_k=used)[0]
+    for rows, keys in ((slice(0, 2), slice(0, 7)), (slice(2, 5), slice(32, 72))):
+        leaves = q[None, rows], k[None, keys], v[None, keys]
+        seen = ref.distances([leaves[0].shape[1]], [leaves[1].shape[1]], device)[0] <= 0
+        ref.check_like_the_originals(out[None, rows], leaves, lambda *x, s=seen: ref.reference(*x, s), backward=False)
+
+
+def test_autocast_leaves_the_operator_alone_and_the_debug_mask_is_refused(device, calls):
+    qkv = heads_first(16, 16, device)
+    with torch.autocast(device.type, torch.bfloat16):
+        out = aten._scaled_dot_product_flash_attention(*qkv)[0]
+        gradients = torch.autograd.grad(out, qkv, out)
+    assert calls[0].q.dtype == torch.float16
+    assert [x.stride() for x in gradients] == [x.stride() for x in qkv]
+    with pytest.raises(ValueError, match="return_debug_mask"):
+        aten._scaled_dot_product_flash_attention(*qkv, 0.1, False, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sdpa_arrives_here_until_deactivated(device, calls, compiled):
+    def attend(*qkv):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+
+    qkv = heads_first(203, 203, device)
+    out = (torch.compile(attend, fullgraph=True) if compiled else attend)(*qkv)
+    ref.check_like_the_originals(out, qkv, formula(torch.ones(203, 203, dtype=torch.bool, device=device).tril()))
+    sdpa.deactivate()
+    torch.testing.assert_close(attend(*qkv), out, atol=4e-3, rtol=4e-3)
+    assert len(calls) == 1
+
+
+@pytest.mark.gpu
+def test_sdpa_keeps_both_of_its_causal_rules(device, calls):
+    qkv = [ref.random(2, 2, n, 64, device=device) for n in (113, 203, 203)]
+    ones = torch.ones(113, 203, dtype=torch.bool, device=device)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        top_left = F.scaled_dot_product_attention(*qkv, is_causal=True)
+        bottom_right = F.scaled_dot_product_attention(*qkv, causal_lower_right(113, 203))
+    ref.check_like_the_originals(top_left, qkv, formula(ones.tril()))
+    ref.check_like_the_originals(bottom_right, qkv, formula(ones.tril(90)))
+    assert len(calls) == 1
+
+
+@pytest.mark.gpu
+def test_varlen_attn_arrives_here(device, calls):
+    qkv, starts = [ref.random(200, 2, 64, device=device) for _ in range(3)], ref.starts((70, 130), device)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        out = varlen_attn(*qkv, starts, starts, 130, 130, window_size=(-1, 0))
+        ahead, exists = ref.distances((70, 130), (70, 130), device)
+        ref.check_like_the_originals(
+            ref.padded(out, (70, 130)),
+            qkv,
+            lambda *leaves: ref.reference(*(ref.padded(x, (70, 130)) for x in leaves), exists & (ahead <= 0)),
+        )
+    assert len(calls) == 1
