@@ -49,8 +49,9 @@ def test_the_demo_draws_checks_and_times(cli, on_cpu):
     assert re.search(r"Back end +torch\nCheck +passed.*Speed-up +[\d.]+x over dense", ended.out, re.DOTALL)
 
 
-def test_the_doctor_tries_the_back_ends_and_names_what_is_missing(cli, on_cpu, monkeypatch, tmp_path):
+def test_the_doctor_tries_the_back_ends_and_names_what_is_missing(cli, on_cpu, monkeypatch):
     monkeypatch.setenv("SPARSETILE_CACHE_DIR", "kernels")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     ended = cli("doctor")
     assert ended.status == 0
     for pattern in ("torch back end +ok", "hopper back end +missing +needs an H100", "cache +ok +kernels"):

@@ -10,6 +10,10 @@ from torch import Tensor
 import sparsetile
 from sparsetile.bench.attention.problem import Problem
 from sparsetile.ops.attention.api import backend_of
+from sparsetile.ops.attention.cache import attention_with_cache
+from sparsetile.ops.attention.cache.call import CacheCall
+from sparsetile.ops.attention.cache.operator import backend_name as cache_backend_name
+from sparsetile.runtime.backends import forced_backend
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Attention on a problem's q, k and v. The result is laid out like q."""
@@ -45,10 +49,12 @@ def drop_in(problem: Problem, deterministic: bool = False) -> Kernel:
     return kernel
 
 
+def _cache_lengths(problem: Problem) -> Tensor:
+    return torch.full((problem.case.batch,), problem.case.length, dtype=torch.int32, device=problem.device)
+
+
 def with_cache(problem: Problem) -> Kernel:
-    case = problem.case
-    lengths = torch.full((case.batch,), case.length, dtype=torch.int32, device=problem.device)
-    return partial(sparsetile.attention_with_cache, cache_seqlens=lengths, precision=case.precision)
+    return partial(attention_with_cache, cache_seqlens=_cache_lengths(problem), precision=problem.case.precision)
 
 
 def kernel_of(problem: Problem, deterministic: bool = False) -> Kernel:
@@ -59,4 +65,9 @@ def kernel_of(problem: Problem, deterministic: bool = False) -> Kernel:
 
 
 def backend(problem: Problem) -> str:
-    return backend_of(*problem.tensors[:3], **_keywords(problem))
+    q, k, v, _ = problem.tensors
+    if problem.case.entry != "attention_with_cache":
+        return backend_of(q, k, v, **_keywords(problem))
+    fields: dict[str, Any] = dict.fromkeys(CacheCall._fields)
+    fields |= {"q": q, "k_cache": k, "v_cache": v, "cache_seqlens": _cache_lengths(problem), "max_seqlen_q": 1}
+    return cache_backend_name(CacheCall(**fields)._replace(backend=forced_backend()))
