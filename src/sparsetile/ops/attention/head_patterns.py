@@ -56,7 +56,7 @@ def _allocate(p: Patterns) -> list[Tensor]:
     types, results = p.types, []
     heads = types.shape[0]
     if p.has_blocks:
-        results.append(types.new_empty((p.cu_seqlens_q.shape[0] - 1, heads, p.rows, p.cols), dtype=torch.bool))
+        results.append(types.new_empty(p.cu_seqlens_q.shape[0] - 1, heads, p.rows, p.cols, dtype=torch.bool))
     if p.has_windows:
         results += types.new_empty(heads, dtype=torch.int32), types.new_empty(heads, dtype=torch.int32)
     return results
