@@ -3,17 +3,12 @@
 from torch import Tensor
 
 from ..call import Call, Gradients
-from .support import MAX_PROGRAMS, unsupported_tensor
+from .support import unsupported_tensor, unsupported_tiles
 
 
 def unsupported(call: Call) -> str | None:
-    feature = unsupported_tensor(call.q, call.backend)
-    if feature:
-        return feature
     longest = max(min(call.max_seqlen_q, call.q.shape[-3]), min(call.max_seqlen_k, call.k.shape[-3]))
-    if call.batch * call.q.shape[-2] * (longest // 16 + 1) > MAX_PROGRAMS:
-        return "2**31 or more tiles (sequences x heads x maximum length / 16)"
-    return None
+    return unsupported_tensor(call.q, call.backend) or unsupported_tiles(call.batch * call.q.shape[-2], longest)
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,95 @@
+"""Builds caches whose unused slots hold NaN, and checks `attention_with_cache` against the oracle."""
+
+import math
+from itertools import accumulate
+
+import torch
+
+from sparsetile.ops.attention.cache import attention_with_cache
+from tests.ops.attention.oracle import check_forward
+from tests.poison import poison_free_memory
+
+
+def same(a, b):
+    return torch.equal(a.nan_to_num(12345.0), b.nan_to_num(12345.0))
+
+
+class Scene:
+    """Sequences with `lengths` cached tokens each. `queries` is one count for all, or a list for packed queries.
+
+    `new` is the count of appended tokens; None appends one for each query.
+    """
+
+    def __init__(
+        self, device, lengths, capacity, queries=1, new=None, *, heads=(4, 1), dims=(16, 16), dtype=torch.float16,
+        page_size=0, rows=None, starts=None,
+    ):  # fmt: skip
+        batch, packed = len(lengths), isinstance(queries, list)
+        self.device, self.capacity, self.page_size = device, capacity, page_size
+        self.lengths, self.starts = lengths, starts or [0] * batch
+        self.queries = queries if packed else [queries] * batch
+        self.new = self.queries if new is None else [new] * batch
+        self.keywords = {}
+        if page_size:
+            self.table = torch.randperm(batch * capacity // page_size + 1)[1:].view(batch, -1)
+            shape = (self.table.numel() + 1, page_size)
+            unused = torch.arange(0, capacity, page_size) >= (torch.tensor(lengths) + torch.tensor(self.new))[:, None]
+            self.keywords["block_table"] = self.table.masked_fill(unused, -1).int().to(device)
+        else:
+            self.table = torch.tensor(rows or range(batch))[:, None]
+            shape = (int(self.table.max()) + 1, capacity)
+        for name, values in (("cache_rows", rows), ("cache_starts", starts)):
+            if values:
+                self.keywords[name] = torch.tensor(values, device=device)
+        if packed:
+            self.keywords |= {"cu_seqlens_q": self.bounds(queries), "max_seqlen_q": max(queries)}
+
+        def randn(*size):
+            return torch.randn(size, dtype=dtype, device=device)
+
+        query_shape = (sum(queries) + 2,) if packed else (batch, queries)
+        self.q = randn(*query_shape, heads[0], dims[0])
+        self.caches = [torch.full((*shape, heads[1], dim), math.nan, dtype=dtype, device=device) for dim in dims]
+        for name, cache, dim in zip("kv", self.caches, dims, strict=True):
+            for b, (start, length) in enumerate(zip(self.starts, lengths, strict=True)):
+                cache[self.slots(b, start, length)] = randn(length - start, heads[1], dim)
+            if new != 0:
+                self.keywords[name] = randn(*(query_shape if new is None else (batch, new)), heads[1], dim)
+        self.cache_seqlens = torch.tensor(lengths, dtype=torch.int32, device=device)
+
+    def bounds(self, counts):
+        return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=self.device)
+
+    def slots(self, b, start, end):
+        positions, size = torch.arange(start, end), self.page_size or self.capacity
+        return self.table[b, positions // size], positions % size
+
+    def run(self, function=attention_with_cache, **options):
+        return function(self.q, *self.caches, self.cache_seqlens, return_lse=True, **(self.keywords | options))
+
+    def appended_caches(self):
+        """What the caches must hold after the call. Tokens past the capacity are dropped."""
+        caches = [cache.clone() for cache in self.caches]
+        for name, cache in zip("kv", caches, strict=True):
+            if name in self.keywords:
+                tokens = self.keywords[name].flatten(0, -3)[: sum(self.new)].split(self.new)
+                for b, (length, end) in enumerate(zip(self.lengths, self.ends(), strict=True)):
+                    cache[self.slots(b, length, end)] = tokens[b][: end - length]
+        return caches
+
+    def ends(self):
+        return [min(length + new, self.capacity) for length, new in zip(self.lengths, self.new, strict=True)]
+
+    def check(self, function=attention_with_cache, **options):
+        expected = self.appended_caches()
+        poison_free_memory(self.device)
+        out, lse = self.run(function, **options)
+        assert all(map(same, self.caches, expected))
+        assert out.shape == (*self.q.shape[:-1], self.caches[1].shape[-1]) and out.dtype == self.q.dtype
+        assert lse.shape == self.q[..., 0].mT.shape
+        spans = list(zip(self.starts, self.ends(), strict=True))
+        k, v = (torch.cat([cache[self.slots(b, *span)] for b, span in enumerate(spans)]) for cache in expected)
+        packing = self.bounds(self.queries), self.bounds([end - start for start, end in spans])
+        flat = out.flatten(0, -3), lse.movedim(-2, 0).flatten(1), self.q.flatten(0, -3)
+        check_forward(*flat, k, v, *packing, max(self.queries), self.capacity, **options)
+        return out, lse

@@ -1,0 +1,88 @@
+"""The operator under opcheck, torch.compile, autocast, autograd and CUDA graphs."""
+
+import pytest
+import torch
+
+from sparsetile.ops.attention.cache import attention_with_cache, operator
+from tests.ops.attention.cache.caches import Scene
+
+
+@pytest.mark.parametrize("page_size", [0, 16])
+def test_opcheck(device, monkeypatch, page_size):
+    scene, calls = Scene(device, [3, 20], 32, page_size=page_size), []
+    for cache in scene.caches:
+        cache.nan_to_num_()
+    monkeypatch.setattr(operator, "attend", calls.append)
+    scene.run()
+    results = torch.library.opcheck(torch.ops.sparsetile.attention_with_cache.default, tuple(calls[0]))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_compiles_once_for_all_sizes(device):
+    torch.compiler.reset()
+    compiled = torch.compile(attention_with_cache, fullgraph=True, dynamic=True, backend="aot_eager")
+    Scene(device, [3, 20, 7], 48, queries=2).check(compiled, causal=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        Scene(device, [3, 20, 7, 0, 70], 100, queries=7).check(compiled, causal=True)
+
+
+def test_compiled_call_updates_two_views_of_one_buffer(device):
+    def step(q, k_cache, v_cache, lengths, **keywords):
+        return attention_with_cache(q, buffer[0], buffer[1], lengths, **keywords)
+
+    torch.compiler.reset()
+    scene = Scene(device, [3, 20], 32)
+    buffer = torch.stack(scene.caches)
+    scene.caches = list(buffer)
+    scene.check(torch.compile(step, fullgraph=True, backend="aot_eager"))
+
+
+def test_autocast_casts_to_the_type_of_the_cache(device):
+    scene = Scene(device, [3, 20], 32)
+    expected = scene.check()[0]
+    scene.q = scene.q.float()
+    with torch.autocast(device.type, torch.bfloat16):
+        out = scene.run(k=scene.keywords["k"].float())[0]
+    assert out.dtype == torch.float16 and torch.equal(out, expected)
+
+
+def test_forward_runs_with_gradients_on_and_backward_says_that_there_is_none(backend, device):
+    scene = Scene(device, [3, 20], 32)
+    expected = scene.check()[0]
+    scene.q.requires_grad_()
+    out = scene.run()[0]
+    assert torch.equal(out, expected)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        out.sum().backward()
+
+
+def test_autograd_notices_the_append(backend, device):
+    scene = Scene(device, [3, 20], 32)
+    loss = (scene.caches[0] * torch.ones((), device=device, requires_grad=True)).sum()
+    scene.run()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode(backend, device):
+    with torch.inference_mode():
+        Scene(device, [3, 20], 32).check()
+
+
+@pytest.mark.gpu
+def test_graph_replays_follow_the_lengths(device):
+    scene, graph = Scene(device, [600, 3], 1024), torch.cuda.CUDAGraph()
+    scene.check()
+    with torch.cuda.graph(graph):
+        results = scene.run()
+
+    def replay(*arguments, **keywords):
+        graph.replay()
+        return results
+
+    for _ in range(3):
+        scene.cache_seqlens += 1
+        scene.lengths = [length + 1 for length in scene.lengths]
+        for tensor in (scene.q, scene.keywords["k"], scene.keywords["v"]):
+            tensor.normal_()
+        scene.check(replay)
