@@ -8,6 +8,9 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set before any is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
+    torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import sparsetile  # noqa: E402
 
@@ -41,11 +44,11 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(request, monkeypatch):
-    """Every test starts from the same random state and settings, and a large one hands its memory back."""
+def _isolated(monkeypatch):
+    """Every test starts from the same random state and settings, and hands GPU memory back to the other workers."""
     for name in ("SPARSETILE_BACKEND", "SPARSETILE_ATTENTION_PRECISION", "SPARSETILE_CHECK"):
         monkeypatch.delenv(name, raising=False)
     torch.manual_seed(0)
     yield
-    if request.node.get_closest_marker("large"):
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**29:
         torch.cuda.empty_cache()

@@ -19,7 +19,7 @@ def two_token_formula(q, k, v, *packing):
 @on("torch", *KERNELS)
 @pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
 def test_70000_sequences_of_two_tokens(make, packed):
-    sizes = {"heads": 2, "key_heads": 2, "dim": 8 if make.backend == "torch" else None}
+    sizes = {"heads": 1, "dim": 8 if make.backend == "torch" else None}
     inputs = make.packed([2] * 70_000, **sizes) if packed else make.qkv(2, batch=70_000, **sizes)
     exact, plain = (evaluate(two_token_formula, *inputs, cast=dtype) for dtype in (torch.float64, make.dtype))
     for name, result in evaluate(library_attention, *inputs).items():

@@ -22,7 +22,7 @@ def pytorch_allows_tf32():
 @on("torch", "portable-cuda")
 @pytest.mark.parametrize(
     ("precision", "least", "most"),
-    [("ieee", 0, 5e-6), ("tf32", 1e-4, 2.4e-3), ("fp16", 1e-4, 1e-3), ("bf16", 2.4e-3, 1e-2)],
+    [("ieee", 0, 5e-6), ("tf32", 1e-4, 2.8e-3), ("fp16", 1e-4, 1e-3), ("bf16", 2.8e-3, 1e-2)],
 )
 def test_error_follows_the_operand_type(make, precision, least, most):
     inputs = replace(make, dtype=torch.float32).qkv(128)

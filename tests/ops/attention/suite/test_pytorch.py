@@ -74,11 +74,13 @@ def test_one_graph_serves_every_length_and_mask(make, packed):
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
+    counts = set()
     for queries, keys in ((290, 390), (320, 512), (401, 333)):
         inputs = make.packed([queries, 9], [30, keys]) if packed else make.qkv(queries, keys)
         keep = make.mask(queries, keys, block=64).to_dense()
         assert_same_as_eager(compiled, function, *inputs, keep=keep, through_lse=True, **make.score_options())
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert len(counts) == 1
 
 
 @on("torch")

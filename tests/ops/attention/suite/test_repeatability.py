@@ -48,8 +48,8 @@ def check_many_times(inputs, **options):
     ids=str,
 )
 def test_many_more_tiles_than_multiprocessors(make, block, share, causal, deterministic):
-    mask = block and make.mask(1100, 1300, block=block, planes=(4, 16), share=share)
-    inputs = make.qkv(1100, 1300, batch=4, heads=16, key_heads=4)
+    mask = block and make.mask(520, 700, block=block, planes=(6, 16), share=share)
+    inputs = make.qkv(520, 700, batch=6, heads=16, key_heads=4)
     check_many_times(inputs, block_mask=mask, causal=causal, deterministic=deterministic)
 
 
@@ -58,10 +58,10 @@ def test_many_more_tiles_than_multiprocessors(make, block, share, causal, determ
 @pytest.mark.parametrize("block", [64, 128])
 @pytest.mark.parametrize("pattern", ["diagonal", "first column", "first row"])
 def test_lists_of_one_block(make, block, pattern, deterministic):
-    index = torch.arange(1024 // block)
+    index = torch.arange(640 // block)
     rows, columns = torch.meshgrid(index, index, indexing="ij")
     keep = {"diagonal": rows == columns, "first column": columns == 0, "first row": rows == 0}[pattern]
-    inputs = make.qkv(1024, batch=4, heads=16)
+    inputs = make.qkv(640, batch=6, heads=16)
     check_many_times(inputs, block_mask=make.mask_of(keep.tolist(), block), deterministic=deterministic)
 
 
