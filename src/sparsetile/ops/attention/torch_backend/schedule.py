@@ -62,7 +62,7 @@ class _Visits(NamedTuple):
 
     lists: Tensor  # end to end
     start: Tensor  # (N,), as are the rest
-    count: Tensor
+    length: Tensor  # in tiles
     unmasked: Tensor
     width: Tensor  # in keys
 
@@ -175,7 +175,7 @@ def _spans(call: Call, tiles: Tiles, visits: _Visits, members: Tensor, width: in
     if width == 0:
         return
     size, device = _tile_size(call.block_k), members.device
-    keys, count = tiles.keys[members], visits.count[members, None]
+    keys, count = tiles.keys[members], visits.length[members, None]
     slots = torch.arange((width + size - 1) // size, device=device)
     listed = visits.lists[visits.start[members, None] + torch.minimum(slots, count - 1)]
     low = torch.where(slots < count, listed, keys // size + 1) * size
