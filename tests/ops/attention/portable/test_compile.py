@@ -7,7 +7,6 @@ from sparsetile.ops.attention import portable
 from sparsetile.ops.attention.call import UNBOUNDED, Call
 from tests.ops.attention.portable.offline import assert_fit, compile_in_subprocess
 
-
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 
 

@@ -17,7 +17,7 @@ def random_options(rng, batch, heads, queries, keys, device):
     """Each option of the scores and the window, with a chance of about one in three."""
     sides = rng.choice([(16, 32), (32, 16), (64, 64), (64, 128), (128, 64), (192, 192)])
     blocks = (rng.choice([1, batch]), rng.choice([1, heads]), -(-queries // sides[0]), -(-keys // sides[1]))
-    lefts = torch.tensor(rng.choices([-1, SINKS_ONLY, 0, 70, 2**31 - 1], k=heads), device=device)
+    lefts = torch.tensor(rng.choices([-1, SINKS_ONLY, 0, 70, 2**31 - 1], k=heads), dtype=torch.int32, device=device)
     choices = {
         "block_mask": BlockMask.from_dense(torch.rand(blocks, device=device) < 0.6, sides),
         "causal": True,

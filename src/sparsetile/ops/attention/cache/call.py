@@ -9,7 +9,7 @@ class CacheCall(NamedTuple):
     """One call whose shapes are valid. The fields are the registered operator's arguments, in order.
 
     Those shared with `attention.call.Call` mean the same. The lengths, the table, the rows and the starts are int32 or
-    int64 with any strides. On a GPU their values are unchecked: reads clamp them, and writes to no valid slot are dropped.
+    int64 with any strides. On a GPU their values are unchecked: reads clamp them, and invalid writes are dropped.
     """
 
     q: Tensor  # (B, Sq, H, D), or (total_q, H, D) when packed

@@ -33,13 +33,13 @@ def _power_of_two(n: int) -> int:
 
 @functools.cache
 def _tile(capability: int, dim: int, wide: bool, group: int, queries: int, blocks: tuple[int, int]) -> Plan:
-    """`queries` is a power of two. Long queries pack only as many heads as leave no row of the tile idle."""
+    """`queries` is a power of two. Queries that need several tiles pack only as many heads as leave no row idle."""
     tiling = choose_tiling("forward", capability, dim, wide, False, (0, blocks[1]))
     pack = min(_power_of_two(group), _SHORT_ROWS)
     short = queries * pack <= _SHORT_ROWS
-    if not short:
+    if not short and queries * pack > tiling.own:
         pack = math.gcd(group, 16)
-    elif not wide:
+    if short and not wide:
         step = _SHORT_TILING.step // max(padded(dim) // 128, 1)
         tiling = _SHORT_TILING._replace(step=math.gcd(step, blocks[1]))
     tokens = math.gcd(queries if short else min(queries, tiling.own // pack), blocks[0])

@@ -5,6 +5,7 @@ holds None cannot be returned or compared with None, and a plain 1 in a nested t
 and `type` are reserved.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,7 @@ class View(NamedTuple):
 LOG2_E = 1.4426950408889634
 
 
+@functools.lru_cache(1024)
 def conceal(*sizes: int) -> tuple[int, ...]:
     """Encode sizes for `reveal`, so that their values select no new kernel.
 
@@ -62,22 +64,27 @@ def alignment(*tensors: Tensor) -> int:
     """8 where rows can be read 8 values at a time, else 1."""
     bits = 0
     for tensor in tensors:
-        bits |= tensor.shape[-1]
-        for stride in tensor.stride()[:-1]:
-            bits |= stride
+        strides = tensor.stride()
+        bits |= tensor.size(-1) | strides[0] | strides[1] | strides[-2]
     return 1 if bits % 8 else 8
+
+
+@functools.lru_cache(1024)
+def _view_strides(strides: tuple[int, ...], align: int) -> tuple[tuple[int, ...], int | None]:
+    batch, token, head, channel = (0, *strides)[-4:]
+    return conceal(batch // align, token // align, head // align), None if channel == 1 else channel
 
 
 def view(tensor: Tensor, align: int) -> View:
     """Packed tensors, which have no batch dimension, get a batch stride of 0."""
-    batch, token, head, channel = (0, *tensor.stride())[-4:]
-    return View(tensor, conceal(batch // align, token // align, head // align), None if channel == 1 else channel)
+    return View(tensor, *_view_strides(tensor.stride(), align))
 
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
+@functools.cache
 def make_spec(
     dims: tuple[int, int], tiling: Tiling, blocks: tuple[int, int], align: int, precision: str, biased: bool = False
 ) -> Spec:
