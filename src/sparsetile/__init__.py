@@ -2,6 +2,7 @@
 
 from sparsetile.ops.attention.api import attention, attention_varlen
 from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.cache import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
 from sparsetile.runtime.backends import use_backend
@@ -12,6 +13,7 @@ __all__ = [
     "BlockMask",
     "attention",
     "attention_varlen",
+    "attention_with_cache",
     "dropout_mask",
     "dropout_state",
     "merge_attention",

@@ -1,0 +1,6 @@
+"""Attention for the H100 and H200, in CUDA C++. docs/hopper-kernels.md explains the kernels."""
+
+from sparsetile.ops.attention.hopper.configuration import unsupported
+from sparsetile.ops.attention.hopper.passes import backward, forward
+
+__all__ = ["backward", "forward", "unsupported"]

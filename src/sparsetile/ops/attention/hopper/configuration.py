@@ -1,0 +1,88 @@
+"""What the Hopper kernels take, and which of them runs a call. Every choice is a pure function of the call."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from sparsetile.ops.attention.call import Call
+from sparsetile.runtime import compiler, driver
+from sparsetile.runtime.kernel import Kernel
+
+_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_SHARED_BYTES = 227 * 1024
+
+TUNING: dict = {}
+
+
+def unsupported(call: Call) -> str | None:
+    q = call.q
+    if not q.is_cuda:
+        return f"{q.device.type} tensors"
+    if torch.version.hip or driver.card(q.get_device()).capability != (9, 0):
+        return "cards other than Hopper (compute capability 9.0)"
+    if q.dtype not in _PRECISIONS:
+        return f"{q.dtype} inputs"
+    if call.precision != _PRECISIONS[q.dtype]:
+        return f"precision {call.precision!r} for {q.dtype} inputs"
+    for dim in (q.shape[-1], call.v.shape[-1]):
+        if dim > 128 or dim % 8:
+            return f"head dim {dim} (it takes multiples of 8 up to 128)"
+    if call.block_q % 64 or call.block_k % 64:
+        return f"blocks of {call.block_q} x {call.block_k} (it takes multiples of 64)"
+    if call.bias is not None:
+        return "bias"
+    problem = compiler.unavailable()
+    return problem and f"this installation: {problem}"
+
+
+class Variant(NamedTuple):
+    """The kernels' macros. Lengths, masks, windows and packing are not among them, so they never cause a compilation."""
+
+    bf16: bool
+    head_dim: int
+    tile: int
+    softcap: bool = False
+    alibi: bool = False
+    dropout: bool = False
+
+    @staticmethod
+    def of(call: Call) -> "Variant":
+        return Variant(
+            call.q.dtype == torch.bfloat16,
+            64 if call.q.shape[-1] <= 64 and call.v.shape[-1] <= 64 else 128,
+            64 if call.block_q % 128 or call.block_k % 128 else 128,
+            call.softcap > 0,
+            call.alibi_slopes is not None,
+            call.dropout > 0,
+        )
+
+    @property
+    def query_step(self) -> int:
+        """QUERY_STEP in problem.cuh."""
+        return self.tile if self.head_dim == 64 else 64
+
+
+def _program(source: str, variant: Variant, **more: int) -> compiler.Program:
+    defines = variant._asdict() | more | TUNING.get(source, {})
+    return compiler.Program(Path(__file__).with_name(source), tuple((k.upper(), v) for k, v in defines.items()))
+
+
+@functools.cache
+def persistent_kernel(job: str, variant: Variant, fused: bool = False) -> Kernel:
+    """`job` is "forward", "query_gradients" or "key_gradients"."""
+    return Kernel(_program(f"{job}.cu", variant, fused=fused), f"sparsetile_attention_{job}", 384, _SHARED_BYTES)
+
+
+@functools.cache
+def dq_sums_kernel(job: str, variant: Variant) -> Kernel:
+    """`job` is "clear_dq" or "round_dq"."""
+    program = _program("dq_sums.cu", Variant(variant.bf16, variant.head_dim, variant.tile))
+    return Kernel(program, f"sparsetile_attention_{job}", 256)
+
+
+def fuses_backward(call: Call, variant: Variant) -> bool:
+    if call.deterministic or variant.tile != 128:
+        return False
+    return TUNING.get("fused", True)

@@ -1,0 +1,61 @@
+// The passes around the fused backward kernel. Each block of 256 threads serves QUERY_STEP queries of one head.
+#include "team.cuh"
+
+// The block's queries, as a step. Its `start` lies past the end if the block's slot is a spare one.
+DEV Step block_queries(const Params& p) {
+  const Side side = Side::queries(p);
+  const int slot = blockIdx.x / p.heads, slots = ceil_div(p.tokens_q, QUERY_STEP);
+  Step step;
+  step.head = blockIdx.x % p.heads;
+  step.sequence = side.cu_seqlens ? side.find_segment<QUERY_STEP>(slot) - 1 : slot / slots;
+  step.start = (side.cu_seqlens ? slot - side.first_slot<QUERY_STEP>(step.sequence + 1) : slot % slots) * QUERY_STEP;
+  side.measure(step.sequence, step.queries, step.outer_q);
+  return step;
+}
+
+// Clears the sums, and computes delta = sum(dO O) - grad_lse.
+extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_clear_dq(const __grid_constant__ Params p) {
+  constexpr int LANES = HEAD_DIM / 8, ROWS = 256 / LANES, PASSES = QUERY_STEP / ROWS;  // a lane reads 16 bytes of a row
+  const Step step = block_queries(p);
+  if (step.start >= step.queries) return;
+  const int first_query = step.start + threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
+  const i64 batch = p.cu_seqlens_q ? 0 : step.sequence, before = p.cu_seqlens_q ? step.outer_q - step.queries : 0;
+
+  uint4 out[PASSES] = {}, grad_out[PASSES] = {};
+  UNROLL for (int i = 0; i < PASSES; i++) {
+    const i64 token = before + first_query + ROWS * i;
+    if (first_query + ROWS * i >= step.queries || column >= p.value_dim) continue;
+    const i64 out_row = ((batch * p.tokens_q + token) * p.heads + step.head) * p.value_dim;
+    const i64 grad_row = batch * p.grad_batch_stride + token * p.grad_token_stride + step.head * p.grad_head_stride;
+    out[i] = __ldg((const uint4*)(p.out + 2 * (out_row + column)));
+    grad_out[i] = __ldg((const uint4*)(p.grad_out + 2 * (grad_row + column)));
+  }
+  float4* sums = (float4*)dq_sums_of(p, step, step.start);
+  UNROLL for (int i = 0; i < 8; i++) sums[256 * i + threadIdx.x] = {};
+  UNROLL for (int i = 0; i < PASSES; i++) {
+    const uint4 a = out[i], b = grad_out[i];
+    float dot = dot_pairs(a.x, b.x, dot_pairs(a.y, b.y, dot_pairs(a.z, b.z, dot_pairs(a.w, b.w, 0.f))));
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) dot += __shfl_xor_sync(ALL_LANES, dot, distance);
+    const int query = first_query + ROWS * i;
+    const i64 row = step.first_row(p) + query;
+    if (column == 0 && query < step.queries) p.delta[row] = dot - (p.grad_lse ? p.grad_lse[row] : 0.f);
+  }
+}
+
+// Scales the sums and rounds them into dQ. Each thread reads what the same thread of the fused kernel added.
+extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_round_dq(const __grid_constant__ Params p) {
+  __shared__ Buffer<16, 64> staging[8];
+  const Step step = block_queries(p);
+  if (step.start >= step.queries) return;
+  const int warp = uniform(threadIdx.x / 32);
+  const float4* sums = (const float4*)dq_sums_of(p, step, step.start) + 256 * warp + lane_index();
+  Accumulator<64> dq;
+  UNROLL for (int i = 0; i < 8; i++) {
+    const float4 four = __ldcs(sums + 32 * i);
+    dq[4 * i] = four.x, dq[4 * i + 1] = four.y, dq[4 * i + 2] = four.z, dq[4 * i + 3] = four.w;
+  }
+  int4 box = step.query_box(p, step.start + 16 * warp % QUERY_STEP);
+  box.x = 16 * warp / QUERY_STEP * 64;
+  store_rows(p.dq_map, box, dq, {p.scale, p.scale}, staging[warp]);
+  await_own_stores();
+}

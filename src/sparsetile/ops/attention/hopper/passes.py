@@ -1,0 +1,87 @@
+"""The forward and backward passes: their outputs, and the kernels that fill them."""
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention.call import Call, Gradients
+from sparsetile.ops.attention.hopper.configuration import Variant, dq_sums_kernel, fuses_backward, persistent_kernel
+from sparsetile.ops.attention.hopper.launch import STORE_ROWS, Launcher, slots
+from sparsetile.runtime import driver
+from sparsetile.runtime.parameters import address
+
+_SMALLEST_SCALE = 1e-20
+
+
+def _positive_scale(call: Call) -> tuple[Call, float]:
+    """The kernels take maxima and hide scores before they scale. So q takes the scale's sign, or all of a tiny one."""
+    if call.scale >= _SMALLEST_SCALE:
+        return call, 1.0
+    factor = -1.0 if call.scale <= -_SMALLEST_SCALE else call.scale
+    return call._replace(q=call.q * factor, scale=-call.scale if factor == -1 else 1.0), factor
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    call, _ = _positive_scale(call)
+    q, variant = call.q, Variant.of(call)
+    out, lse = q.new_empty(call.out_shape), q.new_empty(call.lse_shape, dtype=torch.float32)
+    with driver.on_device(q.get_device()):
+        launcher = Launcher(call, lse)
+        launcher.map("q_map", q, variant.tile)
+        launcher.map("k_map", call.k, variant.tile)
+        launcher.map("v_map", call.v, variant.tile)
+        launcher.map("out_map", out, STORE_ROWS)
+        launcher.run_persistent(persistent_kernel("forward", variant), _tiles(call, q, variant.tile))
+    return out, lse
+
+
+def backward(
+    call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool
+) -> Gradients:
+    call, q_factor = _positive_scale(call)
+    variant = Variant.of(call)
+    grads = Gradients(*(tensor.new_empty(tensor.shape) for tensor in (call.q, call.k, call.v, lse)))
+    with driver.on_device(out.get_device()):
+        launcher = Launcher(call, lse)
+        launcher.values.update(delta=grads.delta.data_ptr(), grad_lse=address(grad_lse))
+        launcher.map("k_map", call.k, variant.tile)
+        launcher.map("v_map", call.v, variant.tile)
+        for field, grad in (("dq_map", grads.q), ("dk_map", grads.k), ("dv_map", grads.v)):
+            launcher.map(field, grad, STORE_ROWS)
+        out = launcher.map("out_map", out, variant.tile)
+        (_fused if fuses_backward(call, variant) else _in_two_kernels)(launcher, variant, out, grad_out)
+    if q_factor != 1:
+        grads.q.mul_(q_factor)
+    return grads
+
+
+def _tiles(call: Call, tensor: Tensor, rows: int) -> int:
+    tokens, heads, _ = tensor.shape[-3:]
+    return slots(call, tokens, rows) * heads
+
+
+def _in_two_kernels(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) -> None:
+    call = launcher.call
+    q, grad_out = launcher.map("q_map", call.q, variant.tile), launcher.map("grad_out_map", grad_out, variant.tile)
+    launcher.run_persistent(persistent_kernel("query_gradients", variant), _tiles(call, q, variant.tile))
+    launcher.map("q_map", q, variant.query_step)
+    launcher.map("grad_out_map", grad_out, variant.query_step)
+    launcher.run_persistent(persistent_kernel("key_gradients", variant), _tiles(call, call.k, variant.tile))
+
+
+def _fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) -> None:
+    call = launcher.call
+    steps = _tiles(call, call.q, variant.query_step)
+    sums = out.new_empty((steps, variant.query_step, variant.head_dim), dtype=torch.float32)
+    launcher.map("q_map", call.q, variant.query_step)
+    grad_out = launcher.map("grad_out_map", grad_out, variant.query_step)
+    launcher.values.update(
+        dq_sums=sums.data_ptr(),
+        out=out.data_ptr(),
+        grad_out=grad_out.data_ptr(),
+        grad_batch_stride=grad_out.stride(0),
+        grad_token_stride=grad_out.stride(-3),
+        grad_head_stride=grad_out.stride(-2),
+    )
+    launcher.run(dq_sums_kernel("clear_dq", variant), steps)
+    launcher.run_persistent(persistent_kernel("key_gradients", variant, True), _tiles(call, call.k, variant.tile))
+    launcher.run(dq_sums_kernel("round_dq", variant), steps)

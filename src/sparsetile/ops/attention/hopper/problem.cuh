@@ -1,0 +1,69 @@
+// What all the attention kernels are given, and how they divide the work.
+//
+// Macros: BF16; HEAD_DIM, 64 or 128 (the copy engine pads smaller ones with zeros); TILE, 128 or 64 tokens; and the
+// options SOFTCAP, ALIBI and DROPOUT.
+#pragma once
+#include "tma.cuh"
+
+struct Params {
+  // Each map is (head dim, token, head, outer). See `Step::query_box`.
+  TensorMap q_map, k_map, v_map, out_map, grad_out_map, dq_map, dk_map, dv_map;
+  const int *cu_seqlens_q, *cu_seqlens_k;  // null unless packed
+  const unsigned char* keep;               // the block mask, or null
+  const int *lefts, *sinks;                // for each head; if null, `left` and `sink_tokens` hold
+  const float *slopes, *sink_logits, *grad_lse;
+  const u64* seed_offset;
+  const char *out, *grad_out;
+  float *lse, *delta, *dq_sums;
+  u32* tile_counter;  // zero at the start; if null, the stream's own counter is used
+  i64 keep_batch_stride, keep_head_stride, grad_batch_stride, grad_token_stride, grad_head_stride;
+  int keep_rows, keep_columns, block_q, block_k;
+  int batch, heads, kv_heads, value_dim;
+  int tokens_q, tokens_k;  // of each sequence, or of all together when packed
+  int left, right, sink_tokens, slopes_batch_stride;
+  int stream_index, tail_tiles, section_tiles;
+  float scale, softcap, dropout_scale;  // scale is positive
+  u32 dropout_threshold;
+};
+
+// A thread block has one warpgroup of planners and loaders, and two that compute, each on 64 rows. With tiles of 128
+// the two form one team and share all that is loaded. With tiles of 64 each is a team, with its own planner and loader.
+constexpr int THREADS = 384, TEAMS = 128 / TILE, TEAM_WARPS = TILE / 16;
+constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+constexpr int TEAM_SHARED_BYTES = 227 * 1024 / TEAMS;
+constexpr int PANELS = HEAD_DIM / 64;
+
+// The queries in each step of the key gradients' kernel. Its accumulators leave room for 128 only at head dim 64.
+constexpr int QUERY_STEP = HEAD_DIM == 64 ? TILE : 64;
+
+constexpr int NO_BOUND = 1 << 30;
+
+// A team keeps a tile of one side (queries, or keys) and steps through the visible tiles of the other.
+struct alignas(16) Step {
+  static constexpr int FIRST = 1, LAST = 2;      // of its tile
+  static constexpr int CUT_RIGHT = 4;            // `right`, or the end of the keys, hides some of its pairs
+  static constexpr int CUT_LEFT = 8;             // `left` does
+  static constexpr int EMPTY = 16;               // the only step of a tile that sees nothing; it reads zeros
+  static constexpr int DONE = 32;                // no work is left
+
+  int flags;
+  int position;  // the step's first token, and
+  int start;     // the tile's, both counted from their sequence's start
+  int sequence;  // -1 or `batch` for packed tokens outside every sequence
+  int head, kv_head;
+  int queries, keys;
+  int outer_q, outer_k;  // the batch index, or when packed the index of the token after the sequence
+  int left, sink_tokens;
+
+  // A packed tensor's map starts `tokens` rows early, and its outer stride is one row. So these coordinates put the
+  // end of the sequence at the end of the token dimension, where the copy engine stops reading and writing.
+  DEV int4 query_box(const Params& p, int token) const { return {0, p.tokens_q - queries + token, head, outer_q}; }
+  DEV int4 key_box(const Params& p, int token) const { return {0, p.tokens_k - keys + token, kv_head, outer_k}; }
+
+  // Where the sequence's first query lies in lse, delta and grad_lse.
+  DEV i64 first_row(const Params& p) const {
+    const i64 before = p.cu_seqlens_q ? outer_q - queries : (i64)outer_q * p.heads * p.tokens_q;
+    return before + (i64)head * p.tokens_q;
+  }
+  DEV bool in_sequence(const Params& p) const { return (u32)sequence < (u32)p.batch; }
+};

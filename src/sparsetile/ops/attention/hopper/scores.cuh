@@ -1,0 +1,89 @@
+// What happens to q.k before the exponential: softcap, ALiBi and the masks within a step.
+//
+// Scores stay in the unit of the product (of tanh, under softcap), and `to_exponent` turns them into powers of two.
+#pragma once
+#include "dropout.cuh"
+#include "wgmma.cuh"
+
+DEV float to_exponent(const Params& p) { return (SOFTCAP ? p.softcap : p.scale) * LOG2_E; }
+
+DEV float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A warp's 16 rows of one step's scores. KEY_ROWS: rows are keys and columns are queries, in place of the reverse.
+template <bool KEY_ROWS> struct Patch {
+  const Params& p;
+  const Step& step;
+  int warp;
+  int skipped = 0;  // columns of the step before this patch
+
+  DEV int first_row() const { return step.start + 16 * warp; }
+  DEV int first_column() const { return step.position + skipped; }
+  // Of this thread's first element.
+  DEV int row() const { return first_row() + lane_index() / 4; }
+  DEV int column() const { return first_column() + lane_index() % 4 * 2; }
+  // The column at which that row meets the diagonal.
+  DEV int diagonal() const { return row() + (KEY_ROWS ? step.queries - step.keys : step.keys - step.queries); }
+
+  template <int N> DEV void cap(float (&s)[N]) const {
+    if (!SOFTCAP) return;
+    const float factor = p.scale / p.softcap;
+    UNROLL for (int i = 0; i < N; i++) s[i] = fast_tanh(s[i] * factor);
+  }
+
+  struct Alibi {
+    float slope, distance;
+
+    DEV float add_to(float score, int element) const {
+      if (!ALIBI) return score;
+      return fmaf(-slope, fabsf(distance + (column_offset(element) - 8 * row_half(element))), score);
+    }
+  };
+  DEV Alibi alibi() const {
+    if (!ALIBI) return {};
+    const float slope = step.in_sequence(p) ? __ldg(p.slopes + step.sequence * p.slopes_batch_stride + step.head) : 0.f;
+    return {slope * LOG2_E / to_exponent(p), (float)(column() - diagonal())};
+  }
+
+  template <int N> DEV void mask(float (&s)[N], int flags) const {
+    if (flags & Step::CUT_RIGHT) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const int center = diagonal() + 8 * half;
+        if (KEY_ROWS) {
+          const int first = row() + 8 * half < step.keys ? max(center - p.right, 0) - column() : NO_BOUND;
+          hide(s, half, [&](int offset) { return offset < first; });
+        } else {
+          const int last = min(center + p.right, step.keys - 1) - column();
+          hide(s, half, [&](int offset) { return offset > last; });
+        }
+      }
+    }
+    if (flags & Step::CUT_LEFT) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const int center = diagonal() + 8 * half;
+        if (KEY_ROWS) {
+          const int last = row() + 8 * half < step.sink_tokens ? NO_BOUND : center + step.left - column();
+          hide(s, half, [&](int offset) { return offset > last; });
+        } else {
+          const int first = center - step.left - column(), sinks = step.sink_tokens - column();
+          hide(s, half, [&](int offset) { return offset < first && offset >= sinks; });
+        }
+      }
+    }
+  }
+
+  // The random bits of the patch's k-th 16 columns.
+  DEV Draw draw(const Dropout& dropout, int k) const {
+    const int columns = first_column() + 16 * k;
+    return dropout.draw<KEY_ROWS>(p, step.sequence, step.head, KEY_ROWS ? columns : first_row(),
+                                  KEY_ROWS ? first_row() : columns);
+  }
+
+ private:
+  template <int N, typename Test> DEV static void hide(float (&s)[N], int half, Test hidden) {
+    UNROLL for (int i = 0; i < N; i++)
+      if (row_half(i) == half && hidden(column_offset(i))) s[i] = -INF;
+  }
+};

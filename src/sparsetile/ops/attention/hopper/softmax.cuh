@@ -1,0 +1,60 @@
+// Online softmax over the two rows that a thread shares with its quad, in powers of two.
+#pragma once
+#include "wgmma.cuh"
+
+#ifndef SLACK
+#define SLACK 8
+#endif
+
+// Weights are 2^(score - base). A row's base is its maximum as of the last time it moved, and it moves only when some
+// weight in the warp would pass 2^SLACK. Most steps thus need no exchange within the quad and no rescaling.
+struct OnlineSoftmax {
+  float base[2];        // -inf until the row has seen a key
+  float sum[2];         // this thread's part
+  float correction[2];  // for what was summed before the base last moved
+
+  // Turns scores into weights. Returns whether the bases moved.
+  template <bool FIRST, int N> DEV bool weigh(float (&s)[N], float to_exponent) {
+    float top[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+      float even = s[2 * r], odd = s[2 * r + 1];
+      UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+      top[r] = fmaxf(even, odd) * to_exponent;
+    }
+    const bool moved = FIRST || __any_sync(ALL_LANES, top[0] > base[0] + SLACK || top[1] > base[1] + SLACK);
+    if (moved) {
+      UNROLL for (int r = 0; r < 2; r++) {
+        const float old = FIRST ? -INF : base[r];
+        base[r] = fmaxf(old, quad_max(top[r]));
+        if (!FIRST) correction[r] = exp2f(old - finite_base(r)), sum[r] *= correction[r];
+      }
+    }
+    const float shift[2] = {finite_base(0), finite_base(1)};
+    UNROLL for (int i = 0; i < N; i++) {
+      const int r = row_half(i);
+      s[i] = exp2f(fmaf(s[i], to_exponent, -shift[r]));
+      sum[r] = FIRST && i == 2 * r ? s[i] : sum[r] + s[i];
+    }
+    return moved;
+  }
+
+  template <int N> DEV void rescale(float (&sums)[N]) const {
+    UNROLL for (int i = 0; i < N; i++) sums[i] *= correction[row_half(i)];
+  }
+
+  struct Row {
+    float factor;  // normalises the weighted sum
+    float lse;     // natural
+  };
+  // `sink` is one more exponent in the denominator, or -inf.
+  DEV Row finish(int r, float sink) const {
+    const float total = quad_sum(sum[r]);
+    if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, (base[r] + __log2f(total)) * LN_2};
+    const float top = fmaxf(base[r], sink), share = exp2f(base[r] - top);
+    const float whole = fmaf(total, share, exp2f(sink - top));
+    return {share / whole, (top + __log2f(whole)) * LN_2};
+  }
+
+ private:
+  DEV float finite_base(int r) const { return base[r] == -INF ? 0.f : base[r]; }
+};

@@ -1,0 +1,38 @@
+// Types and small helpers for every kernel. NVRTC compiles these without any system header.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEV __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define INF __int_as_float(0x7f800000)
+
+constexpr u32 ALL_LANES = ~0u;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEV int lane_index() { return threadIdx.x % 32; }
+DEV int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Tells the compiler that a value is the same in all lanes, so that what depends on it can use uniform registers.
+DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// True in one lane of a converged warp, and always the same one.
+DEV bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// A quad, four neighbouring lanes, holds one row of a tensor-core accumulator.
+DEV float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+DEV float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
