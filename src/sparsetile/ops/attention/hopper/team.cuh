@@ -74,5 +74,6 @@ DEV void store_rows(const TensorMap& map, int4 box, float (&rows)[N], float2 fac
         tma_store(map, {box.x + 2 * first + 64 * panel, box.y, box.z, box.w}, staging.tile().from_panel(panel).address, ONCE);
       tma_commit();
     }
+    __syncwarp();  // without it ptxas takes the caller's loop for divergent, and gives up uniform registers there
   }
 }
