@@ -1,0 +1,30 @@
+# Each target sets up .venv first. To use an environment that already has the dependencies: make test PYTHON=python
+PYTHON ?= .venv/bin/python
+SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
+PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup --timeout 900
+
+export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: demo lint test test-gpu
+
+demo: $(SETUP)
+	$(PYTHON) -m sparsetile demo
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+# The GPU is hidden, so that this means the same on every machine: Triton's kernels run in its interpreter.
+test: lint
+	CUDA_VISIBLE_DEVICES= $(PYTEST)
+
+test-gpu: $(SETUP)
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
+	$(PYTEST) -m "not large"
+	$(PYTHON) -m pytest -q -m large
+
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
