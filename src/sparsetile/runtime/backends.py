@@ -1,11 +1,12 @@
 """Which back end runs a call."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
+
+from sparsetile.runtime import environment
 
 NAMES = ("hopper", "portable", "torch")
 
@@ -43,7 +44,7 @@ def forced_backend() -> str:
     """The back end that `use_backend` or SPARSETILE_BACKEND forces, or ""."""
     if _forced.name:
         return _forced.name
-    name = os.environ.get("SPARSETILE_BACKEND", "")
+    name = environment.SPARSETILE_BACKEND
     return name and _check_name("SPARSETILE_BACKEND", name)
 
 
@@ -61,7 +62,7 @@ def choose(operation: str, refusals: Mapping[str, Callable[[C], str | None]], ca
         feature = refuse(call)
         if not feature:
             return name
-        if (operation, name, feature) not in _reported:
+        if _logger.isEnabledFor(logging.INFO) and (operation, name, feature) not in _reported:
             _reported.add((operation, name, feature))
             _logger.info("%s: passed over the %s back end, which does not support %s", operation, name, feature)
     raise ValueError(f"{operation}: no back end supports {feature}")

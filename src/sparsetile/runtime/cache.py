@@ -18,15 +18,17 @@ _DIGEST_BYTES = 32
 _logger = logging.getLogger("sparsetile")
 
 
-def directory() -> Path:
-    """SPARSETILE_CACHE_DIR, or `sparsetile` in the user's cache folder."""
+def directory() -> Path | None:
+    """SPARSETILE_CACHE_DIR, or `sparsetile` in the user's cache folder. None for a user without a home."""
     if chosen := os.environ.get("SPARSETILE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "sparsetile"
+    # A relative path, such as a "~" that could not be expanded, would load code from the working directory.
+    bases = (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"))
+    return next((Path(base, "sparsetile") for base in bases if os.path.isabs(base)), None)
 
 
 def _spare_directory(create: bool) -> Path | None:
-    """A temporary folder for when `directory()` is read-only. It holds code, so it must be this user's alone."""
+    """A temporary folder for when `directory()` cannot be used. It holds code, so it must be this user's alone."""
     try:
         path = Path(tempfile.gettempdir()) / f"sparsetile-{os.getuid()}"
         if create:
@@ -38,7 +40,9 @@ def _spare_directory(create: bool) -> Path | None:
     return path if private else None
 
 
-def _is_writable(folder: Path) -> bool:
+def _is_writable(folder: Path | None) -> bool:
+    if folder is None:
+        return False
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -52,7 +56,12 @@ def writable_directory() -> Path | None:
     if _is_writable(directory()):
         return directory()
     spare = _spare_directory(create=True)
-    return spare if spare and _is_writable(spare) else None
+    return spare if _is_writable(spare) else None
+
+
+def _obstacle() -> str:
+    folder = directory()
+    return f"{folder} is not writable" if folder else "there is no home folder"
 
 
 def _digest(key: str, content: bytes) -> bytes:
@@ -71,7 +80,7 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     folder = writable_directory()
     if folder is None:
-        _logger.warning("%s is read-only, so each process compiles again; set SPARSETILE_CACHE_DIR", directory())
+        _logger.warning("%s", describe())
         return
     draft = folder / f".{key}.{os.urandom(8).hex()}.tmp"
     try:
@@ -87,9 +96,7 @@ def describe() -> str:
     """One line on where the cache is and what it holds."""
     folder = writable_directory()
     if folder is None:
-        return f"{directory()} is read-only, so each process compiles again; set SPARSETILE_CACHE_DIR"
-    sizes = [entry.stat().st_size for entry in folder.glob("*" + _SUFFIX)]
+        return f"{_obstacle()}, so each process compiles again; set SPARSETILE_CACHE_DIR"
+    sizes = [entry.stat().st_size for entry in folder.glob("*" + _SUFFIX) if entry.is_file()]
     held = f"{folder}: {len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB"
-    return (
-        held if folder == directory() else f"{held} ({directory()} is read-only; set SPARSETILE_CACHE_DIR to move it)"
-    )
+    return held if folder == directory() else f"{held} ({_obstacle()}; set SPARSETILE_CACHE_DIR to move it)"

@@ -34,7 +34,8 @@ def unavailable() -> str | None:
     except ImportError:
         return "cuda-bindings is not installed (pip install cuda-bindings)"
     except Exception as error:  # Each version of cuda-bindings has its own error for a library that it cannot find.
-        return f"NVRTC did not load; install a CUDA build of PyTorch, which brings it ({str(error).splitlines()[0]})"
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        return f"NVRTC did not load; install a CUDA build of PyTorch, which brings it ({cause})"
     if tuple(map(int, found.split("."))) < _OLDEST:
         return f"NVRTC {found} is too old; install a PyTorch build for CUDA {_OLDEST[0]}.{_OLDEST[1]} or later"
     return None
@@ -50,9 +51,14 @@ def version() -> str:
 @functools.cache
 def sources(path: Path) -> dict[str, str]:
     """The text of a file and of all that it includes, by name. Headers lie beside it or in `include`."""
-    texts = {path.name: path.read_text()}
-    for name in re.findall(r'^#include "(.+)"', texts[path.name], re.MULTILINE):
-        texts |= sources(path.parent / name if (path.parent / name).exists() else _INCLUDE / name)
+    texts: dict[str, str] = {}
+    waiting = [path]
+    while waiting:
+        file = waiting.pop()
+        if file.name not in texts:
+            texts[file.name] = file.read_text(encoding="utf-8")
+            names = re.findall(r'^\s*#\s*include "(.+?)"', texts[file.name], re.MULTILINE)
+            waiting += [file.parent / name if (file.parent / name).exists() else _INCLUDE / name for name in names]
     return texts
 
 

@@ -47,7 +47,7 @@ def _primary_context(device: int) -> int:
 
 
 class on_device:
-    """Makes a card's context current. A new thread, such as autograd's, has none, and others may have another card's."""
+    """Makes a card's context current. A new thread, such as autograd's, has none; others may have another card's."""
 
     __slots__ = ("context", "pushed")
 

@@ -1,10 +1,10 @@
-"""Packs a kernel's arguments. A kernel takes one `struct Params`, and its declaration is the only copy of the layout."""
+"""Packs a kernel's arguments. A kernel takes one `struct Params`, whose declaration is the only copy of the layout."""
 
 import functools
 import operator
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,14 @@ from torch import Tensor
 from sparsetile.runtime.compiler import sources
 
 # A field's type -> its `struct` code and its alignment.
-_TYPES = {"TensorMap": ("128s", 64), "int": ("i", 4), "u32": ("I", 4), "float": ("f", 4), "i64": ("q", 8)}
+_TYPES = {
+    "TensorMap": ("128s", 64),
+    "int": ("i", 4),
+    "u32": ("I", 4),
+    "float": ("f", 4),
+    "i64": ("q", 8),
+    "u64": ("Q", 8),
+}
 _POINTER = ("Q", 8)
 
 
@@ -22,20 +29,33 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _fields(declaration: str) -> Iterator[tuple[str, str, int]]:
+    """The name, `struct` code and alignment of each field that one declaration makes."""
+    bare = re.sub(r"\bconst\b|\b__restrict__\b", "", declaration)
+    found = re.fullmatch(r"\s*([\w\s]*?\w)\b((?:[\s*]*\w+\s*,)*[\s*]*\w+)\s*", bare)
+    for field in found[2].split(",") if found else [""]:
+        kind = _POINTER if "*" in field else _TYPES.get(found[1] if found else "")
+        if kind is None:
+            raise ValueError(
+                f"struct Params may hold only pointers and {', '.join(_TYPES)}, and no arrays; "
+                f"got `{declaration.strip()}`"
+            )
+        yield field.replace("*", "").strip(), *kind
+
+
 class ParameterLayout:
     """Reads declarations such as `const int* a;` and `float b, c;`. Fields are pointers or have a type in `_TYPES`."""
 
     def __init__(self, source: str) -> None:
-        found = re.search(r"struct Params \{(.*?)\};", re.sub(r"//.*", "", source), re.DOTALL)
+        found = re.search(r"struct Params \{(.*?)\};", re.sub(r"//.*|/\*(?s:.*?)\*/", "", source), re.DOTALL)
         if found is None:
             raise ValueError("the kernel's source declares no struct Params")
         codes, names, widest = "<", [], 1
         for declaration in found[1].split(";")[:-1]:
-            kind, *fields = re.findall(r"\w+", re.sub(r"\bconst\b|\bunsigned (?=char)", "", declaration))
-            code, alignment = _POINTER if "*" in declaration else _TYPES[kind]
-            codes += "x" * (-struct.calcsize(codes) % alignment) + code * len(fields)
-            names += fields
-            widest = max(widest, alignment)
+            for name, code, alignment in _fields(declaration):
+                codes += "x" * (-struct.calcsize(codes) % alignment) + code
+                names.append(name)
+                widest = max(widest, alignment)
         self.names = tuple(names)
         self._struct = struct.Struct(codes + "x" * (-struct.calcsize(codes) % widest))
         self._values = operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],)

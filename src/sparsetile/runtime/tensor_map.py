@@ -1,7 +1,6 @@
 """Descriptors for the copy engine (TMA): tiles of 16-bit elements with 128-byte swizzle, zero outside the tensor."""
 
 import ctypes
-import functools
 import threading
 
 from sparsetile.runtime import driver
@@ -53,6 +52,3 @@ class TensorMapLayout:
         )
         self._map, self._address = encoded, address
         self._bytes = (ctypes.c_char * _BYTES).from_address(encoded.getPtr())
-
-
-tensor_map_layout = functools.lru_cache(maxsize=4096)(TensorMapLayout)

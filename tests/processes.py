@@ -1,0 +1,17 @@
+"""Runs Python in a new process, for what only a fresh interpreter can show."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import sparsetile
+
+
+def run_python(code, **variables):
+    """What `code` prints. It imports the same sparsetile as this process, with `variables` added to the environment."""
+    paths = [str(Path(sparsetile.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | variables
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
