@@ -152,11 +152,12 @@ def make_call(
     alibi_slopes = arguments.slopes(alibi_slopes, q, batch, heads)
     scale, softcap = arguments.score_scale(scale, shape[-1]), arguments.score_cap(softcap)
     precision, backend = arguments.operand_precision(precision, q), forced_backend()
+    deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
     dropout = check_probability("dropout", dropout)
     seed_offset = call_state(dropout, device, generator, seed_offset)  # Last: a refused call advances no generator.
     return Call(
         q, k, v, bias, sink_logits, alibi_slopes, starts_q, starts_k, keep, lefts, sinks, seed_offset, queries, keys,
-        block_q, block_k, left, right, sink_count, scale, softcap, dropout, precision, bool(deterministic), backend,
+        block_q, block_k, left, right, sink_count, scale, softcap, dropout, precision, deterministic, backend,
     )  # fmt: skip
 
 

@@ -1,13 +1,12 @@
 """Checks the arguments of the attention functions, and brings them into the forms that `Call` describes."""
 
-import os
-
 import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import PRECISIONS, UNBOUNDED
 from sparsetile.ops.attention.scalars import check_count, check_finite, check_int
+from sparsetile.runtime import environment
 
 MAX_HEAD_DIM = 256
 MAX_TOKENS = 2**29
@@ -27,6 +26,8 @@ def check_tensor(name: str, tensor: Tensor, device: torch.device, dtypes: tuple[
         raise TypeError(f"{name} must have dtype {' or '.join(str(dtype) for dtype in dtypes)}, got {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device} like q, got {tensor.device}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one; attention_varlen takes sequences")
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -59,8 +60,10 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
             raise ValueError(f"{name} may have at most {MAX_TOKENS} tokens, got {shape[-3]}")
     if k_shape[-1] != q_shape[-1]:
         raise ValueError(f"k must have q's head dim {q_shape[-1]}, got {k_shape[-1]}")
-    if k_shape[:-1] != v_shape[:-1]:
-        raise ValueError(f"v must have k's tokens and heads, {tuple(k_shape[:-1])}, got {tuple(v_shape[:-1])}")
+    if k_shape[0] != v_shape[0] or k_shape[-3] != v_shape[-3] or k_shape[-2] != v_shape[-2]:
+        raise ValueError(
+            f"v must have k's shape but for the head dim, {tuple(k_shape[:-1])}, got {tuple(v_shape[:-1])}"
+        )
     if not packed and k_shape[0] != q_shape[0]:
         raise ValueError(f"k and v must have q's batch size {q_shape[0]}, got {k_shape[0]}")
     check_heads(q_shape[-2], k_shape[-2])
@@ -115,6 +118,10 @@ def mask_blocks(
             "build one with BlockMask.from_dense or BlockMask.from_flex"
         )
     keep, (block_q, block_k), (batch, heads, queries, keys) = mask.keep, mask.block_size, shape
+    if keep.dtype != torch.bool or keep.dim() != 4:
+        raise TypeError(
+            f"block_mask.keep must be a 4-D bool tensor, got {keep.dim()}-D {keep.dtype}; use BlockMask.from_dense"
+        )
     if keep.device != device:
         raise ValueError(f"block_mask must be on {device} like q, got {keep.device}; use block_mask.to(q.device)")
     rows, columns = (queries + block_q - 1) // block_q, (keys + block_k - 1) // block_k
@@ -145,8 +152,8 @@ def window_bounds(
     window: Window | None, causal: bool, device: torch.device, heads: int
 ) -> tuple[Tensor | None, int, int]:
     """`lefts`, `left` and `right`."""
-    if causal not in (False, True):
-        raise TypeError(f"causal must be True or False, got {causal!r}")
+    if isinstance(causal, Tensor) or causal not in (False, True):
+        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
     if window is None:
         return None, UNBOUNDED, 0 if causal else UNBOUNDED
     if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -222,8 +229,7 @@ def operand_precision(precision: str | None, q: Tensor) -> str:
     """The argument, else the environment variable, else the default for q's dtype."""
     source = "precision"
     if precision is None:
-        source = "SPARSETILE_ATTENTION_PRECISION"
-        precision = os.environ.get(source)
+        source, precision = "SPARSETILE_ATTENTION_PRECISION", environment.SPARSETILE_ATTENTION_PRECISION
         # A variable set for a whole program must not make tensors with a wider range overflow.
         if not precision or (precision == "fp16" and q.dtype != torch.float16):
             return _OWN_PRECISION.get(q.dtype) or _fp32_precision(q.is_cuda)

@@ -11,7 +11,7 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 
 from sparsetile.ops.attention import flex
-from sparsetile.ops.attention.scalars import check_count
+from sparsetile.ops.attention.scalars import check_count, check_int, is_integer
 from sparsetile.runtime.checks import checks_values, is_plain
 
 _SHADES = "·░▒▓█"
@@ -21,11 +21,13 @@ _DRAWN_BLOCKS = 32
 def block_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
     """`block_size` as a checked (query, key) pair."""
     pair = tuple(block_size) if isinstance(block_size, (tuple, list)) else (block_size, block_size)
-    if len(pair) != 2 or not all(isinstance(size, int) for size in pair):
+    if len(pair) != 2:
         raise TypeError(f"block_size must be an int or a (query, key) pair of ints, got {block_size!r}")
-    if not all(size in (16, 32) or (size > 0 and size % 64 == 0) for size in pair):
-        raise ValueError(f"block_size must be 16, 32 or a multiple of 64, got {block_size!r}")
-    return pair[0], pair[1]
+    sizes = check_int("block_size", pair[0]), check_int("block_size", pair[1])
+    for size in sizes:
+        if size != 16 and size != 32 and (size <= 0 or size % 64):
+            raise ValueError(f"block_size must be 16, 32 or a multiple of 64, got {block_size!r}")
+    return sizes
 
 
 def _as_planes(name: str, tensor: Tensor, last: str) -> Tensor:
@@ -59,8 +61,8 @@ class BlockMask:
         needs_causal: the pattern came from a causal FlexAttention mask, and is only right with `causal=True`.
     """
 
-    def __init__(self, keep: Tensor, block_size: tuple[int, int], needs_causal: bool = False) -> None:
-        self.keep, self.block_size, self.needs_causal = keep, block_size, needs_causal
+    def __init__(self, keep: Tensor, block_size: int | tuple[int, int], needs_causal: bool = False) -> None:
+        self.keep, self.block_size, self.needs_causal = keep, block_pair(block_size), needs_causal
 
     @staticmethod
     def from_dense(keep: Tensor, block_size: int | tuple[int, int] = 128) -> BlockMask:
@@ -71,7 +73,7 @@ class BlockMask:
         if numbers and ((distinct != 0) & (distinct != 1)).any():
             raise ValueError("keep must be bool or hold only 0 and 1; for an additive mask, pass `mask == 0`")
         copy = distinct.to(torch.bool, copy=True, memory_format=torch.contiguous_format)
-        return BlockMask(copy.expand(planes.shape), block_pair(block_size))
+        return BlockMask(copy.expand(planes.shape), block_size)
 
     @staticmethod
     def from_indices(
@@ -84,7 +86,7 @@ class BlockMask:
         planes = _as_planes("indices", indices, "n")
         key_blocks = check_count("key_blocks", key_blocks)
         for name, tensor in (("indices", indices), ("counts", indices if counts is None else counts)):
-            if not isinstance(tensor, Tensor) or tensor.is_floating_point() or tensor.dtype == torch.bool:
+            if not isinstance(tensor, Tensor) or not is_integer(tensor):
                 raise TypeError(f"{name} must be an integer tensor, got {getattr(tensor, 'dtype', type(tensor))}")
         checking = is_plain(indices) and checks_values(indices)
         columns, width = planes.long(), planes.shape[-1]
@@ -104,7 +106,7 @@ class BlockMask:
         # Ignored entries land in one more column, which is then cut off.
         columns = columns.masked_fill((columns < 0) | (columns >= key_blocks), key_blocks)
         keep = torch.zeros((*planes.shape[:-1], key_blocks + 1), dtype=torch.bool, device=indices.device)
-        return BlockMask(keep.scatter_(-1, columns, True)[..., :key_blocks].contiguous(), block_pair(block_size))
+        return BlockMask(keep.scatter_(-1, columns, True)[..., :key_blocks].contiguous(), block_size)
 
     @staticmethod
     def streaming(
@@ -137,9 +139,9 @@ class BlockMask:
 
     @staticmethod
     def from_flex(flex_block_mask: Any) -> BlockMask:
-        """From a FlexAttention mask whose `mask_mod` whole blocks express, alone or with `causal`. Waits for the GPU."""
+        """From a FlexAttention mask that whole blocks express, alone or with `causal`. Waits for the GPU."""
         keep, needs_causal = flex.read_blocks(flex_block_mask)
-        return BlockMask(keep, block_pair(flex_block_mask.BLOCK_SIZE), needs_causal)
+        return BlockMask(keep, flex_block_mask.BLOCK_SIZE, needs_causal)
 
     @property
     def shape(self) -> torch.Size:
@@ -185,8 +187,12 @@ class BlockMask:
                 "masks must have the same rows and columns, and batch and heads that broadcast; "
                 f"got shapes {tuple(self.shape)} and {tuple(other.shape)}"
             )
-        keep = operation(self.keep, other.keep).contiguous()
-        return BlockMask(keep, self.block_size, self.needs_causal or other.needs_causal)
+        keep = operation(_distinct_planes(self.keep), _distinct_planes(other.keep)).contiguous()
+        return BlockMask(
+            keep.expand(torch.broadcast_shapes(self.shape, other.shape)),
+            self.block_size,
+            self.needs_causal or other.needs_causal,
+        )
 
     def __repr__(self) -> str:
         """Draws the first plane. A large one is shrunk, and a cell's shade is then its share of kept blocks."""
@@ -201,6 +207,7 @@ class BlockMask:
         return "\n".join((f"{title}, density={self.density:.3f})", *rows))
 
 
+torch.serialization.add_safe_globals([BlockMask])
 pytree.register_pytree_node(
     BlockMask,
     lambda mask: ([mask.keep], [*mask.block_size, mask.needs_causal]),

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.scalars import check_finite
+from sparsetile.ops.attention.scalars import check_count, check_finite
 
 ROUNDS = 7
 _WORD = 0xFFFFFFFF
@@ -91,9 +91,9 @@ def dropout_mask(seed_offset: Tensor, shape: Sequence[int], p: float) -> Tensor:
     """The entries that attention keeps for this `seed_offset` and `p`, as bool `(B, H, Sq, Sk)` on its device."""
     check_seed_offset(seed_offset)
     p = check_probability("p", p)
-    if len(shape) != 4 or min(shape) < 0:
+    if len(shape) != 4:
         raise ValueError(f"shape must be four sizes (B, H, Sq, Sk), got {tuple(shape)}")
-    batch, heads, queries, keys = shape
+    batch, heads, queries, keys = (check_count("each size in shape", size) for size in shape)
     b, h, rows, columns = (
         torch.arange(n, device=seed_offset.device) for n in (batch, heads, (queries + 15) // 16, (keys + 15) // 16)
     )

@@ -22,7 +22,7 @@ def read_blocks(mask: Any) -> tuple[Tensor, bool]:
     rows, columns = -(-queries // block_q), -(-keys // block_k)
     partial = _listed(mask.kv_num_blocks, mask.kv_indices, rows, columns)
     full = torch.zeros_like(partial)
-    if mask.full_kv_num_blocks is not None:
+    if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         full = _listed(mask.full_kv_num_blocks, mask.full_kv_indices, rows, columns)
 
     first_query = torch.arange(rows, device=full.device)[:, None] * block_q

@@ -10,11 +10,14 @@ def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
     """The `(out, lse)` of attention over all the parts' keys together. Gradients flow to every part.
 
     Each part is what `attention` or `attention_varlen` returned with `return_lse=True`, for the same queries. Parts
-    may also be stacked along a new first dimension. Give `sink_logits` to one part only.
+    may also be stacked along a new first dimension. Give `sink_logits` to one part only. An empty row's
+    log-sum-exp may also be `+inf`, as FlashAttention reports it.
     """
     outs, lses = list(outs), list(lses)
     _check_parts(outs, lses)
     stacked = torch.stack(lses)
+    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    stacked = stacked.masked_fill(stacked.isposinf(), -torch.inf)
     top = stacked.detach().amax(0)
     empty = top.isneginf()
     weights = (stacked - top.masked_fill(empty, 0)).exp()

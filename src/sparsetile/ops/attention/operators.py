@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
 from sparsetile.ops.attention.call import Backend, Call, Gradients
@@ -13,7 +14,9 @@ from sparsetile.runtime.checks import checks_values, is_plain
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
 
+_DIFFERENTIABLE = Call._fields.index("alibi_slopes")
 _TENSORS = Call._fields.index("max_seqlen_q")
+_CONTIGUOUS = ("sink_logits", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "lefts", "sinks", "seed_offset")
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sink_logits, Tensor? alibi_slopes, Tensor? cu_seqlens_q, "
     "Tensor? cu_seqlens_k, Tensor? keep, Tensor? lefts, Tensor? sinks, Tensor? seed_offset, SymInt max_seqlen_q, "
@@ -33,13 +36,35 @@ _ATTENTION_BACKWARD = torch.ops.sparsetile.attention_backward.default
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """`(out, lse)`. A call that nothing records skips the dispatcher, which would add a third to its host time."""
-    q, k, v = call[:3]
-    if is_plain(q, k, v) and not q.is_meta and call.bias is None and call.sink_logits is None:
-        recorded = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-        if not recorded:
-            return _forward(call)
-    return _ATTENTION(*call)
+    """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time."""
+    inputs: tuple[Any, ...] = call[:_DIFFERENTIABLE]
+    if not is_plain(*inputs) or call.q.is_meta:
+        _refuse_tangents(inputs)
+        return _ATTENTION(*call)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+        return _Eager.apply(*inputs, call)
+    return _forward(call)
+
+
+def _refuse_tangents(inputs: tuple[Any, ...]) -> None:
+    """PyTorch would silently take the operator's forward-mode derivative to be zero."""
+    if forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs
+    ):
+        raise NotImplementedError("sparsetile's attention has no forward-mode derivative; use backward")
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        call = inputs[-1]
+        output = _forward(call)
+        _save(ctx, call, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *_differentiate(ctx, grad_out, grad_lse)[:_DIFFERENTIABLE], None
 
 
 def backend_name(call: Call) -> str:
@@ -60,10 +85,14 @@ def _has_pairs(call: Call) -> bool:
 
 
 def _ready(call: Call) -> Call:
-    """Restores the layouts that `Call` promises. A compiler or a direct caller of the operator may have changed them."""
+    """Restores the layouts that `Call` promises. A compiler or the operator's direct caller may have changed them."""
     keep = call.keep
     if keep is not None and keep.stride()[2:] != (keep.shape[3], 1):
         call = call._replace(keep=keep.contiguous())
+    for name in _CONTIGUOUS:
+        tensor = getattr(call, name)
+        if tensor is not None and not tensor.is_contiguous():
+            call = call._replace(**{name: tensor.contiguous()})
     return call
 
 
@@ -90,7 +119,7 @@ def _backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool, *fields: Any
 ) -> tuple[Tensor, ...]:
     call = Call(*fields)
-    if torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled() and not call.deterministic:
         call = call._replace(deterministic=True)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
     if _has_pairs(call):
@@ -122,12 +151,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
+def _is_watched(out: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> bool:
+    """Whether a backward pass needs the dispatcher: it is traced, recorded for a second derivative, or batched."""
+    if not is_plain(out, grad_out, grad_lse) or out.is_meta or torch.is_grad_enabled():
+        return True
+    batched = torch._C._functorch.is_legacy_batchedtensor
+    return batched(grad_out) or (grad_lse is not None and batched(grad_lse))
+
+
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     call = Call(*tensors, *ctx.scalars)
     bias_grad, sink_grad = ctx.needs_input_grad[3:5]
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    dq, dk, dv, delta, grad_bias = _ATTENTION_BACKWARD(out, lse, grad_out, grad_lse, bias_grad, *call)
+    run = _ATTENTION_BACKWARD if _is_watched(out, grad_out, grad_lse) else _backward
+    dq, dk, dv, delta, grad_bias = run(out, lse, grad_out, grad_lse, bias_grad, *call)
     grad_sinks = None
     if sink_grad and call.sink_logits is not None:
         rows = torch.where(lse.isneginf(), 0, (call.sink_logits[:, None] - lse).exp() * delta)

@@ -1,9 +1,14 @@
 """Checks of arguments that are plain numbers. Under torch.compile an int may be symbolic."""
 
-import math
 import numbers
 
 import torch
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def is_integer(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 def check_int(name: str, value: int) -> int:
@@ -13,7 +18,7 @@ def check_int(name: str, value: int) -> int:
     if isinstance(value, torch.Tensor):
         if not value.is_cpu:
             raise TypeError(f"{name} must be an int, got a tensor on {value.device}; read it once with int({name})")
-        if value.numel() == 1 and not value.is_floating_point():
+        if value.numel() == 1 and is_integer(value):
             return int(value)
     elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)
@@ -32,6 +37,6 @@ def check_finite(name: str, value: float) -> float:
         if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
         value = float(value)
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
+    if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
     return value

@@ -1,0 +1,176 @@
+"""Which back end a call reaches, with which settings, and what autograd may ask of it."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import sparsetile
+from sparsetile.ops.attention import operators, torch_backend
+from sparsetile.ops.attention.api import backend_of, make_call
+from sparsetile.runtime import backends
+
+
+@pytest.fixture
+def q():
+    return torch.randn(1, 20, 2, 8)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Every back end takes every call, and records `(its name, call)` for each pass before PyTorch computes it."""
+    seen = []
+
+    def recording(name, run):
+        return lambda call, *more: seen.append((name, call)) or run(call, *more)
+
+    for name in backends.NAMES:
+        backend = {job: recording(name, getattr(torch_backend, job)) for job in ("forward", "backward")}
+        monkeypatch.setitem(operators._BACKENDS, name, SimpleNamespace(**backend))
+        monkeypatch.setitem(operators._REFUSALS, name, lambda call: None)
+    return seen
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def attend(request):
+    torch.compiler.reset()
+
+    def function(q):
+        return sparsetile.attention(q, q, q)
+
+    return function if request.param == "eager" else torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def test_the_cpu_runs_on_torch_and_says_why_once(q, caplog, monkeypatch):
+    monkeypatch.setattr(backends, "_reported", set())
+    with caplog.at_level(logging.INFO, "sparsetile"):
+        for _ in range(2):
+            sparsetile.attention(q, q, q)
+    assert backend_of(q, q, q) == "torch"
+    assert caplog.messages == [
+        f"attention: passed over the {name} back end, which does not support cpu tensors"
+        for name in ("hopper", "portable")
+    ]
+    with sparsetile.use_backend("hopper"), pytest.raises(ValueError, match="forced, but does not support cpu tensors"):
+        sparsetile.attention(q, q, q)
+
+
+@pytest.mark.gpu
+def test_the_choice_on_a_hopper_card():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+
+    def chosen(dtype=torch.bfloat16, dim=64, **options):
+        q = torch.empty(1, 32, 2, dim, dtype=dtype, device="cuda")
+        return backend_of(q, q, q, **options)
+
+    small_blocks = sparsetile.BlockMask.from_dense(torch.ones(2, 2, device="cuda"), 16)
+    assert {chosen(), chosen(torch.float16, 128), chosen(causal=True, dropout=0.1, softcap=30)} == {"hopper"}
+    assert {chosen(torch.float32), chosen(dim=20), chosen(block_mask=small_blocks)} == {"portable"}
+    assert chosen(torch.float64) == "torch"
+
+
+def test_each_call_follows_use_backend_and_the_variable(attend, passes, q, monkeypatch):
+    attend(q)
+    with sparsetile.use_backend("torch"):
+        attend(q)
+    attend(q)
+    for name in ("portable", "torch"):
+        monkeypatch.setenv("SPARSETILE_BACKEND", name)
+        attend(q)
+    monkeypatch.delenv("SPARSETILE_BACKEND")
+    attend(q)
+    assert [name for name, _ in passes] == ["hopper", "torch", "hopper", "portable", "torch", "hopper"]
+
+
+def test_each_call_follows_the_precision_variable(attend, passes, q, monkeypatch):
+    attend(q)
+    for name in ("bf16", "tf32", "fp16"):
+        monkeypatch.setenv("SPARSETILE_ATTENTION_PRECISION", name)
+        attend(q)
+    monkeypatch.delenv("SPARSETILE_ATTENTION_PRECISION")
+    attend(q)
+    assert [call.precision for _, call in passes] == ["ieee", "bf16", "tf32", "ieee", "ieee"]
+
+
+def test_other_variables_cause_no_compilation(attend, q, monkeypatch):
+    expected = attend(q)
+    monkeypatch.setenv("SPARSETILE_TEST_UNRELATED", "1")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(attend(q), expected)
+
+
+def test_backward_keeps_the_choices_that_forward_made(attend, passes, q, monkeypatch):
+    monkeypatch.setenv("SPARSETILE_ATTENTION_PRECISION", "tf32")
+    with sparsetile.use_backend("portable"):
+        out = attend(q.requires_grad_())
+    monkeypatch.setenv("SPARSETILE_ATTENTION_PRECISION", "bf16")
+    with sparsetile.use_backend("torch"):
+        out.sum().backward()
+    assert [(name, call.precision) for name, call in passes] == [("portable", "tf32")] * 2
+
+
+@pytest.mark.parametrize("during", ["neither", "forward", "backward"])
+def test_pytorchs_deterministic_mode_counts_in_either_pass(passes, q, during):
+    try:
+        torch.use_deterministic_algorithms(during == "forward")
+        out = sparsetile.attention(q.requires_grad_(), q, q)
+        torch.use_deterministic_algorithms(during == "backward")
+        out.sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert passes[-1][1].deterministic == (during != "neither")
+
+
+def test_the_operator_makes_small_tensors_contiguous(passes, q):
+    starts = torch.tensor([0, -1, 5, -1, 20], dtype=torch.int32)[::2]
+    call = make_call(q[0], q[0], q[0], (starts, starts, 20, 20))
+    torch.ops.sparsetile.attention(*call._replace(cu_seqlens_k=starts, sink_logits=torch.ones(1).expand(2)))
+    ((_, received),) = passes
+    assert received.cu_seqlens_k.is_contiguous()
+    assert received.sink_logits.is_contiguous()
+
+
+def test_eager_gradients_are_the_operators(q):
+    leaves = [torch.nn.Parameter(x) for x in (q, q + 1, q - 1, torch.randn(20, 20), torch.randn(2))]
+    call = make_call(*leaves[:3], bias=leaves[3], sink_logits=leaves[4], causal=True)
+    eager, registered = (
+        torch.autograd.grad(out.square().sum() + lse.sum(), leaves)
+        for out, lse in (operators.attend(call), torch.ops.sparsetile.attention(*call))
+    )
+    torch.testing.assert_close(eager, registered, rtol=0, atol=0)
+
+
+def test_a_mask_changed_before_backward_is_noticed(q):
+    mask = sparsetile.BlockMask.from_dense(torch.ones(2, 2), 16)
+    out = sparsetile.attention(q.requires_grad_(), q, q, block_mask=mask)
+    mask.keep.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_batched_gradients(q):
+    out, upstream = sparsetile.attention(q.requires_grad_(), q, q), torch.randn(3, *q.shape)
+    expected = [torch.autograd.grad(out, q, grad, retain_graph=True)[0] for grad in upstream]
+    torch.testing.assert_close(torch.autograd.grad(out, q, upstream, is_grads_batched=True)[0], torch.stack(expected))
+
+
+def test_derivatives_that_do_not_exist_raise_and_are_never_zero(q):
+    with forward_ad.dual_level():
+        assert sparsetile.attention(q, q, q).shape == q.shape
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            sparsetile.attention(q, q, forward_ad.make_dual(q, q))
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: sparsetile.attention(x, q, q), (q,), (q,))
+    (grad,) = torch.autograd.grad(sparsetile.attention(q.requires_grad_(), q, q).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        grad.sum().backward()
+
+
+def test_meta_tensors_give_shapes():
+    q, v = (torch.empty(2, 9, 4, dim, device="meta", requires_grad=True) for dim in (8, 16))
+    out, lse = sparsetile.attention(q, q, v, return_lse=True)
+    out.sum().backward()
+    assert (out.shape, lse.shape, q.grad.shape) == (v.shape, (2, 4, 9), q.shape)
