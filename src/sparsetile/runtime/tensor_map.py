@@ -50,5 +50,9 @@ class TensorMapLayout:
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
-        self._map, self._address = encoded, address
-        self._bytes = (ctypes.c_char * _BYTES).from_address(encoded.getPtr())
+        # The driver wants a descriptor aligned to 64 bytes, which cuda-bindings does not promise of its own.
+        room = bytearray(_BYTES + 64)
+        padding = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % 64
+        self._bytes = (ctypes.c_char * _BYTES).from_buffer(room, padding)
+        ctypes.memmove(self._bytes, encoded.getPtr(), _BYTES)
+        self._map, self._address = cuda.CUtensorMap(_ptr=ctypes.addressof(self._bytes)), address

@@ -57,6 +57,10 @@ template <int SLOTS> struct Ring {
   }
   DEV void release(u32 slot) const { warp_arrive(empty(slot)); }
 
+  // Waits again for the slot last taken, which must still be held, and so returns at once. ptxas moves no instruction
+  // across the loop: this stops it from hoisting a wait for a product above the arithmetic that should overlap it.
+  DEV void keep_order() const { barrier_wait(full(next ? next - 1 : SLOTS - 1), next ? parity : parity ^ 1); }
+
  private:
   DEV u32 advance() {
     const u32 slot = next;

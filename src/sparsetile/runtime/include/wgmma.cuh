@@ -115,10 +115,11 @@ template <int N, int K, int ROWS> DEV void start_product_nt(float (&d)[N], u32 (
   UNROLL for (int k = 0; k < K / 4; k++) wgmma<0>(d, a + 4 * k, b.across(k), k > 0);
   wgmma_commit();
 }
-// d = a b^T, over TERMS columns
-template <int TERMS, int N, int A, int B> DEV void start_product_nt(float (&d)[N], Tile<A> a, Tile<B> b) {
-  discard(d), wgmma_fence();
-  UNROLL for (int k = 0; k < TERMS / 16; k++) wgmma<0>(d, a.across(k), b.across(k), k > 0);
+// d = a b^T + (ADD ? d : 0), over TERMS columns
+template <int TERMS, bool ADD, int N, int A, int B> DEV void start_product_nt(float (&d)[N], Tile<A> a, Tile<B> b) {
+  ADD ? pin(d) : discard(d);
+  wgmma_fence();
+  UNROLL for (int k = 0; k < TERMS / 16; k++) wgmma<0>(d, a.across(k), b.across(k), ADD || k > 0);
   wgmma_commit();
 }
 // d = a^T b

@@ -61,7 +61,12 @@ class Variant(NamedTuple):
     @property
     def query_step(self) -> int:
         """QUERY_STEP in problem.cuh."""
-        return self.tile if self.head_dim == 64 else 64
+        return self.tile if self.head_dim == 64 and not self.softcap and not self.dropout else 64
+
+    @property
+    def can_fuse(self) -> bool:
+        """The fused backward kernel gives each of its two warpgroups a square of 64 of a step's dQ."""
+        return self.tile == 128 and self.query_step * self.head_dim == 2 * 64 * 64
 
 
 def _program(source: str, variant: Variant, **more: int) -> compiler.Program:
@@ -82,7 +87,31 @@ def dq_sums_kernel(job: str, variant: Variant) -> Kernel:
     return Kernel(program, f"sparsetile_attention_{job}", 256)
 
 
-def fuses_backward(call: Call, variant: Variant) -> bool:
-    if call.deterministic or variant.tile != 128:
+@functools.cache
+def choosing_kernel() -> Kernel:
+    return Kernel(_program("choose_backward.cu", Variant(False, 128, 128)), "sparsetile_attention_choose_backward", 1024)
+
+
+def fusing_keys(variant: Variant) -> int:
+    """How many keys a query must see, on average, for the fused backward pass to be the faster one.
+
+    It needs five matrix products where two kernels need seven, but pays for clearing and rounding dQ's sums.
+    """
+    return TUNING.get("keys", 512 if variant.dropout else 1024)
+
+
+def may_fuse(call: Call, variant: Variant) -> bool:
+    """Whether the fused backward pass can be the faster one. With a block mask, the GPU has the last word."""
+    if call.deterministic or not variant.can_fuse:
         return False
-    return TUNING.get("fused", True)
+    if "fused" in TUNING:
+        return TUNING["fused"]
+    if call.packed and call.q.shape[0] < call.batch * variant.query_step:
+        return False  # Each sequence's sums are padded to whole steps, which would more than double them.
+    keys = min(call.max_seqlen_k, call.k.shape[-3])
+    if call.right >= 0:
+        queries = min(call.max_seqlen_q, call.q.shape[-3], keys)
+        keys = min(keys, keys - queries // 2 + call.right)
+        if call.left >= 0 and call.sinks is None:
+            keys = min(keys, call.sink_tokens + call.left + call.right)
+    return keys > fusing_keys(variant)

@@ -1,23 +1,25 @@
-// The passes around the fused backward kernel. Each block of 256 threads serves QUERY_STEP queries of one head.
+// The passes around the fused backward kernel. A block's share of the work is QUERY_STEP queries of one head.
 #include "team.cuh"
 
-// The block's queries, as a step. Its `start` lies past the end if the block's slot is a spare one.
-DEV Step block_queries(const Params& p) {
+// Calls `work` for each of the block's shares, given as a step.
+template <typename Work> DEV void for_each_share(const Params& p, Work work) {
+  if (stands_down(p, true)) return;
   const Side side = Side::queries(p);
-  const int slot = blockIdx.x / p.heads, slots = ceil_div(p.tokens_q, QUERY_STEP);
-  Step step;
-  step.head = blockIdx.x % p.heads;
-  step.sequence = side.cu_seqlens ? side.find_segment<QUERY_STEP>(slot) - 1 : slot / slots;
-  step.start = (side.cu_seqlens ? slot - side.first_slot<QUERY_STEP>(step.sequence + 1) : slot % slots) * QUERY_STEP;
-  side.measure(step.sequence, step.queries, step.outer_q);
-  return step;
+  const int slots = ceil_div(p.tokens_q, QUERY_STEP), shares = side.slots<QUERY_STEP>() * p.heads;
+  for (u32 share = blockIdx.x; share < shares; share += gridDim.x) {
+    const u32 slot = share / p.heads;
+    Step step;
+    step.head = share % p.heads;
+    step.sequence = side.cu_seqlens ? side.find_segment<QUERY_STEP>(slot) - 1 : slot / slots;
+    step.start = (side.cu_seqlens ? slot - side.first_slot<QUERY_STEP>(step.sequence + 1) : slot % slots) * QUERY_STEP;
+    side.measure(step.sequence, step.queries, step.outer_q);
+    if (step.start < step.queries) work(p, step);
+  }
 }
 
 // Clears the sums, and computes delta = sum(dO O) - grad_lse.
-extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_clear_dq(const __grid_constant__ Params p) {
+DEV void clear(const Params& p, const Step& step) {
   constexpr int LANES = HEAD_DIM / 8, ROWS = 256 / LANES, PASSES = QUERY_STEP / ROWS;  // a lane reads 16 bytes of a row
-  const Step step = block_queries(p);
-  if (step.start >= step.queries) return;
   const int first_query = step.start + threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
   const i64 batch = p.cu_seqlens_q ? 0 : step.sequence, before = p.cu_seqlens_q ? step.outer_q - step.queries : 0;
 
@@ -43,10 +45,8 @@ extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_clear_dq(
 }
 
 // Scales the sums and rounds them into dQ. Each thread reads what the same thread of the fused kernel added.
-extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_round_dq(const __grid_constant__ Params p) {
+DEV void round_off(const Params& p, const Step& step) {
   __shared__ Buffer<16, 64> staging[8];
-  const Step step = block_queries(p);
-  if (step.start >= step.queries) return;
   const int warp = uniform(threadIdx.x / 32);
   const float4* sums = (const float4*)dq_sums_of(p, step, step.start) + 256 * warp + lane_index();
   Accumulator<64> dq;
@@ -57,5 +57,13 @@ extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_round_dq(
   int4 box = step.query_box(p, step.start + 16 * warp % QUERY_STEP);
   box.x = 16 * warp / QUERY_STEP * 64;
   store_rows(p.dq_map, box, dq, {p.scale, p.scale}, staging[warp]);
-  await_own_stores();
+}
+
+extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_clear_dq(const __grid_constant__ Params p) {
+  for_each_share(p, clear);
+}
+
+extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_round_dq(const __grid_constant__ Params p) {
+  for_each_share(p, round_off);
+  await_own_stores();  // shared memory must outlive the stores that read it
 }

@@ -6,6 +6,9 @@
 #include "scores.cuh"
 #include "softmax.cuh"
 
+#ifndef SPEC
+#define SPEC 0
+#endif
 #ifndef TURNS
 #define TURNS 0
 #endif
@@ -78,6 +81,18 @@ class Consumer {
 
   // A tile's first step, which also ends the tile before it.
   DEV void first_step() {
+    if (SPEC == 1) {
+      u32 keys, values;
+      start_both(keys, values);
+      const float2 factors = finish_rows();
+      wgmma_wait<1>(sums);
+      ring.release(values);
+      store_output(factors);
+      wgmma_wait<0>(scores);
+      ring.release(query_slot), ring.release(keys);
+      speculate<true>(weights);
+      return;
+    }
     if (TURNS == 1) turns.wait();
     const u32 keys = start_scores(), values = start_values();
     if (TURNS == 1) turns.pass();
@@ -91,7 +106,48 @@ class Consumer {
     pack_weights();
   }
 
+  DEV void start_both(u32& keys, u32& values) {
+    keys = ring.take(), values = ring.take();
+    if (TURNS == 1) turns.wait();
+    start_product_nn(sums, weights, shared.slots[values].tile(), has_sums);
+    start_product_nt(scores, queries, shared.slots[keys].tile());
+    if (TURNS == 1) turns.pass();
+  }
+
+  template <bool FIRST> DEV void speculate(Operand<TILE>& to) {
+    const Patch<false> patch{p, shared.plan[count], warp};
+    if (TURNS == 2) turns.wait();
+    patch.cap(scores);
+    const auto alibi = patch.alibi();
+    UNROLL for (int i = 0; i < TILE / 2; i++) scores[i] = alibi.add_to(scores[i], i);
+    patch.mask(scores, flags);
+    if (FIRST || !softmax.try_weights<false>(scores, to_exponent(p), to)) {
+      softmax.rebase<FIRST>(scores, to_exponent(p));
+      if (!FIRST) softmax.rescale(sums);
+      softmax.try_weights<true>(scores, to_exponent(p), to);
+    }
+    if (DROPOUT) {
+      UNROLL for (int k = 0; k < TILE / 16; k++) {
+        const Draw draw = patch.draw(dropout, k);
+        UNROLL for (int i = 0; i < 8; i++)
+          if (!draw.keeps(i)) to[4 * k + i / 2] &= i % 2 ? 0xffff : 0xffff0000;
+      }
+    }
+    if (TURNS == 2) turns.pass();
+  }
+
   DEV void next_step() {
+    if (SPEC == 1) {
+      u32 keys, values;
+      start_both(keys, values);
+      flags = uniform(shared.plan[++count].flags);
+      wgmma_wait<1>(sums);
+      ring.release(values);
+      wgmma_wait<0>(scores);
+      ring.release(keys);
+      speculate<false>(weights);
+      return;
+    }
     if (TURNS == 1) turns.wait();
     const u32 keys = start_scores(), values = start_values();
     if (TURNS == 1) turns.pass();

@@ -2,6 +2,9 @@
 #pragma once
 #include "scores.cuh"
 
+#ifndef SPLIT
+#define SPLIT 1
+#endif
 // What backward subtracts in one query's row. A row without keys, or past the end, gets probabilities of zero.
 struct RowTerms {
   float lse, delta;  // the first as a power of two
@@ -10,13 +13,17 @@ struct RowTerms {
   DEV static RowTerms of(float lse, float delta) { return lse == -INF ? none() : RowTerms{lse * LOG2_E, delta}; }
 };
 
-// `lse(i)` and `delta(i)` give the RowTerms of element i's query. A dropped probability is marked by a minus sign.
-template <bool KEY_ROWS, int N, typename Lse, typename Delta> struct StepGradients {
+// dP as dropout scales it, less delta.
+DEV float less_delta(const Params& p, float dp, float delta) { return DROPOUT ? fmaf(dp, p.dropout_scale, -delta) : dp - delta; }
+
+// For element i, `lse(i)` is that of its query and `difference(i, dp)` is `less_delta`. A minus sign marks a dropped
+// probability.
+template <bool KEY_ROWS, int N, typename Lse, typename Difference> struct StepGradients {
   const Patch<KEY_ROWS>& patch;
   const Dropout& dropout;
   float (&s)[N];
   Lse lse;
-  Delta delta;
+  Difference difference;
 
   // All that can be done while dP is still being computed. Softcap's derivative needs the scores, so they stay.
   DEV void begin(int flags) const {
@@ -29,26 +36,27 @@ template <bool KEY_ROWS, int N, typename Lse, typename Delta> struct StepGradien
   }
 
   // Leaves out the factor `scale`, which the sums take at the end.
-  DEV void finish(const float (&dp)[N], u32 (&ds)[N / 2]) const {
+  DEV void finish(const float (&dp)[N], u32 (&ds)[N / 2], u32* kept = nullptr) const {
+    const auto alibi = patch.alibi();
     UNROLL for (int k = 0; k < N / 8; k++) {
       float values[8];
       if (SOFTCAP) {
         UNROLL for (int i = 0; i < 8; i++) values[i] = __saturatef(fmaf(-s[8 * k + i], s[8 * k + i], 1.f));
-        exponentiate(k, patch.alibi());
+        exponentiate(k, alibi);
       }
       UNROLL for (int i = 0; i < 8; i++) {
         const int at = 8 * k + i;
-        float difference = dp[at] - delta(at);
-        if (DROPOUT) difference = s[at] > 0.f ? fmaf(dp[at], patch.p.dropout_scale, -delta(at)) : -delta(at);
-        values[i] = (SOFTCAP ? values[i] : 1.f) * (fabsf(s[at]) * difference);
+        const float value = fabsf(s[at]) * difference(at, DROPOUT && !(s[at] > 0.f) ? 0.f : dp[at]);
+        values[i] = SOFTCAP ? values[i] * value : value;
       }
       UNROLL for (int i = 0; i < 4; i++) ds[4 * k + i] = pack(values[2 * i], values[2 * i + 1]);
+      if (kept) pack_probabilities(kept, k);
     }
   }
 
   // After `begin`, or under softcap after `finish`.
-  DEV void pack_probabilities(u32 (&kept)[N / 2]) const {
-    UNROLL for (int i = 0; i < N / 2; i++) kept[i] = pack_positive(s[2 * i], s[2 * i + 1]);
+  DEV void pack_probabilities(u32* kept, int k) const {
+    UNROLL for (int i = 4 * k; i < 4 * k + 4; i++) kept[i] = pack_positive(s[2 * i], s[2 * i + 1]);
   }
 
  private:
@@ -62,8 +70,8 @@ template <bool KEY_ROWS, int N, typename Lse, typename Delta> struct StepGradien
   }
 };
 
-template <bool KEY_ROWS, int N, typename Lse, typename Delta>
-DEV StepGradients<KEY_ROWS, N, Lse, Delta> step_gradients(const Patch<KEY_ROWS>& patch, const Dropout& dropout,
-                                                          float (&s)[N], Lse lse, Delta delta) {
-  return {patch, dropout, s, lse, delta};
+template <bool KEY_ROWS, int N, typename Lse, typename Difference>
+DEV StepGradients<KEY_ROWS, N, Lse, Difference> step_gradients(const Patch<KEY_ROWS>& patch, const Dropout& dropout,
+                                                          float (&s)[N], Lse lse, Difference difference) {
+  return {patch, dropout, s, lse, difference};
 }

@@ -14,11 +14,14 @@
 #ifndef BULK_ADD
 #define BULK_ADD 1
 #endif
+#ifndef PRESET
+#define PRESET 0
+#endif
 #ifndef EARLY_DV
 #define EARLY_DV 1
 #endif
 
-static_assert(!FUSED || TILE == 128);
+static_assert(!FUSED || (TILE == 128 && QUERY_STEP * HEAD_DIM == 2 * 64 * 64));
 constexpr int STAGING_COLUMNS = FUSED && BULK_ADD ? 128 : TEAMS == 2 ? 64 : HEAD_DIM;
 
 struct KeyTile {
@@ -28,7 +31,7 @@ struct QueryStep {
   Buffer<QUERY_STEP> queries, grad_out;
 };
 struct alignas(16) StepTerms {
-  float lse[QUERY_STEP], delta[QUERY_STEP];
+  float lse[QUERY_STEP], minus_delta[QUERY_STEP];
 };
 using ScoreGradients = Buffer<TILE, QUERY_STEP>;
 
@@ -115,7 +118,7 @@ class Loader {
     UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) {
       const RowTerms row = RowTerms::of(lse[i], delta[i]);
       shared.terms[slot].lse[32 * i + lane_index()] = row.lse;
-      shared.terms[slot].delta[32 * i + lane_index()] = row.delta;
+      shared.terms[slot].minus_delta[32 * i + lane_index()] = -row.delta;
     }
     steps.publish(slot);
   }
@@ -155,30 +158,36 @@ class Consumer {
   template <bool FIRST> DEV int run_step(u32 slot) {
     const Tile<QUERY_STEP> queries = shared.steps[slot].queries.tile(), grad_out = shared.steps[slot].grad_out.tile();
     Accumulator<QUERY_STEP> scores, dp;
-    start_product_nt<HEAD_DIM>(scores, shared.tiles[tile].keys.tile().from_row(warp / 4 * 64), queries);
-    start_product_nt<HEAD_DIM>(dp, shared.tiles[tile].values.tile().from_row(warp / 4 * 64), grad_out);
-
-    const Patch<true> patch{p, shared.plan[count], warp};
-    const int flags = uniform(patch.step.flags);
     const auto term = [](const float* terms, int i) {
       const float2 pair = ((const float2*)terms)[i / 4 * 4 + lane_index() % 4];
       return i % 2 ? pair.y : pair.x;
     };
+    // A sum that starts at -delta saves the subtraction, and the registers that it would take.
+    constexpr bool FROM_DELTA = PRESET && !DROPOUT;
+    if (FROM_DELTA) {
+      UNROLL for (int i = 0; i < QUERY_STEP / 2; i++) dp[i] = term(shared.terms[slot].minus_delta, i);
+      pin(dp);
+    }
+    start_product_nt<HEAD_DIM, false>(scores, shared.tiles[tile].keys.tile().from_row(warp / 4 * 64), queries);
+    start_product_nt<HEAD_DIM, FROM_DELTA>(dp, shared.tiles[tile].values.tile().from_row(warp / 4 * 64), grad_out);
+
+    const Patch<true> patch{p, shared.plan[count], warp};
+    const int flags = uniform(patch.step.flags);
     const auto gradients = step_gradients(patch, dropout, scores, [&](int i) { return term(shared.terms[slot].lse, i); },
-                                          [&](int i) { return term(shared.terms[slot].delta, i); });
+                                          [&](int i, float x) { return FROM_DELTA ? x : less_delta(p, x, -term(shared.terms[slot].minus_delta, i)); });
     Operand<QUERY_STEP> probabilities, ds;
-    const auto start_dv = [&] {
-      gradients.pack_probabilities(probabilities);
-      start_product_nn(dv, probabilities, grad_out, !FIRST);
-    };
     constexpr bool DV_FIRST = EARLY_DV && QUERY_STEP == 64 && !SOFTCAP;  // while there are registers for it
     wgmma_wait<1>(scores);
     turns.wait();
     gradients.begin(flags);
-    if (DV_FIRST) start_dv();
+    if (DV_FIRST) {
+      UNROLL for (int k = 0; k < QUERY_STEP / 16; k++) gradients.pack_probabilities(probabilities, k);
+      start_product_nn(dv, probabilities, grad_out, !FIRST);
+    }
+    if (SPLIT && !DV_FIRST) steps.keep_order();
     wgmma_wait<DV_FIRST>(dp);
-    gradients.finish(dp, ds);
-    if (!DV_FIRST) start_dv();
+    gradients.finish(dp, ds, DV_FIRST ? nullptr : probabilities);
+    if (!DV_FIRST) start_product_nn(dv, probabilities, grad_out, !FIRST);
     turns.pass();
 
 #if FUSED
@@ -248,6 +257,7 @@ class Consumer {
       fence_async_proxy();
       __syncwarp();
       if (elect_one()) tma_add(sums, shared_address(staging), 4096), tma_commit();
+      __syncwarp();
     } else {
       UNROLL for (int i = 0; i < 8; i++)
         asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + 128 * i + 4 * lane_index()),
@@ -259,5 +269,6 @@ class Consumer {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_key_gradients(
     const __grid_constant__ Params p) {
+  if (uniform(stands_down(p, FUSED))) return;
   run_roles<Shared, Planner<true, QUERY_STEP>, Loader, Consumer>(p);
 }

@@ -25,7 +25,7 @@ _next_stream_index = itertools.count()
 
 _UNUSED: dict[str, Any] = {
     **dict.fromkeys(("grad_out_map", "dq_map", "dk_map", "dv_map"), b""),
-    **dict.fromkeys(("grad_lse", "out", "grad_out", "delta", "dq_sums", "tile_counter", "stream_index"), 0),
+    **dict.fromkeys(("grad_lse", "out", "grad_out", "delta", "dq_sums", "fuse", "fusing_keys", "tile_counter", "stream_index"), 0),
     **dict.fromkeys(("grad_batch_stride", "grad_token_stride", "grad_head_stride"), 0),
     **dict.fromkeys(("keep_batch_stride", "keep_head_stride", "keep_rows", "keep_columns", "slopes_batch_stride"), 0),
 }

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.call import Call, Gradients
-from sparsetile.ops.attention.hopper.configuration import Variant, dq_sums_kernel, fuses_backward, persistent_kernel
+from sparsetile.ops.attention.hopper.configuration import TUNING, Variant, choosing_kernel, dq_sums_kernel, fusing_keys, may_fuse, persistent_kernel
 from sparsetile.ops.attention.hopper.launch import STORE_ROWS, Launcher, slots
 from sparsetile.runtime import driver
 from sparsetile.runtime.parameters import address
@@ -48,7 +48,9 @@ def backward(
         for field, grad in (("dq_map", grads.q), ("dk_map", grads.k), ("dv_map", grads.v)):
             launcher.map(field, grad, STORE_ROWS)
         out = launcher.map("out_map", out, variant.tile)
-        (_fused if fuses_backward(call, variant) else _in_two_kernels)(launcher, variant, out, grad_out)
+        grad_out = launcher.map("grad_out_map", grad_out, variant.tile)
+        q = launcher.map("q_map", call.q, variant.tile)
+        _differentiate(launcher, variant, q, out, grad_out)
     if q_factor != 1:
         grads.q.mul_(q_factor)
     return grads
@@ -59,21 +61,29 @@ def _tiles(call: Call, tensor: Tensor, rows: int) -> int:
     return slots(call, tokens, rows) * heads
 
 
-def _in_two_kernels(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) -> None:
+def _differentiate(launcher: Launcher, variant: Variant, q: Tensor, out: Tensor, grad_out: Tensor) -> None:
+    """Launches the fused kernel, the two separate ones, or both kinds for the GPU to choose between."""
     call = launcher.call
-    q, grad_out = launcher.map("q_map", call.q, variant.tile), launcher.map("grad_out_map", grad_out, variant.tile)
-    launcher.run_persistent(persistent_kernel("query_gradients", variant), _tiles(call, q, variant.tile))
+    fused = may_fuse(call, variant)
+    separate = not fused or (call.keep is not None and "fused" not in TUNING)
+    if fused and separate:
+        choice = q.new_empty(1, dtype=torch.int32)
+        launcher.values.update(fuse=choice.data_ptr(), fusing_keys=fusing_keys(variant))
+        launcher.run(choosing_kernel(), 1)
+    if separate:
+        launcher.run_persistent(persistent_kernel("query_gradients", variant), _tiles(call, q, variant.tile))
     launcher.map("q_map", q, variant.query_step)
     launcher.map("grad_out_map", grad_out, variant.query_step)
-    launcher.run_persistent(persistent_kernel("key_gradients", variant), _tiles(call, call.k, variant.tile))
+    if separate:
+        launcher.run_persistent(persistent_kernel("key_gradients", variant), _tiles(call, call.k, variant.tile))
+    if fused:
+        _run_fused(launcher, variant, out, grad_out)
 
 
-def _fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) -> None:
+def _run_fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) -> None:
     call = launcher.call
-    steps = _tiles(call, call.q, variant.query_step)
-    sums = out.new_empty((steps, variant.query_step, variant.head_dim), dtype=torch.float32)
-    launcher.map("q_map", call.q, variant.query_step)
-    grad_out = launcher.map("grad_out_map", grad_out, variant.query_step)
+    shares = _tiles(call, call.q, variant.query_step)
+    sums = out.new_empty((shares, variant.query_step, variant.head_dim), dtype=torch.float32)
     launcher.values.update(
         dq_sums=sums.data_ptr(),
         out=out.data_ptr(),
@@ -82,6 +92,8 @@ def _fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) 
         grad_token_stride=grad_out.stride(-3),
         grad_head_stride=grad_out.stride(-2),
     )
-    launcher.run(dq_sums_kernel("clear_dq", variant), steps)
+    # Enough blocks to even out their ends, and few enough to return quickly when they are not needed.
+    blocks = min(shares, 32 * driver.card(launcher.device).multiprocessors)
+    launcher.run(dq_sums_kernel("clear_dq", variant), blocks)
     launcher.run_persistent(persistent_kernel("key_gradients", variant, True), _tiles(call, call.k, variant.tile))
-    launcher.run(dq_sums_kernel("round_dq", variant), steps)
+    launcher.run(dq_sums_kernel("round_dq", variant), blocks)

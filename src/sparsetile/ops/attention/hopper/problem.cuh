@@ -15,13 +15,14 @@ struct Params {
   const u64* seed_offset;
   const char *out, *grad_out;
   float *lse, *delta, *dq_sums;
+  int* fuse;          // which backward kernels run, if both kinds are launched; else null
   u32* tile_counter;  // zero at the start; if null, the stream's own counter is used
   i64 keep_batch_stride, keep_head_stride, grad_batch_stride, grad_token_stride, grad_head_stride;
   int keep_rows, keep_columns, block_q, block_k;
   int batch, heads, kv_heads, value_dim;
   int tokens_q, tokens_k;  // of each sequence, or of all together when packed
   int left, right, sink_tokens, slopes_batch_stride;
-  int stream_index, tail_tiles, section_tiles;
+  int stream_index, fusing_keys, tail_tiles, section_tiles;
   float scale, softcap, dropout_scale;  // scale is positive
   u32 dropout_threshold;
 };
@@ -29,14 +30,21 @@ struct Params {
 // A thread block has one warpgroup of planners and loaders, and two that compute, each on 64 rows. With tiles of 128
 // the two form one team and share all that is loaded. With tiles of 64 each is a team, with its own planner and loader.
 constexpr int THREADS = 384, TEAMS = 128 / TILE, TEAM_WARPS = TILE / 16;
-constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+#ifndef PREGS
+#define PREGS 24
+#endif
+constexpr int PRODUCER_REGISTERS = PREGS, CONSUMER_REGISTERS = (504 - PREGS) / 2;
 constexpr int TEAM_SHARED_BYTES = 227 * 1024 / TEAMS;
 constexpr int PANELS = HEAD_DIM / 64;
 
-// The queries in each step of the key gradients' kernel. Its accumulators leave room for 128 only at head dim 64.
-constexpr int QUERY_STEP = HEAD_DIM == 64 ? TILE : 64;
+// The columns of scores that backward holds at once, and so the queries in a step of the key gradients' kernel.
+// Registers suffice for 128 only at head dim 64, and without the options that need some of their own.
+constexpr int QUERY_STEP = HEAD_DIM == 64 && !SOFTCAP && !DROPOUT ? TILE : 64;
 
 constexpr int NO_BOUND = 1 << 30;
+
+// Whether the other kind of backward pass was chosen. choose_backward.cu makes the choice.
+DEV bool stands_down(const Params& p, bool fused) { return p.fuse && __ldg(p.fuse) != fused; }
 
 // A team keeps a tile of one side (queries, or keys) and steps through the visible tiles of the other.
 struct alignas(16) Step {

@@ -54,6 +54,7 @@ class Consumer {
 
   DEV void read(Operand<HEAD_DIM>& operand, u32 slot) {
     load_operand(operand, shared.slots[slot].tile().from_row(16 * warp));
+    fence_async_proxy();  // these reads come before the copy engine's next write to the slot
     ring.release(slot);
   }
 
@@ -85,7 +86,7 @@ class Consumer {
 
   // Returns the step's flags.
   DEV int next_step() {
-    constexpr int WIDTH = HEAD_DIM == 64 ? TILE : 64;  // the keys whose scores and dP fit in registers together
+    constexpr int WIDTH = QUERY_STEP;
     const u32 key_slot = ring.take(), value_slot = ring.take();
     const Step& step = shared.plan[count++];
     const int flags = uniform(step.flags);
@@ -97,10 +98,11 @@ class Consumer {
       start_product_nt(dp, grad_out, shared.slots[value_slot].tile().from_row(skipped));
       const Patch<false> patch{p, step, warp, skipped};
       const auto gradients = step_gradients(patch, dropout, scores, [&](int i) { return rows[row_half(i)].lse; },
-                                            [&](int i) { return rows[row_half(i)].delta; });
+                                            [&](int i, float x) { return less_delta(p, x, rows[row_half(i)].delta); });
       wgmma_wait<1>(scores);
       turns.wait();
       gradients.begin(flags);
+      if (SPLIT) ring.keep_order();
       wgmma_wait<0>(dp);
       gradients.finish(dp, ds);
       start_product_nn(sums, ds, keys, has_sums);
@@ -115,5 +117,6 @@ class Consumer {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_query_gradients(
     const __grid_constant__ Params p) {
+  if (uniform(stands_down(p, false))) return;
   run_roles<Shared, Planner<false, TILE>, Loader, Consumer>(p);
 }

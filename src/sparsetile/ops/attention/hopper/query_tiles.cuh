@@ -9,6 +9,7 @@
 #define RING_SLOTS (HEAD_DIM == 128 ? 6 : 8)
 #endif
 constexpr int SLOTS = RING_SLOTS;
+static_assert(SLOTS >= 3 && Plan::LEAD + SLOTS / 2 + 2 < Plan::SIZE);
 
 struct Shared {
   Buffer<TILE> slots[SLOTS];

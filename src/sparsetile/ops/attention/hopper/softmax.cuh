@@ -38,6 +38,33 @@ struct OnlineSoftmax {
     return moved;
   }
 
+  // Moves the bases up to these scores' maxima.
+  template <bool FIRST, int N> DEV void rebase(const float (&s)[N], float to_exponent) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      float even = s[2 * r], odd = s[2 * r + 1];
+      UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+      const float old = FIRST ? -INF : base[r];
+      base[r] = fmaxf(old, quad_max(fmaxf(even, odd)) * to_exponent);
+      if (!FIRST) correction[r] = exp2f(old - finite_base(r));
+      sum[r] = FIRST ? 0.f : sum[r] * correction[r];
+    }
+  }
+
+  template <bool REBASED, int N> DEV bool try_weights(const float (&s)[N], float to_exponent, u32 (&weights)[N / 2]) {
+    const float shift[2] = {REBASED ? finite_base(0) : base[0], REBASED ? finite_base(1) : base[1]};
+    float added[2];
+    UNROLL for (int i = 0; i < N / 2; i++) {
+      const int r = i % 2;
+      const float even = exp2f(fmaf(s[2 * i], to_exponent, -shift[r])), odd = exp2f(fmaf(s[2 * i + 1], to_exponent, -shift[r]));
+      added[r] = (i < 2 ? even : added[r] + even) + odd;
+      weights[i] = pack(even, odd);
+    }
+    pin(weights);
+    if (!REBASED && !__all_sync(ALL_LANES, added[0] + added[1] <= 2048.f)) return false;
+    sum[0] += added[0], sum[1] += added[1];
+    return true;
+  }
+
   template <int N> DEV void rescale(float (&sums)[N]) const {
     UNROLL for (int i = 0; i < N; i++) sums[i] *= correction[row_half(i)];
   }

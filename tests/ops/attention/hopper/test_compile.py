@@ -1,0 +1,35 @@
+"""Every Hopper kernel compiles, keeps its accumulators in registers, and leaves its matrix products asynchronous."""
+
+import itertools
+import re
+
+import pytest
+
+from sparsetile.ops.attention.hopper.configuration import Variant, dq_sums_kernel, persistent_kernel
+from sparsetile.runtime import compiler
+
+pytestmark = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
+
+OPTIONS = list(itertools.product((False, True), repeat=3))
+# The dtype changes instruction names alone, so with options the two take turns.
+VARIANTS = [
+    Variant(bf16, head_dim, tile, *options)
+    for head_dim, tile, options, bf16 in itertools.product((64, 128), (64, 128), OPTIONS, (False, True))
+    if not any(options) or bf16 == sum(options) % 2
+]
+
+
+def kernels(variant):
+    yield from (persistent_kernel(job, variant) for job in ("forward", "query_gradients", "key_gradients"))
+    if variant.can_fuse:
+        yield persistent_kernel("key_gradients", variant, True)
+        yield dq_sums_kernel("clear_dq", variant)
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(str(int(value)) for value in variant))
+def test_compiles_without_spills_or_remarks(variant):
+    for kernel in kernels(variant):
+        binary, log = compiler.compile_program(kernel.program, "sm_90a")
+        assert kernel.name.encode() in binary
+        assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, f"{kernel.program}\n{log}"
