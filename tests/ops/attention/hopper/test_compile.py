@@ -7,6 +7,7 @@ import pytest
 
 from sparsetile.ops.attention.hopper.configuration import Variant, dq_sums_kernel, persistent_kernel
 from sparsetile.runtime import compiler
+from tests.ops.attention.hopper.machine_code import disassemble, held_operands
 
 pytestmark = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
 
@@ -32,4 +33,7 @@ def test_compiles_without_spills_or_remarks(variant):
         binary, log = compiler.compile_program(kernel.program, "sm_90a")
         assert kernel.name.encode() in binary
         assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
+        if kernel.name.endswith(("forward", "query_gradients")):
+            loops = list(held_operands(disassemble(binary)))
+            assert loops and not any(held & written for held, written in loops), kernel.program
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, f"{kernel.program}\n{log}"

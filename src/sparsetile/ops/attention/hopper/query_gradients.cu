@@ -94,6 +94,11 @@ class Consumer {
       const Tile<TILE> keys = shared.slots[key_slot].tile().from_row(skipped);
       Accumulator<WIDTH> scores, dp;
       Operand<WIDTH> ds;
+      // ptxas before 13.3 can put dS in the registers of an operand of the same size that the loop never writes.
+      // DONE is not set here, so this write changes nothing. tests/ looks for the fault in the machine code.
+      if (WIDTH == HEAD_DIM) {
+        UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) queries[i] ^= flags & Step::DONE, grad_out[i] ^= flags & Step::DONE;
+      }
       start_product_nt(scores, queries, keys);
       start_product_nt(dp, grad_out, shared.slots[value_slot].tile().from_row(skipped));
       const Patch<false> patch{p, step, warp, skipped};

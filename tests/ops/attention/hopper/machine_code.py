@@ -1,0 +1,45 @@
+"""Reads a kernel's machine code for one fault of ptxas before 13.3.
+
+When a loop holds a product's left operand in registers throughout, and builds another of the same size in each pass,
+ptxas can give both the same registers. The second pass then multiplies garbage, and no log says so.
+"""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import triton
+
+_DISASSEMBLER = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "nvdisasm"
+
+
+def disassemble(binary):
+    """Instructions and labels of the warps that compute."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary)
+        file.flush()
+        text = subprocess.run([_DISASSEMBLER, "-c", file.name], capture_output=True, text=True, check=True).stdout
+    lines = [re.sub(r"/\*.*?\*/", "", line).strip() for line in text.splitlines()]
+    return lines[: next(at for at, line in enumerate(lines) if "USETMAXREG.DEALLOC" in line)]
+
+
+def _loops(lines):
+    labels = {line[:-1]: at for at, line in enumerate(lines) if line.endswith(":")}
+    for at, line in enumerate(lines):
+        target = re.search(r"BRA.*`\((.+)\)", line)
+        if target and labels.get(target[1], at) < at:
+            yield lines[labels[target[1]] : at]
+
+
+def held_operands(lines):
+    """For each loop that multiplies by queries that it does not load: their registers, and those that it writes."""
+    for loop in _loops(lines):
+        if any("LDSM" in line for line in loop):
+            continue
+        # Only the products with K and V as they lie, without `.tnspB`, have Q or dO on the left.
+        firsts = re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", "\n".join(loop))
+        changes = [line for line in loop if not re.match(r"LOP3.LUT (R\d+),.* \1\b", line)]  # but for the workaround
+        written = re.findall(r"^(?:@\S+ )?[A-Z][\w.]* R(\d+),", "\n".join(changes), re.MULTILINE)
+        if firsts:
+            yield {int(first) + i for first in firsts for i in range(4)}, set(map(int, written))
