@@ -50,13 +50,14 @@ class ParameterLayout:
         found = re.search(r"struct Params \{(.*?)\};", re.sub(r"//.*|/\*(?s:.*?)\*/", "", source), re.DOTALL)
         if found is None:
             raise ValueError("the kernel's source declares no struct Params")
-        codes, names, widest = "<", [], 1
+        codes, widest = "<", 1
+        self.zeros: dict[str, Any] = {}  # a value for every field
         for declaration in found[1].split(";")[:-1]:
             for name, code, alignment in _fields(declaration):
                 codes += "x" * (-struct.calcsize(codes) % alignment) + code
-                names.append(name)
+                self.zeros[name] = b"" if code.endswith("s") else 0
                 widest = max(widest, alignment)
-        self.names = tuple(names)
+        self.names = names = tuple(self.zeros)
         self._struct = struct.Struct(codes + "x" * (-struct.calcsize(codes) % widest))
         self._values = operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],)
 

@@ -31,6 +31,11 @@ struct Loader : RingLoader {
   }
 };
 
+struct Totals {
+  float2 factors;  // normalise a thread's two rows
+  float lse;       // of the upper one in even lanes, of the lower in odd
+};
+
 class Consumer {
  public:
   DEV Consumer(const Params& params, Shared& team, int warp_in_team)
@@ -49,9 +54,9 @@ class Consumer {
       first_step();
     }
     start_values();
-    const float2 factors = finish_rows();
+    const Totals totals = finish_rows();
     wgmma_wait<0>(sums);
-    store_output(factors);
+    store_output(totals);
   }
 
  private:
@@ -84,10 +89,10 @@ class Consumer {
     if (SPEC == 1) {
       u32 keys, values;
       start_both(keys, values);
-      const float2 factors = finish_rows();
+      const Totals totals = finish_rows();
       wgmma_wait<1>(sums);
       ring.release(values);
-      store_output(factors);
+      store_output(totals);
       wgmma_wait<0>(scores);
       ring.release(query_slot), ring.release(keys);
       speculate<true>(weights);
@@ -96,13 +101,13 @@ class Consumer {
     if (TURNS == 1) turns.wait();
     const u32 keys = start_scores(), values = start_values();
     if (TURNS == 1) turns.pass();
-    const float2 factors = finish_rows();
+    const Totals totals = finish_rows();
     wgmma_wait<1>(scores);
     ring.release(query_slot), ring.release(keys);
     weigh<true>();
     wgmma_wait<0>(sums);
     ring.release(values);
-    store_output(factors);
+    store_output(totals);
     pack_weights();
   }
 
@@ -199,20 +204,21 @@ class Consumer {
     UNROLL for (int i = 0; i < TILE / 4; i++) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
   }
 
-  // For the tile that ended with the step before: writes its log-sum-exp, and returns what normalises its rows.
-  DEV float2 finish_rows() const {
+  // These two end the tile of the step before.
+  DEV Totals finish_rows() const {
     const Step& step = shared.plan[count - 1];
     const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * LOG2_E : -INF;
     const auto upper = softmax.finish(0, sink), lower = softmax.finish(1, sink);
-    const int half = lane_index() % 4, query = step.start + 16 * warp + lane_index() / 4 + 8 * half;
-    if (half < 2 && query < step.queries) p.lse[step.first_row(p) + query] = half ? lower.lse : upper.lse;
     const float kept = DROPOUT ? p.dropout_scale : 1.f;
-    return {upper.factor * kept, lower.factor * kept};
+    return {{upper.factor * kept, lower.factor * kept}, lane_index() % 2 ? lower.lse : upper.lse};
   }
 
-  DEV void store_output(float2 factors) {
+  DEV void store_output(Totals totals) {
     const Step& step = shared.plan[count - 1];
-    store_rows(p.out_map, step.query_box(p, step.start + 16 * warp), sums, factors, shared.staging[warp]);
+    store_rows(p.out_map, step.query_box(p, step.start + 16 * warp), sums, totals.factors, shared.staging[warp]);
+    const int half = lane_index() % 4, query = step.start + 16 * warp + lane_index() / 4 + 8 * half;
+    if (half < 2 && query < step.queries) p.lse[step.first_row(p) + query] = totals.lse;
+    __syncwarp();
   }
 };
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from sparsetile.ops.attention.dropout import threshold
 from sparsetile.ops.attention.hopper.configuration import TUNING
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
-from sparsetile.runtime.parameters import address
+from sparsetile.runtime.parameters import layout_of
 from sparsetile.runtime.tensor_map import ALIGNMENT, TensorMapLayout
 
 STORE_ROWS = 16
@@ -23,12 +24,10 @@ _STREAMS = 1024  # STREAMS in planner.cuh
 _stream_indices: dict[tuple[int, int], int] = {}
 _next_stream_index = itertools.count()
 
-_UNUSED: dict[str, Any] = {
-    **dict.fromkeys(("grad_out_map", "dq_map", "dk_map", "dv_map"), b""),
-    **dict.fromkeys(("grad_lse", "out", "grad_out", "delta", "dq_sums", "fuse", "fusing_keys", "tile_counter", "stream_index"), 0),
-    **dict.fromkeys(("grad_batch_stride", "grad_token_stride", "grad_head_stride"), 0),
-    **dict.fromkeys(("keep_batch_stride", "keep_head_stride", "keep_rows", "keep_columns", "slopes_batch_stride"), 0),
-}
+# Runs of `Call`'s fields. `Params` has the same names for these pointers.
+_POINTERS = slice(Call._fields.index("sink_logits"), Call._fields.index("seed_offset") + 1)
+_POINTER_FIELDS = Call._fields[_POINTERS]
+_SCALARS = slice(Call._fields.index("block_q"), Call._fields.index("dropout") + 1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,6 +42,37 @@ def _layout(shape: torch.Size, strides: tuple[int, ...], rows: int) -> tuple[Ten
         return TensorMapLayout((dim, tokens, heads, shape[0]), (token_step, head_step, steps[0]), box), 0
     layout = TensorMapLayout((dim, tokens, heads, tokens + 1), (token_step, head_step, token_step), box)
     return layout, tokens * token_step
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_map(shape: torch.Size, strides: tuple[int, ...], rows: int, start: int) -> bytes | None:
+    """PyTorch's allocator hands out the same addresses again and again, so most calls find their maps here."""
+    found = _layout(shape, strides, rows)
+    if found is None or start % ALIGNMENT or start < found[1]:
+        return None
+    return found[0].at(start - found[1])
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbers(q_shape: torch.Size, v_shape: torch.Size, scalars: tuple[Any, ...]) -> dict[str, Any]:
+    """Every field, with those set that follow from the shapes and from `Call`'s scalars."""
+    block_q, block_k, left, right, sink_tokens, scale, softcap, dropout = scalars
+    return layout_of(Path(__file__).with_name("problem.cuh")).zeros | {
+        "heads": q_shape[-2],
+        "kv_heads": v_shape[-2],
+        "value_dim": v_shape[-1],
+        "tokens_q": q_shape[-3],
+        "tokens_k": v_shape[-3],
+        "block_q": min(block_q, _NO_BOUND) or _NO_BOUND,
+        "block_k": min(block_k, _NO_BOUND) or _NO_BOUND,
+        "left": left,
+        "right": _NO_BOUND if right < 0 else right,
+        "sink_tokens": sink_tokens,
+        "scale": scale,
+        "softcap": softcap,
+        "dropout_scale": 1 / (1 - dropout),
+        "dropout_threshold": threshold(dropout),
+    }
 
 
 def slots(call: Call, tokens: int, rows: int) -> int:
@@ -60,52 +90,28 @@ class Launcher:
         self.device = call.q.get_device()
         self.stream = driver.current_stream(self.device)
         self._held: list[Tensor] = []
-        q_shape, v_shape = call.q.shape, call.v.shape
-        self.values = values = {
-            **_UNUSED,
-            "cu_seqlens_q": address(call.cu_seqlens_q),
-            "cu_seqlens_k": address(call.cu_seqlens_k),
-            "keep": address(call.keep),
-            "lefts": address(call.lefts),
-            "sinks": address(call.sinks),
-            "slopes": address(call.alibi_slopes),
-            "sink_logits": address(call.sink_logits),
-            "seed_offset": address(call.seed_offset),
-            "lse": lse.data_ptr(),
-            "block_q": min(call.block_q, _NO_BOUND) or _NO_BOUND,
-            "block_k": min(call.block_k, _NO_BOUND) or _NO_BOUND,
-            "batch": call.batch,
-            "heads": q_shape[-2],
-            "kv_heads": v_shape[-2],
-            "value_dim": v_shape[-1],
-            "tokens_q": q_shape[-3],
-            "tokens_k": v_shape[-3],
-            "left": call.left,
-            "right": _NO_BOUND if call.right < 0 else call.right,
-            "sink_tokens": call.sink_tokens,
-            "tail_tiles": TUNING.get("tail", 400) if call.right >= 0 else 0,
-            "section_tiles": TUNING.get("section", 0),
-            "scale": call.scale,
-            "softcap": call.softcap,
-            "dropout_scale": 1 / (1 - call.dropout),
-            "dropout_threshold": threshold(call.dropout) if call.dropout else 0,
-        }
+        self.values = values = _numbers(call.q.shape, call.v.shape, call[_SCALARS]).copy()
+        values["batch"], values["lse"] = call.batch, lse.data_ptr()
+        values["tail_tiles"] = TUNING.get("tail", 400) if call.right >= 0 else 0
+        values["section_tiles"] = TUNING.get("section", 0)
+        for field, tensor in zip(_POINTER_FIELDS, call[_POINTERS], strict=True):
+            if tensor is not None:
+                values[field] = tensor.data_ptr()
         if call.keep is not None:
             (batch, heads, values["keep_rows"], values["keep_columns"]), strides = call.keep.shape, call.keep.stride()
             values["keep_batch_stride"] = strides[0] if batch > 1 else 0
             values["keep_head_stride"] = strides[1] if heads > 1 else 0
         if call.alibi_slopes is not None and call.alibi_slopes.shape[0] > 1:
-            values["slopes_batch_stride"] = q_shape[-2]
+            values["slopes_batch_stride"] = values["heads"]
 
     def map(self, field: str, tensor: Tensor, rows: int) -> Tensor:
         """Describes `tensor` in boxes of `rows` tokens. Returns it, or its copy if the copy engine needed one."""
-        found, start = _layout(tensor.shape, tensor.stride(), rows), tensor.data_ptr()
-        if found is None or start % ALIGNMENT or start < found[1]:
+        found = _tensor_map(tensor.shape, tensor.stride(), rows, tensor.data_ptr())
+        if found is None:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._held.append(tensor)
-            found, start = _layout(tensor.shape, tensor.stride(), rows), tensor.data_ptr()
-            assert found is not None
-        self.values[field] = found[0].at(start - found[1])
+            found = _tensor_map(tensor.shape, tensor.stride(), rows, tensor.data_ptr())
+        self.values[field] = found
         return tensor
 
     def run(self, kernel: Kernel, blocks: int) -> None:

@@ -11,7 +11,7 @@ struct Params {
   const int *cu_seqlens_q, *cu_seqlens_k;  // null unless packed
   const unsigned char* keep;               // the block mask, or null
   const int *lefts, *sinks;                // for each head; if null, `left` and `sink_tokens` hold
-  const float *slopes, *sink_logits, *grad_lse;
+  const float *alibi_slopes, *sink_logits, *grad_lse;
   const u64* seed_offset;
   const char *out, *grad_out;
   float *lse, *delta, *dq_sums;

@@ -43,7 +43,7 @@ template <bool KEY_ROWS> struct Patch {
   };
   DEV Alibi alibi() const {
     if (!ALIBI) return {};
-    const float slope = step.in_sequence(p) ? __ldg(p.slopes + step.sequence * p.slopes_batch_stride + step.head) : 0.f;
+    const float slope = step.in_sequence(p) ? __ldg(p.alibi_slopes + step.sequence * p.slopes_batch_stride + step.head) : 0.f;
     return {slope * LOG2_E / to_exponent(p), (float)(column() - diagonal())};
   }
 
