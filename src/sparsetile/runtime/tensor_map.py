@@ -9,7 +9,6 @@ ALIGNMENT = 16
 """Bytes. The address and every stride but the innermost must be a multiple of it."""
 
 _BYTES = 128
-PROMOTION = 128
 
 
 class TensorMapLayout:
@@ -47,7 +46,7 @@ class TensorMapLayout:
                 [cuda.cuuint32_t(1)] * len(sizes),
                 cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}B"),
+                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )

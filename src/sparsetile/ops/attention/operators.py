@@ -85,10 +85,16 @@ def _has_pairs(call: Call) -> bool:
 
 
 def _ready(call: Call) -> Call:
-    """Restores the layouts that `Call` promises. A compiler or the operator's direct caller may have changed them."""
+    """Gives the mask the layout that `Call` promises."""
     keep = call.keep
-    if keep is not None and keep.stride()[2:] != (keep.shape[3], 1):
-        call = call._replace(keep=keep.contiguous())
+    if keep is None or keep.is_contiguous() or keep.stride()[2:] == (keep.shape[3], 1):
+        return call
+    return call._replace(keep=keep.contiguous())
+
+
+def _received(fields: tuple[Any, ...]) -> Call:
+    """An operator's arguments. A compiler or a direct caller may have changed the layouts that `Call` promises."""
+    call = Call(*fields)
     for name in _CONTIGUOUS:
         tensor = getattr(call, name)
         if tensor is not None and not tensor.is_contiguous():
@@ -118,7 +124,7 @@ def _forward_without_keys(call: Call) -> tuple[Tensor, Tensor]:
 def _backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool, *fields: Any
 ) -> tuple[Tensor, ...]:
-    call = Call(*fields)
+    call = _received(fields)
     if torch.are_deterministic_algorithms_enabled() and not call.deterministic:
         call = call._replace(deterministic=True)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
@@ -177,7 +183,7 @@ def _refuse_second_order(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError("sparsetile's attention has no second derivative")
 
 
-_library.impl("attention", lambda *fields: _forward(Call(*fields)), "CompositeExplicitAutograd")
+_library.impl("attention", lambda *fields: _forward(_received(fields)), "CompositeExplicitAutograd")
 _library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("sparsetile::attention", _forward_shapes, lib=_library)
 torch.library.register_fake("sparsetile::attention_backward", _backward_shapes, lib=_library)

@@ -84,6 +84,9 @@ template <bool ENABLED> struct Turns {
   }
 };
 
+// A barrier for one warpgroup. It uses the hardware barriers that follow those of Turns.
+DEV void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(3 + warpgroup) : "memory"); }
+
 // Moves registers between warpgroups. Each role must be one branch of a single `if`.
 template <int COUNT> DEV void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEV void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

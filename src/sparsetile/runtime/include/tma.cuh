@@ -4,22 +4,20 @@
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
-// How long L2 should keep what a copy touches.
-enum class Reuse : u64 { NORMAL = 0x1000000000000000, NONE = 0x12F0000000000000 };
+// A tile's first element in a tensor map of five dimensions.
+struct Box { int column, row, z, w, v; };
+#define BOX(at) "r"(at.column), "r"(at.row), "r"(at.z), "r"(at.w), "r"(at.v)
 
-DEV void tma_load(u32 to, const TensorMap& map, int4 at, u32 barrier, Reuse reuse) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-               ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"((u64)reuse)
-               : "memory");
+DEV void tma_load(u32 to, const TensorMap& map, Box at, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to), "l"(&map), BOX(at), "r"(barrier) : "memory");
 }
-DEV void tma_prefetch(const TensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+DEV void tma_prefetch(const TensorMap& map, Box at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), BOX(at) : "memory");
 }
-DEV void tma_store(const TensorMap& map, int4 at, u32 from, Reuse reuse) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], %6;"
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from), "l"((u64)reuse) : "memory");
+DEV void tma_store(const TensorMap& map, Box at, u32 from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
+               ::"l"(&map), BOX(at), "r"(from) : "memory");
 }
 // Adds floats in shared memory to those at `to`, atomically.
 DEV void tma_add(float* to, u32 from, u32 bytes) {

@@ -17,11 +17,14 @@ VARIANTS = [
     Variant(bf16, head_dim, tile, *options)
     for head_dim, tile, options, bf16 in itertools.product((64, 128), (64, 128), OPTIONS, (False, True))
     if not any(options) or bf16 == sum(options) % 2
-]
+] + [Variant(bf16, 64, 192) for bf16 in (False, True)]
 
 
 def kernels(variant):
-    yield from (persistent_kernel(job, variant) for job in ("forward", "query_gradients", "key_gradients"))
+    yield persistent_kernel("forward", variant)
+    if variant.tile == 192:
+        return
+    yield from (persistent_kernel(job, variant) for job in ("query_gradients", "key_gradients"))
     if variant.can_fuse:
         yield persistent_kernel("key_gradients", variant, True)
         yield dq_sums_kernel("clear_dq", variant)
@@ -33,7 +36,7 @@ def test_compiles_without_spills_or_remarks(variant):
         binary, log = compiler.compile_program(kernel.program, "sm_90a")
         assert kernel.name.encode() in binary
         assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
-        if kernel.name.endswith(("forward", "query_gradients")):
+        if kernel.name.endswith(("forward", "query_gradients")) and variant.tile != 192:
             loops = list(held_operands(disassemble(binary)))
             assert loops and not any(held & written for held, written in loops), kernel.program
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, f"{kernel.program}\n{log}"

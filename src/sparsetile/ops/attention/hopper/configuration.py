@@ -13,7 +13,7 @@ from sparsetile.runtime.kernel import Kernel
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _SHARED_BYTES = 227 * 1024
 
-TUNING: dict = {}
+_THREE_WARPGROUPS_FROM = 3072  # queries
 
 
 def unsupported(call: Call) -> str | None:
@@ -38,7 +38,7 @@ def unsupported(call: Call) -> str | None:
 
 
 class Variant(NamedTuple):
-    """The kernels' macros. Lengths, masks, windows and packing are not among them, so they never cause a compilation."""
+    """The kernels' macros. Masks, windows and packing are not among them, so they never cause a compilation."""
 
     bf16: bool
     head_dim: int
@@ -58,10 +58,23 @@ class Variant(NamedTuple):
             call.dropout > 0,
         )
 
+    @staticmethod
+    def for_forward(call: Call) -> "Variant":
+        """At head dim 64 a third warpgroup hides the softmax better, once sequences are long enough for its tiles."""
+        variant = Variant.of(call)
+        plain = variant == Variant(variant.bf16, 64, 128) and call.keep is None and call.left < 0 and call.lefts is None
+        queries = call.q.shape[-3] // (call.batch if call.packed else 1)
+        return variant._replace(tile=192) if plain and queries >= _THREE_WARPGROUPS_FROM else variant
+
+    @property
+    def key_step(self) -> int:
+        """KEY_STEP in query_tiles.cuh."""
+        return min(self.tile, 128)
+
     @property
     def query_step(self) -> int:
         """QUERY_STEP in problem.cuh."""
-        return self.tile if self.head_dim == 64 and not self.softcap and not self.dropout else 64
+        return self.tile if self.head_dim == 64 and not self.softcap else 64
 
     @property
     def can_fuse(self) -> bool:
@@ -70,14 +83,15 @@ class Variant(NamedTuple):
 
 
 def _program(source: str, variant: Variant, **more: int) -> compiler.Program:
-    defines = variant._asdict() | more | TUNING.get(source, {})
-    return compiler.Program(Path(__file__).with_name(source), tuple((k.upper(), v) for k, v in defines.items()))
+    defines = tuple((name.upper(), value) for name, value in (variant._asdict() | more).items())
+    return compiler.Program(Path(__file__).with_name(source), defines)
 
 
 @functools.cache
 def persistent_kernel(job: str, variant: Variant, fused: bool = False) -> Kernel:
     """`job` is "forward", "query_gradients" or "key_gradients"."""
-    return Kernel(_program(f"{job}.cu", variant, fused=fused), f"sparsetile_attention_{job}", 384, _SHARED_BYTES)
+    threads = 512 if variant.tile == 192 else 384
+    return Kernel(_program(f"{job}.cu", variant, fused=fused), f"sparsetile_attention_{job}", threads, _SHARED_BYTES)
 
 
 @functools.cache
@@ -89,23 +103,23 @@ def dq_sums_kernel(job: str, variant: Variant) -> Kernel:
 
 @functools.cache
 def choosing_kernel() -> Kernel:
-    return Kernel(_program("choose_backward.cu", Variant(False, 128, 128)), "sparsetile_attention_choose_backward", 1024)
+    program = _program("choose_backward.cu", Variant(False, 128, 128))
+    return Kernel(program, "sparsetile_attention_choose_backward", 1024)
 
 
 def fusing_keys(variant: Variant) -> int:
     """How many keys a query must see, on average, for the fused backward pass to be the faster one.
 
-    It needs five matrix products where two kernels need seven, but pays for clearing and rounding dQ's sums.
+    It needs five matrix products where two kernels need seven, and draws dropout's mask once, but pays for clearing and
+    rounding dQ's sums.
     """
-    return TUNING.get("keys", 512 if variant.dropout else 1024)
+    return variant.head_dim * (4 if variant.dropout else 8)
 
 
 def may_fuse(call: Call, variant: Variant) -> bool:
     """Whether the fused backward pass can be the faster one. With a block mask, the GPU has the last word."""
     if call.deterministic or not variant.can_fuse:
         return False
-    if "fused" in TUNING:
-        return TUNING["fused"]
     if call.packed and call.q.shape[0] < call.batch * variant.query_step:
         return False  # Each sequence's sums are padded to whole steps, which would more than double them.
     keys = min(call.max_seqlen_k, call.k.shape[-3])

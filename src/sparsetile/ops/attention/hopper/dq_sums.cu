@@ -54,8 +54,8 @@ DEV void round_off(const Params& p, const Step& step) {
     const float4 four = __ldcs(sums + 32 * i);
     dq[4 * i] = four.x, dq[4 * i + 1] = four.y, dq[4 * i + 2] = four.z, dq[4 * i + 3] = four.w;
   }
-  int4 box = step.query_box(p, step.start + 16 * warp % QUERY_STEP);
-  box.x = 16 * warp / QUERY_STEP * 64;
+  Box box = step.query_box(p, step.start + 16 * warp % QUERY_STEP);
+  box.column = 16 * warp / QUERY_STEP * 64;
   store_rows(p.dq_map, box, dq, {p.scale, p.scale}, staging[warp]);
 }
 

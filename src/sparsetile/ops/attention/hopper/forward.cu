@@ -1,35 +1,10 @@
 // Attention's forward pass. docs/hopper-kernels.md derives the schedule.
 //
-// A warpgroup starts each step's Q K^T together with the P V of the step before, and works out the softmax while the
-// latter runs. That holds across the end of a tile too, so the tensor cores stay busy however short the tiles are.
+// A warpgroup starts each step's Q K^T right behind the P V of the step before, and then works out the softmax while
+// another warpgroup has the tensor cores. That holds across the end of a tile too, however short the tiles are.
 #include "query_tiles.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
-
-#ifndef SPEC
-#define SPEC 0
-#endif
-#ifndef TURNS
-#define TURNS 0
-#endif
-
-struct Loader : RingLoader {
-  using RingLoader::RingLoader;
-
-  // In the order of use: a step's values come after the next step's keys.
-  DEV void run() {
-    for (const Step* previous = nullptr;;) {
-      const Step& step = steps.next();
-      const int flags = step.flags;
-      if (flags & Step::FIRST) load_queries(p.q_map, step);
-      if (flags & Step::DONE) announce_end();
-      else load_keys(p.k_map, step);
-      if (previous) load_keys(p.v_map, *previous);
-      if (flags & Step::DONE) return;
-      previous = &step;
-    }
-  }
-};
 
 struct Totals {
   float2 factors;  // normalise a thread's two rows
@@ -43,20 +18,19 @@ class Consumer {
 
   DEV void run() {
     if (!begin_tile()) return;
-    const u32 keys = start_scores();
-    wgmma_wait<0>(scores);
-    ring.release(query_slot), ring.release(keys);
-    weigh<true>();
-    pack_weights();
+    begin_rows(start_scores());
     for (;;) {
       for (has_sums = false; !(flags & Step::LAST); has_sums = true) next_step();
-      if (!begin_tile()) break;
-      first_step();
+      const u32 values = ring.take();
+      if (!begin_tile()) return end_last_tile(values);
+      start_values(values);
+      const u32 keys = start_scores();
+      const Totals totals = finish_rows();
+      wgmma_wait<1>(sums);
+      ring.release(values);
+      store_output(totals);
+      begin_rows(keys);
     }
-    start_values();
-    const Totals totals = finish_rows();
-    wgmma_wait<0>(sums);
-    store_output(totals);
   }
 
  private:
@@ -64,15 +38,15 @@ class Consumer {
   Shared& shared;
   const int warp;
   Ring<SLOTS> ring;
-  const Turns<TURNS && TEAMS == 1> turns;
+  const Turns<HEAD_DIM == 64 && TILE == 128> turns;  // the exponentials take as long as the products there
   const Dropout dropout;
 
   u32 count = ~0u, query_slot;  // `count` numbers the current step in the plan
   int flags;
   bool has_sums;
   Operand<HEAD_DIM> queries;
-  Accumulator<TILE> scores;
-  Operand<TILE> weights;  // of the step before
+  Accumulator<KEY_STEP> scores;
+  Operand<KEY_STEP> weights;
   Accumulator<HEAD_DIM> sums;
   OnlineSoftmax softmax;
 
@@ -81,127 +55,70 @@ class Consumer {
     flags = uniform(shared.plan[++count].flags);
     if (flags & Step::DONE) return false;
     load_operand(queries, shared.slots[query_slot].tile().from_row(16 * warp));
+    if (!QUERIES_IN_REGISTERS) {
+      sync_warpgroup(warp / 4);  // the last tile's products have read the buffer
+      store_operand(shared.queries().from_row(16 * warp), queries);
+      fence_async_proxy();
+      sync_warpgroup(warp / 4);  // and this one's find all their rows
+    }
     return true;
   }
 
-  // A tile's first step, which also ends the tile before it.
-  DEV void first_step() {
-    if (SPEC == 1) {
-      u32 keys, values;
-      start_both(keys, values);
-      const Totals totals = finish_rows();
-      wgmma_wait<1>(sums);
-      ring.release(values);
-      store_output(totals);
-      wgmma_wait<0>(scores);
-      ring.release(query_slot), ring.release(keys);
-      speculate<true>(weights);
-      return;
-    }
-    if (TURNS == 1) turns.wait();
-    const u32 keys = start_scores(), values = start_values();
-    if (TURNS == 1) turns.pass();
-    const Totals totals = finish_rows();
-    wgmma_wait<1>(scores);
+  DEV void begin_rows(u32 keys) {
+    wgmma_wait<0>(scores);
     ring.release(query_slot), ring.release(keys);
     weigh<true>();
+  }
+
+  DEV void end_last_tile(u32 values) {
+    start_values(values);
+    const Totals totals = finish_rows();
     wgmma_wait<0>(sums);
-    ring.release(values);
     store_output(totals);
-    pack_weights();
-  }
-
-  DEV void start_both(u32& keys, u32& values) {
-    keys = ring.take(), values = ring.take();
-    if (TURNS == 1) turns.wait();
-    start_product_nn(sums, weights, shared.slots[values].tile(), has_sums);
-    start_product_nt(scores, queries, shared.slots[keys].tile());
-    if (TURNS == 1) turns.pass();
-  }
-
-  template <bool FIRST> DEV void speculate(Operand<TILE>& to) {
-    const Patch<false> patch{p, shared.plan[count], warp};
-    if (TURNS == 2) turns.wait();
-    patch.cap(scores);
-    const auto alibi = patch.alibi();
-    UNROLL for (int i = 0; i < TILE / 2; i++) scores[i] = alibi.add_to(scores[i], i);
-    patch.mask(scores, flags);
-    if (FIRST || !softmax.try_weights<false>(scores, to_exponent(p), to)) {
-      softmax.rebase<FIRST>(scores, to_exponent(p));
-      if (!FIRST) softmax.rescale(sums);
-      softmax.try_weights<true>(scores, to_exponent(p), to);
-    }
-    if (DROPOUT) {
-      UNROLL for (int k = 0; k < TILE / 16; k++) {
-        const Draw draw = patch.draw(dropout, k);
-        UNROLL for (int i = 0; i < 8; i++)
-          if (!draw.keeps(i)) to[4 * k + i / 2] &= i % 2 ? 0xffff : 0xffff0000;
-      }
-    }
-    if (TURNS == 2) turns.pass();
   }
 
   DEV void next_step() {
-    if (SPEC == 1) {
-      u32 keys, values;
-      start_both(keys, values);
-      flags = uniform(shared.plan[++count].flags);
-      wgmma_wait<1>(sums);
-      ring.release(values);
-      wgmma_wait<0>(scores);
-      ring.release(keys);
-      speculate<false>(weights);
-      return;
-    }
-    if (TURNS == 1) turns.wait();
-    const u32 keys = start_scores(), values = start_values();
-    if (TURNS == 1) turns.pass();
+    const u32 values = ring.take();
+    start_values(values);
+    const u32 keys = start_scores();
     flags = uniform(shared.plan[++count].flags);
-    wgmma_wait<1>(scores);
-    ring.release(keys);
-    const bool moved = weigh<false>();
-    if (moved) {
-      wgmma_wait<0>(sums);
-      softmax.rescale(sums);
-    }
-    wgmma_wait<0>(sums);
+    wgmma_wait<1>(sums);
     ring.release(values);
-    pack_weights();
+    wgmma_wait<0>(scores);
+    ring.release(keys);
+    weigh<false>();
   }
 
   DEV u32 start_scores() {
     const u32 slot = ring.take();
-    start_product_nt(scores, queries, shared.slots[slot].tile());
+    const Tile<TILE> keys = shared.slots[slot].tile();
+    if (QUERIES_IN_REGISTERS) start_product_nt(scores, queries, keys);
+    else start_product_nt<HEAD_DIM, false>(scores, shared.queries().from_row(warp / 4 * 64), keys);
     return slot;
   }
 
-  DEV u32 start_values() {
-    const u32 slot = ring.take();
-    start_product_nn(sums, weights, shared.slots[slot].tile(), has_sums);
-    return slot;
-  }
+  DEV void start_values(u32 slot) { start_product_nn(sums, weights, shared.slots[slot].tile(), has_sums); }
 
-  template <bool FIRST> DEV bool weigh() {
+  template <bool FIRST> DEV void weigh() {
     const Patch<false> patch{p, shared.plan[count], warp};
-    if (TURNS == 2) turns.wait();
+    turns.wait();
     patch.cap(scores);
     const auto alibi = patch.alibi();
-    UNROLL for (int i = 0; i < TILE / 2; i++) scores[i] = alibi.add_to(scores[i], i);
+    UNROLL for (int i = 0; i < KEY_STEP / 2; i++) scores[i] = alibi.add_to(scores[i], i);
     patch.mask(scores, flags);
-    const bool moved = softmax.weigh<FIRST>(scores, to_exponent(p));
+    if (FIRST || !softmax.try_weights<false>(scores, to_exponent(p), weights)) {
+      softmax.rebase<FIRST>(scores, to_exponent(p));
+      if (!FIRST) softmax.rescale(sums);
+      softmax.try_weights<true>(scores, to_exponent(p), weights);
+    }
+    turns.pass();
     if (DROPOUT) {
-      UNROLL for (int k = 0; k < TILE / 16; k++) {
+      UNROLL for (int k = 0; k < KEY_STEP / 16; k++) {
         const Draw draw = patch.draw(dropout, k);
-        UNROLL for (int i = 0; i < 8; i++) scores[8 * k + i] = draw.keeps(i) ? scores[8 * k + i] : 0.f;
+        UNROLL for (int i = 0; i < 8; i++)
+          if (!draw.keeps(i)) weights[4 * k + i / 2] &= i % 2 ? 0xffff : 0xffff0000;
       }
     }
-    pin(scores);
-    if (TURNS == 2) turns.pass();
-    return moved;
-  }
-
-  DEV void pack_weights() {
-    UNROLL for (int i = 0; i < TILE / 4; i++) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
   }
 
   // These two end the tile of the step before.
@@ -223,5 +140,5 @@ class Consumer {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_forward(const __grid_constant__ Params p) {
-  run_roles<Shared, Planner<false, TILE>, Loader, Consumer>(p);
+  run_roles<Shared, Planner<false, KEY_STEP>, Loader<false>, Consumer>(p);
 }

@@ -2,9 +2,6 @@
 #pragma once
 #include "scores.cuh"
 
-#ifndef SPLIT
-#define SPLIT 1
-#endif
 // What backward subtracts in one query's row. A row without keys, or past the end, gets probabilities of zero.
 struct RowTerms {
   float lse, delta;  // the first as a power of two

@@ -5,24 +5,8 @@
 #include "gradients.cuh"
 #include "team.cuh"
 
-#ifndef TURNS
-#define TURNS 0
-#endif
-#ifndef RESIDENT
-#define RESIDENT 1
-#endif
-#ifndef BULK_ADD
-#define BULK_ADD 1
-#endif
-#ifndef PRESET
-#define PRESET 0
-#endif
-#ifndef EARLY_DV
-#define EARLY_DV 1
-#endif
-
 static_assert(!FUSED || (TILE == 128 && QUERY_STEP * HEAD_DIM == 2 * 64 * 64));
-constexpr int STAGING_COLUMNS = FUSED && BULK_ADD ? 128 : TEAMS == 2 ? 64 : HEAD_DIM;
+constexpr int STAGING_COLUMNS = FUSED ? 128 : TEAMS == 2 ? 64 : HEAD_DIM;
 
 struct KeyTile {
   Buffer<TILE> keys, values;
@@ -35,12 +19,12 @@ struct alignas(16) StepTerms {
 };
 using ScoreGradients = Buffer<TILE, QUERY_STEP>;
 
-constexpr int SPARE_BYTES = TEAM_SHARED_BYTES - 1024 - RESIDENT * sizeof(KeyTile) - 2 * FUSED * sizeof(ScoreGradients)
+constexpr int SPARE_BYTES = TEAM_SHARED_BYTES - 1024 - sizeof(KeyTile) - 2 * FUSED * sizeof(ScoreGradients)
                             - TEAM_WARPS * sizeof(Buffer<16, STAGING_COLUMNS>);
 constexpr int FITTING = SPARE_BYTES / (sizeof(QueryStep) + sizeof(StepTerms)), STAGES = FITTING < 4 ? FITTING : 4;
 
 struct Shared {
-  KeyTile tiles[RESIDENT];
+  KeyTile tile;
   QueryStep steps[STAGES];
 #if FUSED
   ScoreGradients ds[2];
@@ -48,7 +32,7 @@ struct Shared {
   Buffer<16, STAGING_COLUMNS> staging[TEAM_WARPS];
   StepTerms terms[STAGES];
   Plan plan;
-  RingBarriers<RESIDENT> tile_barriers;
+  RingBarriers<1> tile_barriers;
   RingBarriers<STAGES> step_barriers;
   RingBarriers<2> ds_barriers;
 
@@ -80,24 +64,24 @@ class Loader {
   const Params& p;
   Shared& shared;
   PlanReader plan;
-  Ring<RESIDENT> tiles;
+  Ring<1> tiles;
   Ring<STAGES> steps;
 
-  DEV int4 tile_box(const Step& step) const { return step.key_box(p, step.flags & Step::EMPTY ? step.keys : step.start); }
+  DEV Box tile_box(const Step& step) const { return step.key_box(p, step.flags & Step::EMPTY ? step.keys : step.start); }
 
   // The tile's buffer is free only when the last one ends. By then its data should be in L2.
   DEV void prefetch_tile(const Step& step) const {
-    int4 box = tile_box(step);
+    Box box = tile_box(step);
     if (!elect_one()) return;
-    UNROLL for (int panel = 0; panel < PANELS; panel++, box.x += 64) tma_prefetch(p.k_map, box), tma_prefetch(p.v_map, box);
+    UNROLL for (int panel = 0; panel < PANELS; panel++, box.column += 64) tma_prefetch(p.k_map, box), tma_prefetch(p.v_map, box);
   }
 
   DEV void load_tile(const Step& step) {
-    const u32 slot = tiles.acquire(), barrier = tiles.full(slot);
+    const u32 barrier = tiles.full(tiles.acquire());
     if (!elect_one()) return;
     barrier_expect(barrier, sizeof(KeyTile));
-    shared.tiles[slot].keys.load(p.k_map, tile_box(step), barrier, ONCE);
-    shared.tiles[slot].values.load(p.v_map, tile_box(step), barrier, ONCE);
+    shared.tile.keys.load(p.k_map, tile_box(step), barrier);
+    shared.tile.values.load(p.v_map, tile_box(step), barrier);
   }
 
   DEV void load_step(const Step& step) {
@@ -110,10 +94,10 @@ class Loader {
     }
     const u32 slot = steps.acquire(), barrier = steps.full(slot);
     if (elect_one()) {
-      const int4 box = step.query_box(p, step.position);
+      const Box box = step.query_box(p, step.position);
       barrier_expect(barrier, sizeof(QueryStep));
-      shared.steps[slot].queries.load(p.q_map, box, barrier, Reuse::NORMAL);
-      shared.steps[slot].grad_out.load(p.grad_out_map, box, barrier, Reuse::NORMAL);
+      shared.steps[slot].queries.load(p.q_map, box, barrier);
+      shared.steps[slot].grad_out.load(p.grad_out_map, box, barrier);
     }
     UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) {
       const RowTerms row = RowTerms::of(lse[i], delta[i]);
@@ -134,7 +118,7 @@ class Consumer {
     for (;;) {
       const u32 slot = steps.take();
       if (uniform(shared.plan[count].flags) & Step::DONE) return;
-      tile = tiles.take();
+      tiles.take();
       discard(dk), discard(dv);
       for (int flags = run_step<true>(slot); !(flags & Step::LAST);) flags = run_step<false>(steps.take());
       end_tile();
@@ -145,13 +129,13 @@ class Consumer {
   const Params& p;
   Shared& shared;
   const int warp;
-  Ring<RESIDENT> tiles;
+  Ring<1> tiles;
   Ring<STAGES> steps;
   Ring<2> ds_writer, ds_reader;
-  const Turns<TURNS && TEAMS == 1> turns;
+  const Turns<TEAMS == 1 && HEAD_DIM == (FUSED ? 64 : 128)> turns;  // where it was measured to help
   const Dropout dropout;
 
-  u32 count = 0, tile;  // `count` numbers the current step in the plan
+  u32 count = 0;  // numbers the current step in the plan
   Accumulator<HEAD_DIM> dk, dv;
 
   // Returns the step's flags.
@@ -163,20 +147,20 @@ class Consumer {
       return i % 2 ? pair.y : pair.x;
     };
     // A sum that starts at -delta saves the subtraction, and the registers that it would take.
-    constexpr bool FROM_DELTA = PRESET && !DROPOUT;
+    constexpr bool FROM_DELTA = FUSED && HEAD_DIM == 128 && !DROPOUT;
     if (FROM_DELTA) {
       UNROLL for (int i = 0; i < QUERY_STEP / 2; i++) dp[i] = term(shared.terms[slot].minus_delta, i);
       pin(dp);
     }
-    start_product_nt<HEAD_DIM, false>(scores, shared.tiles[tile].keys.tile().from_row(warp / 4 * 64), queries);
-    start_product_nt<HEAD_DIM, FROM_DELTA>(dp, shared.tiles[tile].values.tile().from_row(warp / 4 * 64), grad_out);
+    start_product_nt<HEAD_DIM, false>(scores, shared.tile.keys.tile().from_row(warp / 4 * 64), queries);
+    start_product_nt<HEAD_DIM, FROM_DELTA>(dp, shared.tile.values.tile().from_row(warp / 4 * 64), grad_out);
 
     const Patch<true> patch{p, shared.plan[count], warp};
     const int flags = uniform(patch.step.flags);
     const auto gradients = step_gradients(patch, dropout, scores, [&](int i) { return term(shared.terms[slot].lse, i); },
                                           [&](int i, float x) { return FROM_DELTA ? x : less_delta(p, x, -term(shared.terms[slot].minus_delta, i)); });
     Operand<QUERY_STEP> probabilities, ds;
-    constexpr bool DV_FIRST = EARLY_DV && QUERY_STEP == 64 && !SOFTCAP;  // while there are registers for it
+    constexpr bool DV_FIRST = QUERY_STEP == 64 && !SOFTCAP;  // while there are registers for it
     wgmma_wait<1>(scores);
     turns.wait();
     gradients.begin(flags);
@@ -184,7 +168,7 @@ class Consumer {
       UNROLL for (int k = 0; k < QUERY_STEP / 16; k++) gradients.pack_probabilities(probabilities, k);
       start_product_nn(dv, probabilities, grad_out, !FIRST);
     }
-    if (SPLIT && !DV_FIRST) steps.keep_order();
+    if (!DV_FIRST) steps.keep_order();
     wgmma_wait<DV_FIRST>(dp);
     gradients.finish(dp, ds, DV_FIRST ? nullptr : probabilities);
     if (!DV_FIRST) start_product_nn(dv, probabilities, grad_out, !FIRST);
@@ -217,13 +201,13 @@ class Consumer {
     const u32 ds_slot = start_dq(dq);
     wgmma_wait<0>(dq);
     ds_reader.release(ds_slot);
-    tiles.release(tile);
+    tiles.release(0);
     add_dq(dq);
 #else
-    tiles.release(tile);
+    tiles.release(0);
 #endif
     const Step& step = shared.plan[count - 1];
-    const int4 box = step.key_box(p, step.start + 16 * warp);
+    const Box box = step.key_box(p, step.start + 16 * warp);
     const float kept = DROPOUT ? p.dropout_scale : 1.f;
     store_rows(p.dv_map, box, dv, {kept, kept}, shared.staging[warp]);
     store_rows(p.dk_map, box, dk, {p.scale, p.scale}, shared.staging[warp]);
@@ -241,7 +225,7 @@ class Consumer {
   DEV u32 start_dq(Accumulator<64>& dq) {
     const u32 slot = ds_reader.take();
     start_product_tn(dq, shared.ds[slot].tile().from_panel(HEAD_DIM == 64 ? warp / 4 : 0),
-                     shared.tiles[tile].keys.tile().from_panel(HEAD_DIM == 64 ? 0 : warp / 4));
+                     shared.tile.keys.tile().from_panel(HEAD_DIM == 64 ? 0 : warp / 4));
     return slot;
   }
 
@@ -250,19 +234,13 @@ class Consumer {
     const Step& step = shared.plan[count - 1];
     if (uniform(step.flags) & Step::EMPTY) return;
     float* sums = dq_sums_of(p, step, step.position) + warp * 1024;
-    if (BULK_ADD) {
-      await_own_stores();
-      float4* staging = (float4*)shared.staging[warp].bytes;
-      UNROLL for (int i = 0; i < 8; i++) staging[32 * i + lane_index()] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
-      fence_async_proxy();
-      __syncwarp();
-      if (elect_one()) tma_add(sums, shared_address(staging), 4096), tma_commit();
-      __syncwarp();
-    } else {
-      UNROLL for (int i = 0; i < 8; i++)
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + 128 * i + 4 * lane_index()),
-                     "f"(dq[4 * i]), "f"(dq[4 * i + 1]), "f"(dq[4 * i + 2]), "f"(dq[4 * i + 3]) : "memory");
-    }
+    await_own_stores();
+    float4* staging = (float4*)shared.staging[warp].bytes;
+    UNROLL for (int i = 0; i < 8; i++) staging[32 * i + lane_index()] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) tma_add(sums, shared_address(staging), 4096), tma_commit();
+    __syncwarp();
   }
 #endif
 };

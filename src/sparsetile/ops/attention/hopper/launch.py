@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.dropout import threshold
-from sparsetile.ops.attention.hopper.configuration import TUNING
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import layout_of
@@ -20,89 +20,119 @@ STORE_ROWS = 16
 """Each warp stores its own rows."""
 
 _NO_BOUND = 1 << 30
+_WRAP = 1 << 30
+_TAIL_TILES = 400  # about three for each multiprocessor; see `locate` in sequences.cuh
 _STREAMS = 1024  # STREAMS in planner.cuh
 _stream_indices: dict[tuple[int, int], int] = {}
 _next_stream_index = itertools.count()
 
-# Runs of `Call`'s fields. `Params` has the same names for these pointers.
-_POINTERS = slice(Call._fields.index("sink_logits"), Call._fields.index("seed_offset") + 1)
-_POINTER_FIELDS = Call._fields[_POINTERS]
+# `Params` has the same names as `Call` for these pointers.
+_POINTERS = tuple(
+    (field, Call._fields.index(field))
+    for field in (
+        "sink_logits",
+        "alibi_slopes",
+        "cu_seqlens_q",
+        "cu_seqlens_k",
+        "keep",
+        "lefts",
+        "sinks",
+        "seed_offset",
+    )
+)
 _SCALARS = slice(Call._fields.index("block_q"), Call._fields.index("dropout") + 1)
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(shape: torch.Size, strides: tuple[int, ...], rows: int) -> tuple[TensorMapLayout, int] | None:
-    """A tensor's map and how many bytes before the tensor it starts, or None if the copy engine cannot read it."""
+def _layout(shape: torch.Size, strides: tuple[int, ...], rows: int) -> TensorMapLayout | None:
+    """None if the copy engine cannot read such a tensor. `Step::query_box` explains the form for packed ones."""
     # The stride of a dimension of size 1 means nothing, and may be anything.
     steps = [2 * stride if size > 1 else ALIGNMENT for size, stride in zip(shape[:-1], strides, strict=False)]
     if strides[-1] != 1 or any(step % ALIGNMENT or not 0 < step < 2**40 for step in steps):
         return None
-    (tokens, heads, dim), (token_step, head_step), box = shape[-3:], steps[-2:], (64, rows, 1, 1)
+    (tokens, heads, dim), (token_step, head_step), box = shape[-3:], steps[-2:], (64, rows, 1, 1, 1)
     if len(shape) == 4:
-        return TensorMapLayout((dim, tokens, heads, shape[0]), (token_step, head_step, steps[0]), box), 0
-    layout = TensorMapLayout((dim, tokens, heads, tokens + 1), (token_step, head_step, token_step), box)
-    return layout, tokens * token_step
+        return TensorMapLayout((dim, tokens, heads, shape[0], 1), (token_step, head_step, steps[0], ALIGNMENT), box)
+    wrap_step = -token_step % (2**64 // _WRAP) + 2**64 // _WRAP  # _WRAP of these are -_WRAP tokens, modulo 2^64
+    sizes = (dim, _WRAP, heads, tokens + 1, _WRAP + 1)
+    return TensorMapLayout(sizes, (token_step, head_step, token_step, wrap_step), box)
 
 
 @functools.lru_cache(maxsize=4096)
 def _tensor_map(shape: torch.Size, strides: tuple[int, ...], rows: int, start: int) -> bytes | None:
     """PyTorch's allocator hands out the same addresses again and again, so most calls find their maps here."""
-    found = _layout(shape, strides, rows)
-    if found is None or start % ALIGNMENT or start < found[1]:
-        return None
-    return found[0].at(start - found[1])
+    layout = _layout(shape, strides, rows)
+    return None if layout is None or start % ALIGNMENT else layout.at(start)
 
 
-@functools.lru_cache(maxsize=1024)
-def _numbers(q_shape: torch.Size, v_shape: torch.Size, scalars: tuple[Any, ...]) -> dict[str, Any]:
-    """Every field, with those set that follow from the shapes and from `Call`'s scalars."""
-    block_q, block_k, left, right, sink_tokens, scale, softcap, dropout = scalars
-    return layout_of(Path(__file__).with_name("problem.cuh")).zeros | {
-        "heads": q_shape[-2],
-        "kv_heads": v_shape[-2],
-        "value_dim": v_shape[-1],
-        "tokens_q": q_shape[-3],
-        "tokens_k": v_shape[-3],
-        "block_q": min(block_q, _NO_BOUND) or _NO_BOUND,
-        "block_k": min(block_k, _NO_BOUND) or _NO_BOUND,
-        "left": left,
-        "right": _NO_BOUND if right < 0 else right,
-        "sink_tokens": sink_tokens,
-        "scale": scale,
-        "softcap": softcap,
-        "dropout_scale": 1 / (1 - dropout),
-        "dropout_threshold": threshold(dropout),
+def fixed_values(call: Call) -> dict[str, Any]:
+    """Every field of `Params`, with those set that follow from the call's shapes and numbers."""
+    (tokens_q, heads, _), (tokens_k, kv_heads, value_dim) = call.q.shape[-3:], call.v.shape[-3:]
+    values = layout_of(Path(__file__).with_name("problem.cuh")).zeros | {
+        "batch": call.batch,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "value_dim": value_dim,
+        "tokens_q": tokens_q,
+        "tokens_k": tokens_k,
+        "wrap": _WRAP if call.packed else 0,
+        "block_q": min(call.block_q, _NO_BOUND) or _NO_BOUND,
+        "block_k": min(call.block_k, _NO_BOUND) or _NO_BOUND,
+        "left": call.left,
+        "right": _NO_BOUND if call.right < 0 else call.right,
+        "sink_tokens": call.sink_tokens,
+        "tail_tiles": 0 if call.right < 0 else _TAIL_TILES,
+        "scale": call.scale,
+        "softcap": call.softcap,
+        "dropout_scale": 1 / (1 - call.dropout),
+        "dropout_threshold": threshold(call.dropout),
     }
+    if call.keep is not None:
+        (batch, planes, values["keep_rows"], values["keep_columns"]), strides = call.keep.shape, call.keep.stride()
+        values["keep_batch_stride"] = strides[0] if batch > 1 else 0
+        values["keep_head_stride"] = strides[1] if planes > 1 else 0
+    if call.alibi_slopes is not None and call.alibi_slopes.shape[0] > 1:
+        values["slopes_batch_stride"] = heads
+    return values
 
 
-def slots(call: Call, tokens: int, rows: int) -> int:
-    """`Side::slots` in sequences.cuh: the tiles of one head."""
-    if call.cu_seqlens_q is None:
-        return call.q.shape[0] * -(-tokens // rows)
-    return (tokens + (call.batch + 2) * (rows - 1)) // rows
+def signature(call: Call) -> Hashable:
+    """All that `fixed_values` and the choice of a forward kernel depend on."""
+    q, starts, keep, slopes = call.q, call.cu_seqlens_q, call.keep, call.alibi_slopes
+    return (
+        q.shape,
+        q.dtype,
+        call.v.shape,
+        call[_SCALARS],
+        call.lefts is None,
+        starts is None or starts.shape,
+        keep is None or (keep.shape, keep.stride()),
+        slopes is None or slopes.shape,
+    )
+
+
+def count_tiles(call: Call, tensor: Tensor, rows: int) -> int:
+    """`Side::slots` in sequences.cuh, for all the heads of q or k."""
+    tokens, heads, _ = tensor.shape[-3:]
+    if call.packed:
+        return (tokens + (call.batch + 2) * (rows - 1)) // rows * heads
+    return call.batch * -(-tokens // rows) * heads
 
 
 class Launcher:
     """Holds one call's parameters, and the copies that they point to. Use it inside `driver.on_device`."""
 
-    def __init__(self, call: Call, lse: Tensor) -> None:
-        self.call = call
-        self.device = call.q.get_device()
-        self.stream = driver.current_stream(self.device)
+    __slots__ = ("_held", "call", "device", "stream", "values")
+
+    def __init__(self, call: Call, device: int, fixed: dict[str, Any], lse: Tensor) -> None:
+        self.call, self.device, self.stream = call, device, driver.current_stream(device)
         self._held: list[Tensor] = []
-        self.values = values = _numbers(call.q.shape, call.v.shape, call[_SCALARS]).copy()
-        values["batch"], values["lse"] = call.batch, lse.data_ptr()
-        values["tail_tiles"] = TUNING.get("tail", 400) if call.right >= 0 else 0
-        values["section_tiles"] = TUNING.get("section", 0)
-        for field, tensor in zip(_POINTER_FIELDS, call[_POINTERS], strict=True):
+        self.values = values = fixed.copy()
+        values["lse"] = lse.data_ptr()
+        for field, at in _POINTERS:
+            tensor: Any = call[at]
             if tensor is not None:
                 values[field] = tensor.data_ptr()
-        if call.keep is not None:
-            (batch, heads, values["keep_rows"], values["keep_columns"]), strides = call.keep.shape, call.keep.stride()
-            values["keep_batch_stride"] = strides[0] if batch > 1 else 0
-            values["keep_head_stride"] = strides[1] if heads > 1 else 0
-        if call.alibi_slopes is not None and call.alibi_slopes.shape[0] > 1:
-            values["slopes_batch_stride"] = values["heads"]
 
     def map(self, field: str, tensor: Tensor, rows: int) -> Tensor:
         """Describes `tensor` in boxes of `rows` tokens. Returns it, or its copy if the copy engine needed one."""

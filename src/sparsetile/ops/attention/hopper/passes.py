@@ -1,15 +1,27 @@
 """The forward and backward passes: their outputs, and the kernels that fill them."""
 
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.call import Call, Gradients
-from sparsetile.ops.attention.hopper.configuration import TUNING, Variant, choosing_kernel, dq_sums_kernel, fusing_keys, may_fuse, persistent_kernel
-from sparsetile.ops.attention.hopper.launch import STORE_ROWS, Launcher, slots
+from sparsetile.ops.attention.hopper.configuration import (
+    Variant,
+    choosing_kernel,
+    dq_sums_kernel,
+    fusing_keys,
+    may_fuse,
+    persistent_kernel,
+)
+from sparsetile.ops.attention.hopper.launch import STORE_ROWS, Launcher, count_tiles, fixed_values, signature
 from sparsetile.runtime import driver
+from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import address
 
 _SMALLEST_SCALE = 1e-20
+_MOST_PLANS = 1024
 
 
 def _positive_scale(call: Call) -> tuple[Call, float]:
@@ -20,17 +32,44 @@ def _positive_scale(call: Call) -> tuple[Call, float]:
     return call._replace(q=call.q * factor, scale=-call.scale if factor == -1 else 1.0), factor
 
 
+class _Forward(NamedTuple):
+    """What a forward call shares with all others of its signature. Working it out takes longer than the launch."""
+
+    kernel: Kernel
+    fixed: dict[str, Any]
+    query_rows: int
+    key_rows: int
+    tiles: int
+    out_shape: tuple[int, ...]
+    lse_shape: tuple[int, ...]
+
+
+_forwards: dict[Hashable, _Forward] = {}
+
+
+def _plan_forward(call: Call) -> _Forward:
+    key = signature(call)
+    plan = _forwards.get(key)
+    if plan is None:
+        if len(_forwards) >= _MOST_PLANS:
+            _forwards.clear()
+        variant = Variant.for_forward(call)
+        sizes = variant.tile, variant.key_step, count_tiles(call, call.q, variant.tile), call.out_shape, call.lse_shape
+        plan = _forwards[key] = _Forward(persistent_kernel("forward", variant), fixed_values(call), *sizes)
+    return plan
+
+
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     call, _ = _positive_scale(call)
-    q, variant = call.q, Variant.of(call)
-    out, lse = q.new_empty(call.out_shape), q.new_empty(call.lse_shape, dtype=torch.float32)
-    with driver.on_device(q.get_device()):
-        launcher = Launcher(call, lse)
-        launcher.map("q_map", q, variant.tile)
-        launcher.map("k_map", call.k, variant.tile)
-        launcher.map("v_map", call.v, variant.tile)
+    q, plan = call.q, _plan_forward(call)
+    out, lse, device = q.new_empty(plan.out_shape), q.new_empty(plan.lse_shape, dtype=torch.float32), q.get_device()
+    with driver.on_device(device):
+        launcher = Launcher(call, device, plan.fixed, lse)
+        launcher.map("q_map", q, plan.query_rows)
+        launcher.map("k_map", call.k, plan.key_rows)
+        launcher.map("v_map", call.v, plan.key_rows)
         launcher.map("out_map", out, STORE_ROWS)
-        launcher.run_persistent(persistent_kernel("forward", variant), _tiles(call, q, variant.tile))
+        launcher.run_persistent(plan.kernel, plan.tiles)
     return out, lse
 
 
@@ -41,7 +80,7 @@ def backward(
     variant = Variant.of(call)
     grads = Gradients(*(tensor.new_empty(tensor.shape) for tensor in (call.q, call.k, call.v, lse)))
     with driver.on_device(out.get_device()):
-        launcher = Launcher(call, lse)
+        launcher = Launcher(call, out.get_device(), fixed_values(call), lse)
         launcher.values.update(delta=grads.delta.data_ptr(), grad_lse=address(grad_lse))
         launcher.map("k_map", call.k, variant.tile)
         launcher.map("v_map", call.v, variant.tile)
@@ -56,33 +95,28 @@ def backward(
     return grads
 
 
-def _tiles(call: Call, tensor: Tensor, rows: int) -> int:
-    tokens, heads, _ = tensor.shape[-3:]
-    return slots(call, tokens, rows) * heads
-
-
 def _differentiate(launcher: Launcher, variant: Variant, q: Tensor, out: Tensor, grad_out: Tensor) -> None:
     """Launches the fused kernel, the two separate ones, or both kinds for the GPU to choose between."""
     call = launcher.call
     fused = may_fuse(call, variant)
-    separate = not fused or (call.keep is not None and "fused" not in TUNING)
+    separate = not fused or call.keep is not None
     if fused and separate:
         choice = q.new_empty(1, dtype=torch.int32)
         launcher.values.update(fuse=choice.data_ptr(), fusing_keys=fusing_keys(variant))
         launcher.run(choosing_kernel(), 1)
     if separate:
-        launcher.run_persistent(persistent_kernel("query_gradients", variant), _tiles(call, q, variant.tile))
+        launcher.run_persistent(persistent_kernel("query_gradients", variant), count_tiles(call, q, variant.tile))
     launcher.map("q_map", q, variant.query_step)
     launcher.map("grad_out_map", grad_out, variant.query_step)
     if separate:
-        launcher.run_persistent(persistent_kernel("key_gradients", variant), _tiles(call, call.k, variant.tile))
+        launcher.run_persistent(persistent_kernel("key_gradients", variant), count_tiles(call, call.k, variant.tile))
     if fused:
         _run_fused(launcher, variant, out, grad_out)
 
 
 def _run_fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) -> None:
     call = launcher.call
-    shares = _tiles(call, call.q, variant.query_step)
+    shares = count_tiles(call, call.q, variant.query_step)
     sums = out.new_empty((shares, variant.query_step, variant.head_dim), dtype=torch.float32)
     launcher.values.update(
         dq_sums=sums.data_ptr(),
@@ -95,5 +129,5 @@ def _run_fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tens
     # Enough blocks to even out their ends, and few enough to return quickly when they are not needed.
     blocks = min(shares, 32 * driver.card(launcher.device).multiprocessors)
     launcher.run(dq_sums_kernel("clear_dq", variant), blocks)
-    launcher.run_persistent(persistent_kernel("key_gradients", variant, True), _tiles(call, call.k, variant.tile))
+    launcher.run_persistent(persistent_kernel("key_gradients", variant, True), count_tiles(call, call.k, variant.tile))
     launcher.run(dq_sums_kernel("round_dq", variant), blocks)

@@ -1,12 +1,12 @@
 // What all the attention kernels are given, and how they divide the work.
 //
-// Macros: BF16; HEAD_DIM, 64 or 128 (the copy engine pads smaller ones with zeros); TILE, 128 or 64 tokens; and the
-// options SOFTCAP, ALIBI and DROPOUT.
+// Macros: BF16; HEAD_DIM, 64 or 128 (the copy engine pads smaller ones with zeros); TILE, 64, 128 or (forward
+// only) 192 tokens; and the options SOFTCAP, ALIBI and DROPOUT.
 #pragma once
 #include "tma.cuh"
 
 struct Params {
-  // Each map is (head dim, token, head, outer). See `Step::query_box`.
+  // Each map is (head dim, token, head, outer, wrap). See `Step::query_box`.
   TensorMap q_map, k_map, v_map, out_map, grad_out_map, dq_map, dk_map, dv_map;
   const int *cu_seqlens_q, *cu_seqlens_k;  // null unless packed
   const unsigned char* keep;               // the block mask, or null
@@ -22,24 +22,22 @@ struct Params {
   int batch, heads, kv_heads, value_dim;
   int tokens_q, tokens_k;  // of each sequence, or of all together when packed
   int left, right, sink_tokens, slopes_batch_stride;
-  int stream_index, fusing_keys, tail_tiles, section_tiles;
+  int stream_index, fusing_keys, tail_tiles;
+  int wrap;  // 2^30 when packed, else 0
   float scale, softcap, dropout_scale;  // scale is positive
   u32 dropout_threshold;
 };
 
-// A thread block has one warpgroup of planners and loaders, and two that compute, each on 64 rows. With tiles of 128
-// the two form one team and share all that is loaded. With tiles of 64 each is a team, with its own planner and loader.
-constexpr int THREADS = 384, TEAMS = 128 / TILE, TEAM_WARPS = TILE / 16;
-#ifndef PREGS
-#define PREGS 24
-#endif
-constexpr int PRODUCER_REGISTERS = PREGS, CONSUMER_REGISTERS = (504 - PREGS) / 2;
+// A thread block has one warpgroup of planners and loaders, and two or three that compute, each on 64 rows. These form
+// one team and share all that is loaded. With tiles of 64 each is a team instead, with its own planner and loader.
+constexpr int TEAMS = TILE == 64 ? 2 : 1, TEAM_WARPS = TILE / 16, THREADS = 128 + 32 * TEAMS * TEAM_WARPS;
+constexpr int PRODUCER_REGISTERS = TILE == 192 ? 32 : 24, CONSUMER_REGISTERS = TILE == 192 ? 160 : 240;
 constexpr int TEAM_SHARED_BYTES = 227 * 1024 / TEAMS;
 constexpr int PANELS = HEAD_DIM / 64;
 
 // The columns of scores that backward holds at once, and so the queries in a step of the key gradients' kernel.
-// Registers suffice for 128 only at head dim 64, and without the options that need some of their own.
-constexpr int QUERY_STEP = HEAD_DIM == 64 && !SOFTCAP && !DROPOUT ? TILE : 64;
+// Registers suffice for 128 only at head dim 64, and without softcap, which needs some of its own.
+constexpr int QUERY_STEP = HEAD_DIM == 64 && !SOFTCAP ? TILE : 64;
 
 constexpr int NO_BOUND = 1 << 30;
 
@@ -63,10 +61,11 @@ struct alignas(16) Step {
   int outer_q, outer_k;  // the batch index, or when packed the index of the token after the sequence
   int left, sink_tokens;
 
-  // A packed tensor's map starts `tokens` rows early, and its outer stride is one row. So these coordinates put the
-  // end of the sequence at the end of the token dimension, where the copy engine stops reading and writing.
-  DEV int4 query_box(const Params& p, int token) const { return {0, p.tokens_q - queries + token, head, outer_q}; }
-  DEV int4 key_box(const Params& p, int token) const { return {0, p.tokens_k - keys + token, kv_head, outer_k}; }
+  // A packed tensor's map has 2^30 tokens, an outer stride of one token, and a wrap stride that takes 2^30 tokens off
+  // the address again. So a sequence ends where the token dimension does, and the copy engine stops there. (Moving the
+  // map's address back would save a dimension, but loads then fault whenever that address is not mapped.)
+  DEV Box query_box(const Params& p, int token) const { return {0, max(p.wrap - queries, 0) + token, head, outer_q, p.wrap}; }
+  DEV Box key_box(const Params& p, int token) const { return {0, max(p.wrap - keys, 0) + token, kv_head, outer_k, p.wrap}; }
 
   // Where the sequence's first query lies in lse, delta and grad_lse.
   DEV i64 first_row(const Params& p) const {

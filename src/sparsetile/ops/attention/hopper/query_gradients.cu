@@ -2,28 +2,6 @@
 #include "gradients.cuh"
 #include "query_tiles.cuh"
 
-#ifndef TURNS
-#define TURNS 0
-#endif
-
-struct Loader : RingLoader {
-  using RingLoader::RingLoader;
-
-  DEV void run() {
-    for (;;) {
-      const Step& step = steps.next();
-      if (step.flags & Step::DONE) return announce_end();
-      if (step.flags & Step::FIRST) {
-        load_queries(p.grad_out_map, step);
-        load_queries(p.out_map, step);
-        load_queries(p.q_map, step);
-      }
-      load_keys(p.k_map, step);
-      load_keys(p.v_map, step);
-    }
-  }
-};
-
 class Consumer {
  public:
   DEV Consumer(const Params& params, Shared& team, int warp_in_team)
@@ -43,7 +21,7 @@ class Consumer {
   Shared& shared;
   const int warp;
   Ring<SLOTS> ring;
-  const Turns<TURNS && TEAMS == 1> turns;
+  const Turns<HEAD_DIM == 128 && TEAMS == 1> turns;
   const Dropout dropout;
 
   u32 count = 0;
@@ -86,7 +64,7 @@ class Consumer {
 
   // Returns the step's flags.
   DEV int next_step() {
-    constexpr int WIDTH = QUERY_STEP;
+    constexpr int WIDTH = DROPOUT ? 64 : QUERY_STEP;
     const u32 key_slot = ring.take(), value_slot = ring.take();
     const Step& step = shared.plan[count++];
     const int flags = uniform(step.flags);
@@ -95,7 +73,7 @@ class Consumer {
       Accumulator<WIDTH> scores, dp;
       Operand<WIDTH> ds;
       // ptxas before 13.3 can put dS in the registers of an operand of the same size that the loop never writes.
-      // DONE is not set here, so this write changes nothing. tests/ looks for the fault in the machine code.
+      // DONE is not set here, so this write changes nothing. The tests look for the fault in the machine code.
       if (WIDTH == HEAD_DIM) {
         UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) queries[i] ^= flags & Step::DONE, grad_out[i] ^= flags & Step::DONE;
       }
@@ -107,7 +85,7 @@ class Consumer {
       wgmma_wait<1>(scores);
       turns.wait();
       gradients.begin(flags);
-      if (SPLIT) ring.keep_order();
+      ring.keep_order();
       wgmma_wait<0>(dp);
       gradients.finish(dp, ds);
       start_product_nn(sums, ds, keys, has_sums);
@@ -123,5 +101,5 @@ class Consumer {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_query_gradients(
     const __grid_constant__ Params p) {
   if (uniform(stands_down(p, false))) return;
-  run_roles<Shared, Planner<false, TILE>, Loader, Consumer>(p);
+  run_roles<Shared, Planner<false, KEY_STEP>, Loader<true>, Consumer>(p);
 }

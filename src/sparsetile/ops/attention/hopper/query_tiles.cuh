@@ -5,45 +5,56 @@
 #pragma once
 #include "team.cuh"
 
-#ifndef RING_SLOTS
-#define RING_SLOTS (HEAD_DIM == 128 ? 6 : 8)
-#endif
-constexpr int SLOTS = RING_SLOTS;
-static_assert(SLOTS >= 3 && Plan::LEAD + SLOTS / 2 + 2 < Plan::SIZE);
+constexpr int KEY_STEP = TILE == 64 ? 64 : 128;
+static_assert(TILE == KEY_STEP || PANELS == 1);  // keys then fill the top of a slot's only panel
+
+// Three warpgroups have too few registers for that, and move their queries to a buffer of their own.
+constexpr bool QUERIES_IN_REGISTERS = TILE != 192;
+
+constexpr int SLOTS = HEAD_DIM == 128 || TILE == 192 ? 6 : 8;
+static_assert(Plan::LEAD + SLOTS / 2 + 2 < Plan::SIZE);
 
 struct Shared {
-  Buffer<TILE> slots[SLOTS];
+  Buffer<TILE> slots[SLOTS + !QUERIES_IN_REGISTERS];
   Buffer<16> staging[TEAM_WARPS];
   Plan plan;
   RingBarriers<SLOTS> barriers;
 
+  DEV Tile<TILE> queries() const { return slots[QUERIES_IN_REGISTERS ? 0 : SLOTS].tile(); }
   DEV void init() { barriers.init(1, TEAM_WARPS); }
 };
 
-class RingLoader {
+// GRADIENTS: a tile starts with its rows of dO and O, before those of Q.
+template <bool GRADIENTS> class Loader {
  public:
-  DEV RingLoader(const Params& params, Shared& team) : p(params), shared(team), steps(team.plan), ring(team.barriers) {}
+  DEV Loader(const Params& params, Shared& team) : p(params), shared(team), steps(team.plan), ring(team.barriers) {}
 
- protected:
+  DEV void run() {
+    for (;;) {
+      const Step& step = steps.next();
+      if (step.flags & Step::DONE) break;
+      if (step.flags & Step::FIRST) {
+        const Box queries = step.query_box(p, step.flags & Step::EMPTY ? step.queries : step.start);
+        if (GRADIENTS) load(p.grad_out_map, queries, TILE), load(p.out_map, queries, TILE);
+        load(p.q_map, queries, TILE);
+      }
+      const Box keys = step.key_box(p, step.position);
+      load(p.k_map, keys, KEY_STEP), load(p.v_map, keys, KEY_STEP);
+    }
+    ring.publish(ring.acquire());  // an empty slot makes the consumers look at the step that says DONE
+  }
+
+ private:
   const Params& p;
   Shared& shared;
   PlanReader steps;
   Ring<SLOTS> ring;
 
-  DEV void load_queries(const TensorMap& map, const Step& step) {
-    load(map, step.query_box(p, step.flags & Step::EMPTY ? step.queries : step.start), ONCE);
-  }
-  DEV void load_keys(const TensorMap& map, const Step& step) { load(map, step.key_box(p, step.position), Reuse::NORMAL); }
-
-  // Hands over a slot with nothing in it, so that the consumers look at the step that says DONE.
-  DEV void announce_end() { ring.publish(ring.acquire()); }
-
- private:
-  DEV void load(const TensorMap& map, int4 box, Reuse reuse) {
+  DEV void load(const TensorMap& map, Box box, int rows) {
     const u32 slot = ring.acquire();
     if (elect_one()) {
-      barrier_expect(ring.full(slot), sizeof(Buffer<TILE>));
-      shared.slots[slot].load(map, box, ring.full(slot), reuse);
+      barrier_expect(ring.full(slot), rows * HEAD_DIM * 2);
+      shared.slots[slot].load(map, box, ring.full(slot));
     }
   }
 };

@@ -59,10 +59,7 @@ template <int ROWS> DEV Place locate(const Params& p, Side side, int heads, int 
   const bool has_tail = !side.cu_seqlens || first_sequence == side.batch - 1;
   const int tail = has_tail ? min(units, ceil_div(p.tail_tiles, slots)) : 0;
   int first_unit = units - tail, together = tail;
-  if (tile < first_unit * slots) {
-    const int section = max(p.section_tiles / slots, 1);
-    first_unit = tile / (section * slots) * section, together = min(section, units - tail - first_unit);
-  }
+  if (tile < first_unit * slots) first_unit = (u32)tile / slots, together = 1;
   tile -= first_unit * slots;
   const u32 unit = first_unit + (u32)tile % together;
   return {first_sequence + (int)(unit / heads), (int)(unit % heads), (int)((u32)tile / together), slots};

@@ -2,41 +2,15 @@
 #pragma once
 #include "wgmma.cuh"
 
-#ifndef SLACK
-#define SLACK 8
-#endif
-
-// Weights are 2^(score - base). A row's base is its maximum as of the last time it moved, and it moves only when some
-// weight in the warp would pass 2^SLACK. Most steps thus need no exchange within the quad and no rescaling.
+// Weights are 2^(score - base). Any base gives the same result as long as the weights stay in range, so a step first
+// tries the one it has, without looking for the scores' maximum. Only if the weights come out too large does it move the
+// base up to that maximum, rescale, and weigh again.
 struct OnlineSoftmax {
+  static constexpr float LARGEST_SUM = 2048;  // of a thread's weights in one step; far below fp16's limit
+
   float base[2];        // -inf until the row has seen a key
   float sum[2];         // this thread's part
   float correction[2];  // for what was summed before the base last moved
-
-  // Turns scores into weights. Returns whether the bases moved.
-  template <bool FIRST, int N> DEV bool weigh(float (&s)[N], float to_exponent) {
-    float top[2];
-    UNROLL for (int r = 0; r < 2; r++) {
-      float even = s[2 * r], odd = s[2 * r + 1];
-      UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-      top[r] = fmaxf(even, odd) * to_exponent;
-    }
-    const bool moved = FIRST || __any_sync(ALL_LANES, top[0] > base[0] + SLACK || top[1] > base[1] + SLACK);
-    if (moved) {
-      UNROLL for (int r = 0; r < 2; r++) {
-        const float old = FIRST ? -INF : base[r];
-        base[r] = fmaxf(old, quad_max(top[r]));
-        if (!FIRST) correction[r] = exp2f(old - finite_base(r)), sum[r] *= correction[r];
-      }
-    }
-    const float shift[2] = {finite_base(0), finite_base(1)};
-    UNROLL for (int i = 0; i < N; i++) {
-      const int r = row_half(i);
-      s[i] = exp2f(fmaf(s[i], to_exponent, -shift[r]));
-      sum[r] = FIRST && i == 2 * r ? s[i] : sum[r] + s[i];
-    }
-    return moved;
-  }
 
   // Moves the bases up to these scores' maxima.
   template <bool FIRST, int N> DEV void rebase(const float (&s)[N], float to_exponent) {
@@ -50,6 +24,7 @@ struct OnlineSoftmax {
     }
   }
 
+  // Returns false, and adds nothing, if the warp must rebase. A base of -inf gives inf or NaN here, and so does too.
   template <bool REBASED, int N> DEV bool try_weights(const float (&s)[N], float to_exponent, u32 (&weights)[N / 2]) {
     const float shift[2] = {REBASED ? finite_base(0) : base[0], REBASED ? finite_base(1) : base[1]};
     float added[2];
@@ -60,7 +35,7 @@ struct OnlineSoftmax {
       weights[i] = pack(even, odd);
     }
     pin(weights);
-    if (!REBASED && !__all_sync(ALL_LANES, added[0] + added[1] <= 2048.f)) return false;
+    if (!REBASED && !__all_sync(ALL_LANES, added[0] + added[1] <= LARGEST_SUM)) return false;
     sum[0] += added[0], sum[1] += added[1];
     return true;
   }

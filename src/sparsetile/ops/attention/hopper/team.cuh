@@ -3,11 +3,6 @@
 #include "planner.cuh"
 #include "wgmma.cuh"
 
-#ifndef STREAM_HINT
-#define STREAM_HINT 1
-#endif
-constexpr Reuse ONCE = STREAM_HINT ? Reuse::NONE : Reuse::NORMAL;
-
 // Gives each warp its role. Shared has `plan` and `init()`; Loader and Consumer have `run()`.
 template <typename Shared, typename Planner, typename Loader, typename Consumer> DEV void run_roles(const Params& p) {
   static_assert(sizeof(Shared) <= TEAM_SHARED_BYTES);
@@ -41,9 +36,9 @@ template <int ROWS, int COLUMNS = HEAD_DIM> struct alignas(1024) Buffer {
   DEV Tile<ROWS> tile() const { return {shared_address(bytes)}; }
 
   // For one thread, after it has told the barrier to expect the bytes.
-  DEV void load(const TensorMap& map, int4 box, u32 barrier, Reuse reuse) {
-    UNROLL for (int panel = 0; panel < COLUMNS / 64; panel++, box.x += 64)
-      tma_load(tile().from_panel(panel).address, map, box, barrier, reuse);
+  DEV void load(const TensorMap& map, Box box, u32 barrier) {
+    UNROLL for (int panel = 0; panel < COLUMNS / 64; panel++, box.column += 64)
+      tma_load(tile().from_panel(panel).address, map, box, barrier);
   }
 };
 
@@ -55,7 +50,7 @@ DEV void await_own_stores() {
 
 // Writes a warp's 16 rows, each times its factor, through a buffer that only this warp uses.
 template <int N, int COLUMNS>
-DEV void store_rows(const TensorMap& map, int4 box, float (&rows)[N], float2 factors, Buffer<16, COLUMNS>& staging) {
+DEV void store_rows(const TensorMap& map, Box box, float (&rows)[N], float2 factors, Buffer<16, COLUMNS>& staging) {
   constexpr int WIDTH = 2 * N < COLUMNS ? 2 * N : COLUMNS;
   UNROLL for (int first = 0; first < N; first += WIDTH / 2) {
     await_own_stores();
@@ -70,8 +65,11 @@ DEV void store_rows(const TensorMap& map, int4 box, float (&rows)[N], float2 fac
     fence_async_proxy();
     __syncwarp();
     if (elect_one()) {
-      UNROLL for (int panel = 0; panel < WIDTH / 64; panel++)
-        tma_store(map, {box.x + 2 * first + 64 * panel, box.y, box.z, box.w}, staging.tile().from_panel(panel).address, ONCE);
+      UNROLL for (int panel = 0; panel < WIDTH / 64; panel++) {
+        Box at = box;
+        at.column += 2 * first + 64 * panel;
+        tma_store(map, at, staging.tile().from_panel(panel).address);
+      }
       tma_commit();
     }
     __syncwarp();  // without it ptxas takes the caller's loop for divergent, and gives up uniform registers there
