@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sparsetile.ops.attention.hopper import configuration, passes
 from tests.ops.attention.oracle import check_attention, check_results, evaluate, library_attention
 from tests.ops.attention.suite.problems import HOPPER, KERNELS, assert_alike, assert_same, on
 from tests.poison import poison_free_memory
@@ -108,3 +109,47 @@ def test_deterministic_mode(make, switch):
         torch.use_deterministic_algorithms(False)
     assert_same(second, first)
     check_results(first, *inputs, **options)
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    """Problems small enough for the oracle would otherwise take the two separate backward kernels."""
+    for module in (configuration, passes):
+        monkeypatch.setattr(module, "fusing_keys", lambda variant: 0)
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("options", ["none", "dropout", "all"])
+@pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
+def test_fused_backward(make, always_fused, packed, options):
+    queries, keys = [900, 0, 1, 515, 64, 1000, 129, 300], [1000, 70, 640, 515, 0, 333, 128, 1]
+    inputs = make.packed(queries, keys, heads=16, spare=5) if packed else make.qkv(1000, batch=8, heads=16, key_heads=4)
+    chosen = make.score_options(16) if options != "none" else {}
+    if options == "dropout":
+        chosen = {name: chosen[name] for name in ("dropout", "seed_offset")}
+    limits = {"window": (make.ints([-1, 300, 0, 64] * 4), 0), "sink_tokens": 70}
+    check_many_times(inputs, block_mask=make.mask(1000, block=128, planes=(8, 16)), **limits, **chosen)
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
+def test_long_dense_sequences(make, packed, causal):
+    """At head dim 64 these take the forward kernel with three warpgroups."""
+    if packed:
+        inputs = make.packed([6100, 0, 3300], [1000, 5, 3301], heads=4, spare=5)
+    else:
+        inputs = make.qkv(3100, 2000, batch=2, heads=6, key_heads=2)
+    check_many_times(inputs, causal=causal)
+
+
+@on(*HOPPER)
+def test_packed_tensors_with_nothing_mapped_around_them(make):
+    """Each copy starts an allocation of its own, so a read outside it faults."""
+    inputs = make.packed([3000, 0, 77, 1000], [1, 50, 3000, 1026], heads=64, spare=5)
+    first = next(repeats(inputs, 1))["out"]
+    for _ in range(10):
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.equal(next(repeats([x.clone() for x in inputs[:3]] + list(inputs[3:]), 1))["out"], first)

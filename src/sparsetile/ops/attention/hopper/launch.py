@@ -29,16 +29,7 @@ _next_stream_index = itertools.count()
 # `Params` has the same names as `Call` for these pointers.
 _POINTERS = tuple(
     (field, Call._fields.index(field))
-    for field in (
-        "sink_logits",
-        "alibi_slopes",
-        "cu_seqlens_q",
-        "cu_seqlens_k",
-        "keep",
-        "lefts",
-        "sinks",
-        "seed_offset",
-    )
+    for field in Call._fields[Call._fields.index("sink_logits") : Call._fields.index("max_seqlen_q")]
 )
 _SCALARS = slice(Call._fields.index("block_q"), Call._fields.index("dropout") + 1)
 
