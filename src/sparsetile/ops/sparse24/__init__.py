@@ -1,0 +1,1 @@
+"""Matrices with at most two non-zeros in every four columns, and their products."""
