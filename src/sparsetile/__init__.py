@@ -5,17 +5,28 @@ from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.cache import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
+from sparsetile.ops.sparse24.api import sparse_linear, sparse_matmul
+from sparsetile.ops.sparse24.module import SparseLinear
+from sparsetile.ops.sparse24.pruning import is_2_4, prune_2_4
+from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
 from sparsetile.runtime.backends import use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BlockMask",
+    "SparseLinear",
+    "SparseWeight",
     "attention",
     "attention_varlen",
     "attention_with_cache",
+    "compress_2_4",
     "dropout_mask",
     "dropout_state",
+    "is_2_4",
     "merge_attention",
+    "prune_2_4",
+    "sparse_linear",
+    "sparse_matmul",
     "use_backend",
 ]

@@ -1,0 +1,56 @@
+// A warpgroup's 16-bit results go through shared memory, 64 tokens at a time, and leave as whole 128-byte lines.
+#pragma once
+#include "epilogue.cuh"
+#include "wgmma.cuh"
+
+// The macro STORE: each thread for itself, or in lines that each belong to one token, or to one row.
+enum Store { DIRECT, TOKEN_LINES, ROW_LINES };
+
+constexpr int STAGING_BYTES = 64 * 128;
+
+DEV void warpgroup_sync() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
+DEV u32 swizzled(int line, int chunk) { return line * 128 + ((chunk ^ line % 8) << 4); }
+
+// Stages this warp's 16 rows of the piece-th 16 tokens. Register m holds row half m % 2 and token half m / 2.
+DEV void stage_piece(u32 staging, int piece, const u32 (&r)[4]) {
+  const int warp = threadIdx.x % 128 / 32, m = lane_index() / 8, line = lane_index() % 8;
+  if (STORE == ROW_LINES) return store_piece(staging + swizzled(16 * warp + m % 2 * 8 + line, 2 * piece + m / 2), r);
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(staging + swizzled(16 * piece + m / 2 * 8 + line, 2 * warp + m % 2)),
+                 "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
+// The host has checked that lines are aligned to 16 bytes and end on such a boundary.
+DEV void write_lines(const Params& p, const char* staging, int band, int first_token, int end_token) {
+  const int chunk = threadIdx.x % 8;
+  UNROLL for (int pass = 0; pass < 4; pass++) {
+    const int line = 16 * pass + threadIdx.x % 128 / 8;
+    const int row = band * BAND_ROWS + (STORE == ROW_LINES ? line : 8 * chunk);
+    const int token = first_token + (STORE == ROW_LINES ? 8 * chunk : line);
+    const i64 at = STORE == ROW_LINES ? row * p.out_row_stride + token : token * p.out_token_stride + row;
+    const uint4 results = *(const uint4*)(staging + swizzled(line, chunk));
+    if (row < p.rows && token < end_token) *(uint4*)((unsigned short*)p.out + at) = results;
+  }
+}
+
+template <int N> DEV void store_in_lines(const Params& p, const Sum (&sums)[N], int band, int token, char* staging) {
+  const Epilogue epilogue(p, band, token);
+  UNROLL for (int first = 0; first < N; first += 32) {
+    warpgroup_sync();  // The lines staged before have been read.
+    UNROLL for (int i = first; i < first + 32 && i < N; i += 8) {
+      u32 pairs[4];
+      UNROLL for (int m = 0; m < 4; m++) {
+        const int at = i + 2 * m;
+        pairs[m] = pack(epilogue.finish(sums[at], at), epilogue.finish(sums[at + 1], at + 1));
+      }
+      stage_piece(shared_address(staging), (i - first) / 8, pairs);
+    }
+    warpgroup_sync();  // Every warp's pieces are there, and this part of c, which may be `out`, has been read.
+    write_lines(p, staging, band, token + 2 * first, min(token + 2 * N, p.tokens));
+  }
+}
+
+template <int N> DEV void store_band(const Params& p, const Sum (&sums)[N], int band, int token, char* staging) {
+  if constexpr (STORE == DIRECT) Epilogue(p, band, token).store(sums);
+  else store_in_lines(p, sums, band, token, staging);
+}

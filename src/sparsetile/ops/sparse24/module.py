@@ -1,0 +1,132 @@
+"""A linear layer whose weight is 2:4."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from sparsetile.ops.sparse24 import layout, saved
+from sparsetile.ops.sparse24.api import quantized_linear, sparse_linear
+from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, slabs
+from sparsetile.ops.sparse24.pruning import first_crowded_group
+from sparsetile.ops.sparse24.quantize import LARGEST, quantize_rows
+from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4, zeros
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _quantized(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    values, scales = torch.empty_like(weight, dtype=dtype), weight.new_zeros(len(weight), dtype=torch.float32)
+    for rows in slabs(weight.shape[0], weight.shape[1], weight.device):
+        values[rows], scales[rows] = quantize_rows(weight[rows], dtype)
+    return values, scales
+
+
+class SparseLinear(nn.Module):
+    """`nn.Linear` with a frozen 2:4 weight, of which it holds one compressed copy. The bias can be trained.
+
+    With `dtype` int8 or float8_e4m3fn, the weight has a scale for each row, and each token is quantised on its way in.
+    The constructor gives a layer of zeros to load a `state_dict` into.
+    """
+
+    packed: Tensor
+    weight_scale: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float16,
+    ) -> None:
+        super().__init__()
+        if dtype not in DTYPES:
+            raise TypeError(f"dtype must be {DTYPE_NAMES}, got {dtype}")
+        self.in_features, self.out_features, self.weight_dtype = in_features, out_features, dtype
+        self.register_buffer("packed", zeros(out_features, in_features, dtype, device)._packed, persistent=False)
+        row = torch.zeros(out_features, device=device, dtype=torch.float32 if dtype in LARGEST else dtype)
+        self.register_buffer("weight_scale", row + 1 if dtype in LARGEST else None)
+        self.bias = nn.Parameter(row) if bias else None
+
+    @classmethod
+    def from_dense(cls, linear: nn.Linear, *, dtype: torch.dtype | None = None) -> Self:
+        """Compress a layer whose weight is already 2:4. `dtype` is the stored weight's, by default the layer's own."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
+        weight, dtype = linear.weight.detach(), dtype or linear.weight.dtype
+        layer = cls(0, 0, False, weight.device, dtype)
+        layer.out_features, layer.in_features = weight.shape
+        if weight.dtype != dtype and (crowded := first_crowded_group(weight)):  # Rounding could hide it.
+            row, first = crowded
+            raise ValueError(f"weight is not 2:4 in row {row}, columns {first} to {first + 3}; prune it with prune_2_4")
+        if dtype in LARGEST:
+            weight, layer.weight_scale = _quantized(weight, dtype)
+        layer.packed = compress_2_4(weight.to(dtype))._packed
+        if linear.bias is not None:
+            bias = linear.bias.detach().to(torch.float32 if dtype in LARGEST else dtype, copy=True)
+            layer.bias = nn.Parameter(bias, linear.bias.requires_grad)
+        return layer.train(linear.training)
+
+    @property
+    def weight(self) -> SparseWeight:
+        return SparseWeight(self.packed, (self.out_features, self.in_features), self.weight_dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight_scale is None:
+            return sparse_linear(x, self.weight, self.bias)
+        return quantized_linear(x, self.weight, self.weight_scale, self.bias)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, dtype={self.weight_dtype}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast reaches the values inside a 16-bit weight, and leaves an 8-bit weight and its fp32 scales alone."""
+        if fn(self.packed.new_empty(0)).dtype != torch.uint8:
+            raise TypeError("a SparseLinear cannot be cast with type(); use to()")
+        scale, dtype = self.weight_scale, self.weight_dtype
+        if scale is None:
+            dtype = fn(self.packed.new_empty(0, dtype=dtype)).dtype
+            if dtype not in _HALVES:
+                raise TypeError(f"a SparseLinear can be cast to float16 or bfloat16, got {dtype}")
+        super()._apply(lambda t: fn(t.view(torch.int32)).view(torch.float32) if t is scale else fn(t), recurse)
+        if dtype != self.weight_dtype:
+            self.packed, self.weight_dtype = layout.convert(self.packed, self.weight_dtype, dtype), dtype
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the weight in its saved format too."""
+        state = super().__getstate__()
+        return state | {"_buffers": state["_buffers"] | {"packed": self.weight}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_buffers": state["_buffers"] | {"packed": state["_buffers"]["packed"]._packed}})
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update(self.weight.state_dict(prefix + "weight."))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        keys = [f"{prefix}weight.{key}" for key in saved.KEYS]
+        if any(key in state for key in keys):
+            loaded = SparseWeight.from_state_dict(state, prefix + "weight.")
+            self._adopt(loaded, prefix, metadata.get("assign_to_params_buffers", False))
+        else:
+            missing += keys
+        others = {key: value for key, value in state.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
+
+    def _adopt(self, loaded: SparseWeight, prefix: str, assign: bool) -> None:
+        convertible = loaded.dtype == self.weight_dtype or (loaded.dtype in _HALVES and self.weight_dtype in _HALVES)
+        if loaded.shape != self.weight.shape or not convertible:
+            raise ValueError(f"{prefix}weight is {loaded}, which does not fit this layer's {self.weight}")
+        if assign:
+            self.packed, self.weight_dtype = loaded._packed, loaded.dtype
+        elif loaded.dtype == self.weight_dtype:
+            self.packed.copy_(loaded._packed)
+        else:
+            self.packed.copy_(layout.convert(loaded._packed, loaded.dtype, self.weight_dtype))

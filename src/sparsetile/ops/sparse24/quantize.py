@@ -1,0 +1,14 @@
+"""Symmetric quantisation with one scale for each row."""
+
+import torch
+from torch import Tensor
+
+LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+
+
+def quantize_rows(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`(q, scales)` with `matrix` close to `q * scales[:, None]`. Zeros stay zeros, and a zero row has scale 0."""
+    wide, largest = matrix.float(), LARGEST[dtype]
+    scales = wide.abs().amax(1) / largest if matrix.shape[1] else wide.new_zeros(len(wide))
+    scaled = (wide / scales.masked_fill(scales == 0, 1.0)[:, None]).clamp_(-largest, largest)
+    return (scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scales

@@ -1,0 +1,139 @@
+"""SparseLinear as a module, and the operators under PyTorch's compiler and transforms."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load, save
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from sparsetile import SparseLinear, compress_2_4, prune_2_4, sparse_linear, sparse_matmul
+from sparsetile.ops.sparse24.call import Call
+from tests.ops.sparse24 import oracle
+from tests.ops.sparse24.oracle import BF16, DTYPES, F16, FP8, INT8, assert_matches, draw, draw_2_4, same
+
+
+@pytest.fixture
+def dense(device):
+    linear = nn.Linear(100, 70, device=device, dtype=F16)
+    prune_2_4(linear.weight, inplace=True)
+    return linear
+
+
+def input_for(dtype, device):
+    return draw(5, 100, dtype=BF16 if dtype == BF16 else F16, device=device)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(None, 1e-3), (INT8, 2e-2), (FP8, 8e-2)])
+def test_it_follows_the_dense_layer_both_ways(dense, dtype, error, device):
+    layer, x = SparseLinear.from_dense(dense, dtype=dtype), input_for(dtype, device)
+    x[1] = 0
+    out, expected = layer(x.requires_grad_()), oracle.linear(x, dense.weight, dense.bias)
+    assert out.dtype == F16 and layer.weight.dtype == (dtype or F16) and same(out[1], dense.bias)
+    assert_matches(out, expected, error)
+    out.sum().backward()
+    assert_matches(x.grad, dense.weight.double().sum(0).expand(5, 100), error)
+    assert (layer.bias.grad == 5).all() and dense.bias.grad is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_copies_are_equal_and_separate(dense, dtype, device):
+    layer, x = SparseLinear.from_dense(dense, dtype=dtype), input_for(dtype, device)
+    loaded, assigned = (SparseLinear(100, 70, device=where, dtype=dtype) for where in (device, "meta"))
+    loaded.load_state_dict(load(save(layer.state_dict())))
+    assigned.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
+    expected, copies = layer(x), [copy.deepcopy(layer), loaded, assigned, copy.deepcopy(layer).cpu().to(device)]
+    for tensor in (*layer.buffers(), layer.bias.detach()):
+        tensor.zero_()
+    assert all(same(other(x), expected) for other in copies)
+
+
+def test_it_holds_one_copy_of_the_weight(dense):
+    layer = SparseLinear.from_dense(dense)
+    assert [name for name, _ in (*layer.named_buffers(), *layer.named_parameters())] == ["packed", "bias"]
+    assert list(layer.state_dict()) == ["weight.header", "weight.values", "weight.positions", "bias"]
+    assert layer.weight._packed is layer.packed and "in_features=100" in repr(layer)
+
+
+def test_casts(dense, device):
+    model = nn.Sequential(SparseLinear.from_dense(dense), SparseLinear.from_dense(dense, dtype=INT8))
+    scale, state = model[1].weight_scale.clone(), copy.deepcopy(model.state_dict())
+    model.to(BF16)
+    assert same(model[0].weight.to_dense(), dense.weight.to(BF16)) and same(model[1].weight_scale, scale)
+    model.load_state_dict(state)
+    assert same(model[0].weight.to_dense(), dense.weight.to(BF16))
+    with pytest.raises(TypeError, match=r"float16 or bfloat16, got torch\.float32"):
+        model.float()
+    assert all(layer(input_for(BF16, device)).dtype == BF16 for layer in model)
+
+
+def test_what_does_not_fit_is_refused(dense):
+    state = SparseLinear.from_dense(dense).state_dict()
+    for layer in (SparseLinear(100, 71), SparseLinear(100, 70, dtype=INT8)):
+        with pytest.raises(ValueError, match="does not fit"):
+            layer.load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"(?s)Missing.*weight\.values.*Unexpected"):
+        SparseLinear(100, 70).load_state_dict({"other": state["bias"], "bias": state["bias"]})
+    with pytest.raises(RuntimeError, match=r"Missing.*weight\.values"):
+        SparseLinear(100, 70).load_state_dict(dense.state_dict())
+    for dtype in (None, INT8):
+        with pytest.raises(ValueError, match=r"not 2:4.*row 0"):
+            SparseLinear.from_dense(nn.Linear(8, 8).half(), dtype=dtype)
+
+
+def test_autocast_and_checkpointing(dense, device):
+    layer, x = SparseLinear.from_dense(dense), torch.randn(5, 100, device=device, requires_grad=True)
+    with torch.autocast(device.type, BF16):
+        out = checkpoint(layer, x, use_reentrant=False)
+    out.sum().backward()
+    assert out.dtype == BF16
+    assert_matches(out, oracle.linear(x.half(), dense.weight, dense.bias))
+    assert_matches(x.grad, dense.weight.double().sum(0).expand(5, 100), 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [None, INT8])
+def test_one_compiled_graph_serves_every_length(dense, dtype, device):
+    torch._dynamo.reset()
+    layer = SparseLinear.from_dense(dense, dtype=dtype)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, tokens in (("default", 3), ("fail_on_recompile", 6)):
+        x = draw(2, tokens, 100, device=device).requires_grad_()
+        with torch.compiler.set_stance(stance):
+            got, expected = compiled(x), layer(x)
+        assert same(got, expected)
+        assert same(*(torch.autograd.grad(out.sum(), x)[0] for out in (got, expected)))
+
+
+def test_the_functions_compile(device):
+    weight, b, scale = compress_2_4(draw_2_4(24, 40, F16, device)), draw(40, 7, device=device), torch.rand(7).to(device)
+
+    def both(weight, b, c):
+        sparse_matmul(weight, b, c=c, alpha=2.0, beta=0.5, out=c)
+        return sparse_linear(b.T, weight, x_scale=scale, activation="gelu") + c.T
+
+    c = draw(24, 7, device=device)
+    other = c.clone()
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert same(compiled(weight, b, c), both(weight, b, other)) and same(c, other)
+
+
+def test_opcheck(device):
+    packed = compress_2_4(draw_2_4(24, 40, F16, device))._packed
+    x, bias = (draw(*shape, device=device).requires_grad_() for shape in ((3, 40), (24,)))
+    call = Call(x, bias, None, packed, None, None, 24, F16, F16, "silu")
+    for op, arguments in (("sparse_product", tuple(call)), ("sparse_to_dense", (packed, 24, 40, F16))):
+        assert set(torch.library.opcheck(getattr(torch.ops.sparsetile, op).default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [None, INT8])
+def test_a_cuda_graph_replays_on_new_input(dense, dtype, device):
+    layer, x, graph = SparseLinear.from_dense(dense, dtype=dtype), input_for(F16, device), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        layer(x)
+        with torch.cuda.graph(graph):
+            out = layer(x)
+        x.normal_()
+        graph.replay()
+        assert same(out, layer(x))

@@ -1,0 +1,47 @@
+import itertools
+
+import pytest
+
+from sparsetile.ops.sparse24.cuda import tuned
+from sparsetile.ops.sparse24.cuda.tiling import Shape, hopper_tiling, hopper_tilings, portable_tiling, portable_tilings
+from sparsetile.runtime.driver import Card
+
+H100 = Card((9, 0), 132)
+SHAPES = [
+    Shape(rows, tokens, steps, *kind)
+    for rows, tokens, steps in itertools.product((1, 4096, 14336), (1, 17, 64, 65, 600, 10**6), (2, 64))
+    for kind in ((2,), (2, True), (1,), (1, False, True, True))
+]
+
+
+def test_every_tiling_meets_its_kernels_conditions():
+    for shape in SHAPES:
+        assert hopper_tiling(shape, H100) in hopper_tilings(shape)
+        assert len(set(map(str, hopper_tilings(shape)))) == len(hopper_tilings(shape))
+        for tiling in hopper_tilings(shape):
+            assert tiling.tokens % (64 if shape.x_down else 16) == 0 and 2 * tiling.splits <= shape.steps
+            assert tiling.splits == 1 or (tiling.sharers, tiling.bands, tiling.tokens <= 64) == (1, 1, True)
+        for card in (H100, Card((8, 0), 108), Card((8, 9), 128)):
+            assert portable_tiling(shape, card) in portable_tilings(shape, card)
+
+
+@pytest.mark.parametrize("shape", [Shape(4096, 16, 224, 2), Shape(14336, 1, 32, 1), Shape(3072, 3072, 160, 2, True)])
+def test_the_choice_fills_the_card(shape):
+    tiling = hopper_tiling(shape, H100)
+    blocks = tiling.tiles(shape) * tiling.sharers * tiling.splits
+    assert blocks / (-(-blocks // 132) * 132) > 0.8
+
+
+def test_a_winner_is_kept_for_its_shape_and_card_alone(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARSETILE_CACHE_DIR", str(tmp_path))
+    shape = Shape(4096, 512, 64, 2)
+    allowed = hopper_tilings(shape)
+    tuned.remember("hopper", shape, H100, allowed[3])
+    assert tuned.recall("hopper", shape, H100, allowed) == allowed[3]
+    assert tuned.recall("hopper", shape, H100, allowed[:3]) is None
+    assert tuned.recall("hopper", shape._replace(tokens=513), H100, allowed) is None
+    assert tuned.recall("hopper", shape, Card((9, 0), 114), allowed) is None
+    assert tuned.recall("portable", shape, H100, allowed) is None
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert tuned.recall("hopper", shape, H100, allowed) is None
