@@ -9,10 +9,13 @@ import typer
 import sparsetile
 from sparsetile.bench.errors import one_line
 from sparsetile.cli.bench import bench
+from sparsetile.cli.sparse_gemm import sparse_gemm, tune
 from sparsetile.cli.terminal import INTERRUPTED, complain
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(bench, name="bench")
+bench.command("sparse-gemm")(sparse_gemm)
+app.command("tune")(tune)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,55 @@
+"""Race every tiling of one case, and keep the winner."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from sparsetile.bench.runner import CheckFailedError
+from sparsetile.bench.sparse_gemm.problem import Case, Problem
+from sparsetile.bench.timing import Effort, race
+from sparsetile.ops.sparse24.cuda import hopper, portable, tuned
+from sparsetile.ops.sparse24.cuda.tiling import Tiling, hopper_tiling, portable_tiling
+from sparsetile.ops.sparse24.operators import backend_name
+from sparsetile.runtime import driver
+
+_BACKENDS: dict[str, Any] = {"hopper": (hopper, hopper_tiling), "portable": (portable, portable_tiling)}
+_NOISE = 0.01  # A smaller lead does not unseat the default.
+
+
+class Search(NamedTuple):
+    backend: str
+    default: Tiling
+    winner: Tiling
+    ms: dict[Tiling, float]
+
+
+def pick_winner(ms: dict[Tiling, float], default: Tiling) -> Tiling:
+    fastest = min(ms, key=ms.__getitem__)
+    return fastest if ms[fastest] < (1 - _NOISE) * ms[default] else default
+
+
+def search(case: Case, device: torch.device, keep: bool) -> Search:
+    """Checks each tiling's result first. A wrong one raises, and then nothing is kept."""
+    problem = Problem(case, device)
+    call = problem.call()
+    name, out = backend_name(call), call.new_out()
+    if name not in _BACKENDS:
+        raise ValueError(f"this product runs on the {name} back end, which has nothing to tune")
+    (backend, choose), card = _BACKENDS[name], driver.card(out.get_device())
+    shape = backend.shape_of(call)
+    products = {tiling: partial(backend.multiply, call, out, tiling) for tiling in backend.tilings(shape, card)}
+    for tiling, product in products.items():
+        out.view(torch.uint8).fill_(0xFF)
+        product()
+        try:
+            problem.check(out, by_token=not call.transposed)
+        except CheckFailedError as error:
+            raise CheckFailedError(f"the {name} tiling {tiling} is wrong: {error}") from None
+    timings = race({str(tiling): product for tiling, product in products.items()}, device, Effort(budget_ms=25.0))
+    ms, default = {tiling: timings[str(tiling)].ms for tiling in products}, choose(shape, card)
+    winner = pick_winner(ms, default)
+    if keep:
+        tuned.remember(name, shape, card, winner)
+        backend.chosen_tiling.cache_clear()
+    return Search(name, default, winner, ms)
