@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import load, save
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,7 +40,7 @@ def test_it_follows_the_dense_layer_both_ways(dense, dtype, error, device):
 def test_copies_are_equal_and_separate(dense, dtype, device):
     layer, x = SparseLinear.from_dense(dense, dtype=dtype), input_for(dtype, device)
     loaded, assigned = (SparseLinear(100, 70, device=where, dtype=dtype) for where in (device, "meta"))
-    loaded.load_state_dict(load(save(layer.state_dict())))
+    loaded.load_state_dict(layer.state_dict())
     assigned.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
     expected, copies = layer(x), [copy.deepcopy(layer), loaded, assigned, copy.deepcopy(layer).cpu().to(device)]
     for tensor in (*layer.buffers(), layer.bias.detach()):

@@ -4,19 +4,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load, load_file, save
 
 from sparsetile import SparseLinear, SparseWeight, compress_2_4, sparse_linear
 from tests.ops.sparse24.oracle import DTYPES, draw_2_4, same
 
-FIXTURE = Path(__file__).with_name("version1.safetensors")
+FIXTURE = Path(__file__).with_name("version1.pt")
 """Written once. Every later release must open it, so never write it again."""
 DENSE = [[0, 1, 0, -2, 3, 4, 0, 0, 0, 5], [0, 0, 6, 7, 0, 0, 0, 0, 8, 9], [0, 0, 0, 10, -11, 0, 12, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_version_1_opens(dtype):
-    weight = SparseWeight.from_state_dict(load_file(FIXTURE), f"{dtype}.".removeprefix("torch."))
+    weight = SparseWeight.from_state_dict(torch.load(FIXTURE, weights_only=True), f"{dtype}.".removeprefix("torch."))
     assert weight.dtype == dtype and weight.to_dense().double().tolist() == DENSE
 
 
@@ -34,8 +33,16 @@ def test_round_trips(shape, dtype, device):
     torch.save(weight.state_dict(), file)
     file.seek(0)
     assert same(SparseWeight.from_state_dict(torch.load(file, weights_only=True)).to_dense(), dense)
-    if dense.numel():
-        assert same(SparseWeight.from_state_dict(load(save(weight.state_dict()))).to_dense(), dense.cpu())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_layer_goes_through_safetensors(dtype, tmp_path):
+    safetensors, linear = pytest.importorskip("safetensors.torch"), torch.nn.Linear(21, 70)
+    linear.weight.data = draw_2_4(70, 21, torch.float32)
+    layer, loaded = SparseLinear.from_dense(linear, dtype=dtype), SparseLinear(21, 70, dtype=dtype)
+    safetensors.save_model(layer, tmp_path / "layer.safetensors")
+    safetensors.load_model(loaded, tmp_path / "layer.safetensors")
+    assert all(same(tensor, layer.state_dict()[key]) for key, tensor in loaded.state_dict().items())
 
 
 def test_pickles_hold_the_saved_format():

@@ -91,7 +91,11 @@ class SparseLinear(nn.Module):
             dtype = fn(self.packed.new_empty(0, dtype=dtype)).dtype
             if dtype not in _HALVES:
                 raise TypeError(f"a SparseLinear can be cast to float16 or bfloat16, got {dtype}")
-        super()._apply(lambda t: fn(t.view(torch.int32)).view(torch.float32) if t is scale else fn(t), recurse)
+
+        def apply(tensor: Tensor) -> Tensor:
+            return fn(tensor.view(torch.int32)).view(torch.float32) if id(tensor) == id(scale) else fn(tensor)
+
+        super()._apply(apply, recurse)
         if dtype != self.weight_dtype:
             self.packed, self.weight_dtype = layout.convert(self.packed, self.weight_dtype, dtype), dtype
         return self
