@@ -1,0 +1,65 @@
+"""Chooses how a call's rows are cut up and read, and launches a kernel."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparsetile.ops.attention.portable.launch import conceal, launch
+from sparsetile.ops.softmax.call import Call
+from sparsetile.ops.softmax.layout import Sizes, broadcast_strides, merge_rows, power_of_two
+from sparsetile.ops.softmax.portable import kernels
+from sparsetile.ops.softmax.portable.rows import Operand, Spec
+
+_VECTOR = 8  # elements
+_WIDEST_HELD = 16384
+_NO_MASK = Operand(None, None, None)
+
+
+class Tiling(NamedTuple):
+    """A program takes `rows` rows, `columns` at a time. Wider rows are read twice."""
+
+    rows: int
+    columns: int
+    warps: int
+
+
+@functools.cache
+def tiling_for(columns: int) -> Tiling:
+    """`columns` is the width, rounded up to a power of two."""
+    if columns > _WIDEST_HELD:
+        return Tiling(1, 8192, 16)
+    return Tiling(max(1, 2048 // columns), columns, max(4, columns // 1024))
+
+
+def _has_vectors(tensor: Tensor, strides: Sizes, row_strides: Sizes, like: Sizes) -> bool:
+    """Whether each row lies in whole vectors wherever that of a tensor with the row strides `like` does."""
+    in_step = all((own - other) % _VECTOR == 0 for own, other in zip(row_strides, like, strict=True))
+    return in_step and strides[-1] == 1 and tensor.data_ptr() % 16 == 0
+
+
+def run(call: Call, out: Tensor) -> None:
+    data = [out, call.x] if call.probs is None else [out, call.x, call.probs]
+    tensors = data if call.mask is None else [*data, call.mask]
+    strides = [broadcast_strides(tensor, out.dim()) for tensor in tensors]
+    rows, width = merge_rows(out.shape, *strides), out.shape[-1]
+    layouts = list(zip(tensors, strides, rows.strides, strict=True))
+    fits = [_has_vectors(*layout, rows.strides[0]) for layout in layouts]
+    ragged = any(size % _VECTOR for size in (width, *rows.strides[0]))
+    vectors = all(fits[: len(data)]) and not (ragged and width < 64)  # A short ragged row would be mostly edges.
+    tiling = tiling_for(power_of_two(max(width, 16)))
+    spec = Spec(
+        rows=tiling.rows,
+        columns=tiling.columns,
+        streamed=width > tiling.columns,
+        vector=_VECTOR if vectors else 1,
+        mask_vector=_VECTOR if vectors and fits[-1] else 1,
+        edges=vectors and ragged,
+        causal=call.causal_offset is not None,
+    )
+    operands = [Operand(t, conceal(*steps), None if own[-1] == 1 else own[-1]) for t, own, steps in layouts]
+    count = out.numel() // width
+    sizes = conceal(count, width, call.queries, call.queries + (call.causal_offset or 0))
+    kernel = kernels.softmax_forward if call.probs is None else kernels.softmax_backward
+    arguments = (*[*operands, _NO_MASK][:3], conceal(*rows.sizes), sizes, call.scale, spec)
+    launch(kernel, out.device, -(-count // tiling.rows), *arguments, warps=tiling.warps)
