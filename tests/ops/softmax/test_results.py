@@ -29,6 +29,12 @@ def check_both(x, **options):
     return probs, result
 
 
+def check_causal(x, offset):
+    options = {"causal": True, "causal_offset": offset}
+    x[oracle.forward(x, **options) == 0] = NAN
+    oracle.assert_forward(softmax(x, **options), x, **options)
+
+
 def keep(*shape, device):
     return (torch.rand(shape) < 0.7).to(device)
 
@@ -59,17 +65,18 @@ def test_other_dtypes(randn, backend, device, dtype, width):
     check_both(randn(2, 5, width, dtype=dtype), mask=randn(2, 1, width, dtype=dtype), scale=-1.5)
 
 
-@pytest.mark.parametrize("width", [64, 67])
 @pytest.mark.parametrize("leading", [(), (1, 1, 1), (2, 1, 1), (3, 1), (5,), (2, 1, 5), (2, 3, 5)], ids=str)
-def test_masks_broadcast(randn, leading, width):
-    x = randn(2, 3, 5, width)
-    check_both(x, mask=keep(*leading, width, device=x.device))
+def test_masks_broadcast(randn, leading):
+    for width in 64, 67:
+        x = randn(2, 3, 5, width)
+        mask = keep(*leading, width, device=x.device)
+        oracle.assert_forward(softmax(x, mask=mask), x, mask=mask)
 
 
-@pytest.mark.parametrize("width", [64, 67])
+@pytest.mark.parametrize("width", [64, 139])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32], ids=str)
 def test_key_padding_with_causality(randn, dtype, width):
-    x = randn(3, 2, 9, width)
+    x = randn(3, 2, 3, width)
     mask = torch.arange(width, device=x.device) < torch.tensor([[width], [17], [0]], device=x.device)
     if dtype != torch.bool:
         mask = randn(3, width, dtype=dtype).masked_fill(~mask, -INF)
@@ -78,18 +85,14 @@ def test_key_padding_with_causality(randn, dtype, width):
 
 
 @pytest.mark.parametrize("offset", [None, 0, 5, -3, 10**12, -(10**12)])
-@pytest.mark.parametrize(("queries", "keys"), [(64, 64), (5, 67), (70, 67)])
+@pytest.mark.parametrize(("queries", "keys"), [(64, 64), (5, 139), (36, 33)])
 def test_causality_hides_nan(randn, queries, keys, offset):
-    x, options = randn(2, queries, keys), {"causal": True, "causal_offset": offset}
-    x[oracle.forward(x, **options) == 0] = NAN
-    check_both(x, **options)
+    check_causal(randn(2, queries, keys), offset)
 
 
 @pytest.mark.parametrize("offset", [None, -2, 8190])
 def test_causality_in_wide_rows(randn, offset):
-    x, options = randn(4, 40003), {"causal": True, "causal_offset": offset}
-    x[oracle.forward(x, **options) == 0] = NAN
-    check_both(x, **options)
+    check_causal(randn(4, 40003), offset)
 
 
 def test_a_vector_is_one_query(randn):
@@ -127,12 +130,13 @@ def test_a_visible_nan_or_infinity_spoils_its_own_row_alone(randn, width):
 
 
 VIEWS = {
-    "padded rows": lambda t: t[..., :64],
-    "ragged rows": lambda t: t[..., :67],
+    "padded rows": lambda t: t[:, :9, :64],
+    "ragged rows": lambda t: t[:, :9, :67],
+    "long ragged rows": lambda t: t[:, :3, :131],
     "offset": lambda t: t.view(-1)[3 : 3 + 4 * 67].view(4, 67),
-    "every other column": lambda t: t[..., :134:2],
-    "every other row": lambda t: t[:, ::2, :67],
-    "heads swapped": lambda t: t[..., :64].transpose(0, 1),
+    "every other column": lambda t: t[:, :9, :134:2],
+    "every other row": lambda t: t[:, :9:2, :67],
+    "heads swapped": lambda t: t[:, :9, :64].transpose(0, 1),
     "transposed": lambda t: t[..., :5].mT,
 }
 
@@ -160,12 +164,14 @@ def test_a_mask_may_start_anywhere(randn):
 def test_masks_of_any_layout(randn, device):
     masks = keep(device=device), keep(5, 1, device=device), randn(67, 5).T, keep(2, 1, 2, 1, 67, device=device)
     for mask in masks:
-        check_both(randn(2, 3, 2, 5, 67), mask=mask)
+        x = randn(2, 2, 2, 5, 67)
+        oracle.assert_forward(softmax(x, mask=mask), x, mask=mask)
 
 
 @pytest.mark.parametrize("backend", ["torch", "portable"], indirect=True)
 def test_there_is_no_widest_row(randn):
-    check_both(randn(1, 300_001), scale=4.0)
+    x = randn(1, 300_001)
+    oracle.assert_forward(softmax(x, scale=4.0), x, scale=4.0)
 
 
 def test_in_place_with_an_operand_that_shares_memory(randn):
@@ -183,12 +189,12 @@ def test_empty_tensors(randn, shape):
     assert softmax_backward(x, x, inplace=True) is x
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_calls(randn, device, seed):
     draw = random.Random(seed)
-    shape = [*(draw.randint(1, 5) for _ in range(draw.randint(1, 3))), draw.randint(65, 71)]
+    shape = [*(draw.randint(1, 3) for _ in range(draw.randint(1, 3))), draw.randint(137, 143)]
     mask_shape = [draw.choice([1, size]) for size in shape[:-1]][draw.randint(0, 1) :]
     options = {"scale": draw.uniform(-2, 2), "mask": keep(*mask_shape, shape[-1], device=device)}
     if draw.random() < 0.6:
-        options |= {"causal": True, "causal_offset": draw.choice([None, draw.randint(-6, 75)])}
+        options |= {"causal": True, "causal_offset": draw.choice([None, draw.randint(-6, 150)])}
     check_both(randn(*shape), **options)

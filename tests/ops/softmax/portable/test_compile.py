@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparsetile.ops.softmax.call import Call
-from tests.ops.attention.portable.offline import assert_fit, compile_in_subprocess
+from tests.ops.attention.portable.offline import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
 
 pytest.importorskip("triton")
 
@@ -17,9 +17,11 @@ def launch(shape, dtype=torch.float16, mask=None, backward=False, offset=None):
     passes.run(Call(x, x if backward else None, mask, 0.5, offset, ""), x)
 
 
-def some_launches():
-    launch((2, 2, 3, 511), torch.bfloat16, mask=torch.bool, offset=0)
-    launch((2, 20000), torch.float32, backward=True)
+def launches_for_every_card():
+    for capability in SHARED_BYTES:
+        with compiling_for(capability):
+            launch((2, 2, 3, 511), torch.bfloat16, mask=torch.bool, offset=0)
+            launch((2, 20000), torch.float32, backward=True)
 
 
 def launches_of_one_class():
@@ -27,9 +29,10 @@ def launches_of_one_class():
         launch(shape, mask=torch.float16, offset=offset)
 
 
-@pytest.mark.parametrize("capability", [80, 89, 100, 120])
-def test_compiles(capability):
-    assert_fit(compile_in_subprocess(some_launches, capability), capability)
+def test_compiles_for_every_card():
+    kernels = compile_in_subprocess(launches_for_every_card, 90)
+    assert len({kernel["hash"] for kernel in kernels}) == 2 * len(SHARED_BYTES)
+    assert_fit(kernels, min(SHARED_BYTES, key=SHARED_BYTES.get))
 
 
 def test_sizes_within_a_class_share_a_kernel():

@@ -1,7 +1,5 @@
 """The Triton kernels. A row that fits in registers is read once; a wider one is streamed through them twice."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -10,7 +8,7 @@ from sparsetile.ops.softmax.portable.rows import Operand, Span, Tile, body_span,
 
 @triton.jit
 def _scores(
-    x: Operand, mask: Operand, scale: Any, tile: Tile, span: Span, vector: tl.constexpr, spec: tl.constexpr
+    x: Operand, mask: Operand, scale: tl.tensor, tile: Tile, span: Span, vector: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
     scores = read(x, tile, span, vector).to(tl.float32) * scale
     visible = span.wanted
@@ -41,10 +39,10 @@ def _absorb(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple[tl.ten
 
 @triton.jit
 def softmax_forward(
-    out: Operand, x: Operand, mask: Operand, leading: tl.tuple, sizes: tl.tuple, scale: Any, spec: tl.constexpr
+    out: Operand, x: Operand, mask: Operand, leading: tl.tuple, sizes: tl.tuple, scale: float, spec: tl.constexpr
 ) -> None:
     tile = own_tile(out, leading, sizes, spec)
-    top, total = tl.full((spec.rows, 1), -float("inf"), tl.float32), tl.zeros((spec.rows, 1), tl.float32)
+    top, total = tl.full(tile.index.shape, -float("inf"), tl.float32), tl.zeros(tile.index.shape, tl.float32)
     body = body_span(tile, 0, spec)
     scores = _scores(x, mask, scale, tile, body, spec.vector, spec)
     if spec.edges:
@@ -91,7 +89,7 @@ def _pair(grad: Operand, probs: Operand, tile: Tile, span: Span, vector: tl.cons
 
 @triton.jit
 def softmax_backward(
-    out: Operand, grad: Operand, probs: Operand, leading: tl.tuple, sizes: tl.tuple, scale: Any, spec: tl.constexpr
+    out: Operand, grad: Operand, probs: Operand, leading: tl.tuple, sizes: tl.tuple, scale: float, spec: tl.constexpr
 ) -> None:
     tile = own_tile(out, leading, sizes, spec)
     body = body_span(tile, 0, spec)

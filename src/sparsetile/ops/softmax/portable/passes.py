@@ -25,10 +25,12 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tiling_for(columns: int) -> Tiling:
-    """`columns` is the width, rounded up to a power of two."""
+def tiling_for(columns: int, aligned: bool) -> Tiling:
+    """`columns` is the width, rounded up to a power of two. Aligned rows are whole vectors."""
     if columns > _WIDEST_HELD:
         return Tiling(1, 8192, 16)
+    if not aligned:  # With several warps and several rows, each thread would keep the offsets and edges of many.
+        return Tiling(max(1, 512 // columns), columns, max(1, columns // 1024))
     return Tiling(max(1, 2048 // columns), columns, max(4, columns // 1024))
 
 
@@ -46,8 +48,8 @@ def run(call: Call, out: Tensor) -> None:
     layouts = list(zip(tensors, strides, rows.strides, strict=True))
     fits = [_has_vectors(*layout, rows.strides[0]) for layout in layouts]
     ragged = any(size % _VECTOR for size in (width, *rows.strides[0]))
-    vectors = all(fits[: len(data)]) and not (ragged and width < 64)  # A short ragged row would be mostly edges.
-    tiling = tiling_for(power_of_two(max(width, 16)))
+    vectors = all(fits[: len(data)]) and not (ragged and width <= 128)  # A short ragged row would be mostly edges.
+    tiling = tiling_for(power_of_two(max(width, 16)), vectors and not ragged)
     spec = Spec(
         rows=tiling.rows,
         columns=tiling.columns,

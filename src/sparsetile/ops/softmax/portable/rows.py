@@ -76,7 +76,7 @@ def own_tile(out: Operand, leading: tl.tuple, concealed_sizes: tl.tuple, spec: t
 
 
 @triton.jit
-def body_span(tile: Tile, start: Any, spec: tl.constexpr) -> Span:
+def body_span(tile: Tile, start: tl.tensor, spec: tl.constexpr) -> Span:
     steps = start + tl.arange(0, spec.columns)[None, :]
     reach = tl.minimum((tile.end - tile.head + (spec.vector - 1)) // spec.vector * spec.vector, tile.body)
     return Span(tile.head, steps, steps < tile.body, steps < reach)
