@@ -9,9 +9,11 @@ import typer
 import sparsetile
 from sparsetile.bench.errors import one_line
 from sparsetile.cli.bench import bench
+from sparsetile.cli.bench_softmax import softmax
 from sparsetile.cli.terminal import INTERRUPTED, complain
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+bench.command("softmax")(softmax)
 app.add_typer(bench, name="bench")
 
 
