@@ -14,7 +14,7 @@ kernels = pytest.mark.parametrize("backend", ["portable", "hopper"], indirect=Tr
 @kernels
 @pytest.mark.parametrize("width", [32, 127, 256, 1024, 4095, 8192, 16384, 32767, 65536, 131072, 262143])
 def test_many_rows_are_right_and_repeat(backend, device, width):
-    x, grad = torch.randn(2, 3, 2**22 // width, width, dtype=torch.float16, device=device)
+    x, grad = torch.randn(2, 3, 2**18 // width, 16, width, dtype=torch.float16, device=device)
     x, grad = x * 3, grad * 256
     options = {"key_mask": torch.rand(3, width, device=device) < 0.8, "causal": True}
     probs = softmax(x, **options)

@@ -56,7 +56,8 @@ def _forward(x: Tensor, mask: Tensor | None, ends: Tensor | None, scale: float) 
         scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
     if ends is not None:
         scores.masked_fill_(torch.arange(x.shape[-1], device=x.device) >= ends, -torch.inf)
-    return scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True).isneginf(), 0)
+    probs, empty = scores.softmax(-1), scores.amax(-1, keepdim=True).isneginf()
+    return probs if x.is_cpu and not empty.any() else probs.masked_fill_(empty, 0)
 
 
 def _row_dots(a: Tensor, b: Tensor) -> Tensor:
@@ -68,8 +69,10 @@ def _where_visible(grad: Tensor, probs: Tensor) -> Tensor:
 
 
 def _backward(grad: Tensor, probs: Tensor, scale: float) -> Tensor:
-    grad, probs = _where_visible(grad, probs), _widened(probs)
-    return grad.sub_(_row_dots(grad, probs)).mul_(probs).mul_(scale)
+    grad, probs = _widened(grad), _widened(probs)
+    if not (grad.is_cpu and grad.sum().isfinite()):  # Looking is cheaper than masking, but would wait for a GPU.
+        grad = _where_visible(grad, probs)
+    return (grad - _row_dots(grad, probs)).mul_(probs).mul_(scale)
 
 
 def probs_gradient(outer: Tensor, grad: Tensor, probs: Tensor, scale: float) -> Tensor:

@@ -35,8 +35,14 @@ template <int SIZE, int COUNT> struct Piece {
     }
   }
   DEV float operator[](int i) const {
-    if constexpr (SIZE == 4) return __uint_as_float(words[i]);
-    else return i % 2 ? unpack(words[i / 2]).y : unpack(words[i / 2]).x;
+    if constexpr (SIZE == 4) {
+      return __uint_as_float(words[i]);
+    } else {
+      u32 pair = words[i / 2];
+      // Keeps the compiler from widening a single bf16 right behind its load, and so waiting for it there.
+      if (BF16 && COUNT == 1) asm volatile("" : "+r"(pair));
+      return i % 2 ? unpack(pair).y : unpack(pair).x;
+    }
   }
 };
 
