@@ -5,6 +5,7 @@ from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.cache import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
+from sparsetile.ops.softmax import softmax, softmax_backward
 from sparsetile.ops.sparse24.api import sparse_linear, sparse_matmul
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import is_2_4, prune_2_4
@@ -26,6 +27,8 @@ __all__ = [
     "is_2_4",
     "merge_attention",
     "prune_2_4",
+    "softmax",
+    "softmax_backward",
     "sparse_linear",
     "sparse_matmul",
     "use_backend",

@@ -1,0 +1,40 @@
+"""The Triton kernels compile for every card that they claim, and new sizes select no new kernel."""
+
+import pytest
+import torch
+
+from sparsetile.ops.softmax.call import Call
+from tests.ops.attention.portable.offline import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
+
+pytest.importorskip("triton")
+
+
+def launch(shape, dtype=torch.float16, mask=None, backward=False, offset=None):
+    from sparsetile.ops.softmax.portable import passes
+
+    x = torch.empty(shape, dtype=dtype)
+    mask = mask and torch.empty(shape[0], 1, 1, shape[-1], dtype=mask)
+    passes.run(Call(x, x if backward else None, mask, 0.5, offset, ""), x)
+
+
+def launches_for_every_card():
+    for capability in SHARED_BYTES:
+        with compiling_for(capability):
+            launch((2, 2, 3, 511), torch.bfloat16, mask=torch.bool, offset=0)
+            launch((2, 20000), torch.float32, backward=True)
+
+
+def launches_of_one_class():
+    for shape, offset in ((2, 3, 5, 512), 0), ((16, 16, 16, 264), 1), ((3, 1, 32, 496), -16):
+        launch(shape, mask=torch.float16, offset=offset)
+
+
+def test_compiles_for_every_card():
+    kernels = compile_in_subprocess(launches_for_every_card, 90)
+    assert len({kernel["hash"] for kernel in kernels}) == 2 * len(SHARED_BYTES)
+    assert_fit(kernels, min(SHARED_BYTES, key=SHARED_BYTES.get))
+
+
+def test_sizes_within_a_class_share_a_kernel():
+    kernels = compile_in_subprocess(launches_of_one_class, 90)
+    assert len(kernels) == 3 and len({kernel["hash"] for kernel in kernels}) == 1
