@@ -1,0 +1,5 @@
+"""Smooth-quant for the H100 and H200, in CUDA C++."""
+
+from .launch import smoothquant, unsupported
+
+__all__ = ["smoothquant", "unsupported"]
