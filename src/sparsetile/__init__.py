@@ -6,12 +6,14 @@ from sparsetile.ops.attention.cache import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
 from sparsetile.ops.moe.api import moe_smoothquant
+from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.runtime.backends import use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BlockMask",
+    "QuantizedExperts",
     "attention",
     "attention_varlen",
     "attention_with_cache",

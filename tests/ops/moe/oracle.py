@@ -32,3 +32,51 @@ def assert_quantized(result, x, smooth, ids, dtype=INT8):
 
 def same_bytes(a, b):
     return all(torch.equal(left.view(torch.uint8), right.view(torch.uint8)) for left, right in zip(a, b, strict=True))
+
+
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + (-x).exp()),
+    "gelu": lambda x: x * (1 + (x / 2**0.5).erf()) / 2,
+    "gelu_tanh": lambda x: x * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
+    "relu": lambda x: x.clamp(min=0),
+}
+
+
+def float_weights(experts, hidden, intermediate):
+    gate_up = torch.randn(experts, 2 * intermediate, hidden) / hidden**0.5
+    return gate_up, torch.randn(experts, hidden, intermediate) / intermediate**0.5
+
+
+def _mixture(x, ids, weights, experts, project, activation):
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(experts):
+        tokens, slots = (ids == expert).nonzero().T
+        gate, up = project("gate_up", expert, x[tokens].double()).chunk(2, 1)
+        part = project("down", expert, ACTIVATIONS[activation](gate) * up)
+        out.index_add_(0, tokens, part * weights[tokens, slots, None].double())
+    return out
+
+
+def float_experts(x, ids, weights, gate_up, down, activation="silu"):
+    matrices = {"gate_up": gate_up.to(x.device), "down": down.to(x.device)}
+    return _mixture(x, ids, weights, len(down), lambda name, e, rows: rows @ matrices[name][e].double().T, activation)
+
+
+def quantized_experts(x, ids, weights, layer):
+    """What the layer's saved tensors mean. Each projection's input is in x's dtype."""
+    state = layer.state_dict()
+
+    def project(name, expert, rows):
+        weight, scale, smooth = (state[f"{name}_{part}"][expert] for part in ("weight", "scale", "smooth"))
+        y = rows.to(x.dtype).double() * smooth
+        step = y.abs().amax(1, keepdim=True) / LARGEST[weight.dtype]
+        steps = (y / step).nan_to_num(0)
+        steps = steps.round() if weight.dtype == INT8 else steps.float().to(FP8).double()
+        return (steps * step) @ (weight.double() * scale[:, None]).T
+
+    return _mixture(x, ids, weights, layer.experts, project, layer.activation)
+
+
+def row_errors(result, want):
+    """Each token's error, relative to its own size."""
+    return (result.double() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)

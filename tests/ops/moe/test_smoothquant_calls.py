@@ -76,6 +76,17 @@ def test_autocast_changes_nothing_and_no_gradient_is_recorded(backend, device):
     assert_quantized(result, x.detach(), smooth, ids)
 
 
+def test_autograd_notices_that_saved_scales_were_overwritten(backend, device):
+    inputs = routed(3, 1096, 4, 2, device)
+    with torch.inference_mode():
+        moe_smoothquant(*inputs)
+    out = moe_smoothquant(*inputs)
+    loss = (out[1] * torch.ones(6, device=device, requires_grad=True)).sum()
+    moe_smoothquant(*inputs, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_meta_tensors_give_shapes():
     q, scales = moe_smoothquant(X.to("meta"), SMOOTH.to("meta"), IDS.to("meta"))
     assert (q.shape, scales.shape, q.is_meta) == (Q.shape, SCALES.shape, True)

@@ -1,5 +1,6 @@
 """What the back ends receive, after the arguments were checked."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 SMALLEST_SCALE = 2.0**-126
 """A row whose scale would be subnormal counts as a zero row: its reciprocal could overflow."""
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -42,7 +43,7 @@ class Projection(NamedTuple):
 
 
 class ExpertsCall(NamedTuple):
-    """A back end gets at least one slot, and all tensors but x contiguous."""
+    """A back end gets at least one slot."""
 
     x: Tensor  # (tokens, hidden)
     ids: Tensor  # (tokens, topk)

@@ -30,6 +30,7 @@ def write(call: QuantCall) -> None:
         call = call._replace(x=call.x.detach(), smooth=call.smooth.detach())
     if is_plain(*call[:5]) and not call.x.is_meta:
         _run(call)
+        torch.autograd.graph.increment_version((call.q, call.scales))  # Autograd may have saved their old values.
     else:
         _OPERATOR(*call)
 

@@ -26,7 +26,9 @@ template <class T> DEV void store(T* to, T value) {
   else *to = value;
 }
 
-DEV Run<float> read_floats(const void* row, int run) { return *(const Run<float>*)((const float*)row + column_of(run)); }
+DEV Run<float> read_floats(const void* row, int run) {
+  return *(const Run<float>*)((const float*)row + column_of(run));
+}
 
 DEV Run<float> read_input(const u8* row, int run) {
   if (INPUT == FP32) return read_floats(row, run);

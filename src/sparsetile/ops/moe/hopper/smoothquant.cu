@@ -50,7 +50,8 @@ DEV void find_slots(const Params& p, Shared& shared) {
       const u32 i = start + j * THREADS;
       if (i >= count) break;
       if (ids[j] == expert) shared.slots[atomicAdd(&shared.valid, 1)] = i;
-      if (ids[j] >= p.experts && i % p.experts == expert) shared.slots[MAX_CHUNK - 1 - atomicAdd(&shared.invalid, 1)] = i;
+      else if (ids[j] >= p.experts && i % p.experts == expert)
+        shared.slots[MAX_CHUNK - 1 - atomicAdd(&shared.invalid, 1)] = i;
     }
   }
 }

@@ -1,7 +1,5 @@
 """Smooth-quant in Triton. A program keeps one token in registers and writes a row for each of its experts."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -23,7 +21,7 @@ def _peak_bits(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_and_inverse(peak_bits: tl.tensor, valid: tl.tensor, LARGEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _scale_and_inverse(peak_bits: tl.tensor, valid: tl.tensor, LARGEST: tl.constexpr) -> tl.tuple:
     """The inverse is 0 for a row that becomes zeros."""
     peak = peak_bits.to(tl.float32, bitcast=True)
     largest = tl.full((), LARGEST, tl.float32)
@@ -57,14 +55,15 @@ def _to_bytes(y: tl.tensor, inverse: tl.tensor, LARGEST: tl.constexpr, NATIVE_FP
 
 
 @triton.jit
-def _read(row: Any, columns: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
+def _read(row: tl.tensor, columns: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
     return tl.load(row + columns, columns < HIDDEN, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["tokens", "topk", "experts"])
 def smoothquant(
-    x: Any, smooth: Any, ids: Any, q: Any, scales: Any, x_stride: Any, q_stride: Any, tokens: Any, topk: Any,
-    experts: Any, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, LARGEST: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    x: tl.tensor, smooth: tl.tensor, ids: tl.tensor, q: tl.tensor, scales: tl.tensor, x_stride: tl.tensor,
+    q_stride: tl.tensor, tokens: tl.tensor, topk: tl.tensor, experts: tl.tensor, HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr, LARGEST: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     x += token * x_stride

@@ -1,0 +1,184 @@
+"""The public layer."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention.arguments import autocast
+from sparsetile.ops.attention.scalars import check_finite, check_int
+from sparsetile.runtime.backends import forced_backend
+
+from . import experts as operator
+from . import storage
+from .arguments import FLOATS, check_quantized_dtype, check_routed, check_tensor
+from .calibration import fill_projection, measure_peaks, no_peaks
+from .call import ACTIVATIONS, ExpertsCall, Projection
+
+Device = torch.device | str | int | None
+
+_SAME_SIZE_INTEGERS = {1: torch.int8, 4: torch.int32}
+
+
+def _check_size(name: str, size: int) -> int:
+    if (size := check_int(name, size)) < 1:
+        raise ValueError(f"{name} must be at least 1, got {size}")
+    return size
+
+
+def _check_float_weights(gate_up: Tensor, down: Tensor) -> None:
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        check_tensor(name, weight, FLOATS)
+    if down.dim() != 3:
+        raise ValueError(f"down must have shape (experts, hidden, intermediate), got {tuple(down.shape)}")
+    shape = (len(down), 2 * down.shape[2], down.shape[1])
+    if gate_up.shape != shape:
+        raise ValueError(
+            f"gate_up must have shape {shape}, which is (experts, 2 * intermediate, hidden) for a down of shape "
+            f"{tuple(down.shape)}; got {tuple(gate_up.shape)}"
+        )
+    if gate_up.device != down.device:
+        raise ValueError(f"gate_up must be on {down.device} like down, got {gate_up.device}")
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        for expert, matrix in enumerate(weight):
+            if not matrix.isfinite().all():
+                raise ValueError(f"{name} holds NaN or infinite values in expert {expert}")
+
+
+class QuantizedExperts(torch.nn.Module):
+    """The experts of a gated MoE layer, with 8-bit weights and activations. It is for inference.
+
+    Each expert computes `down(activation(gate(x)) * up(x))`. Build it with `from_float` or `load`. The constructor
+    makes a layer of zeros, to be filled by `load_state_dict`.
+    """
+
+    header: Tensor
+    gate_up_weight: Tensor
+    gate_up_scale: Tensor
+    gate_up_smooth: Tensor
+    down_weight: Tensor
+    down_scale: Tensor
+    down_smooth: Tensor
+
+    def __init__(
+        self,
+        experts: int,
+        hidden: int,
+        intermediate: int,
+        *,
+        dtype: torch.dtype = torch.int8,
+        activation: str = "silu",
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.experts, self.hidden = _check_size("experts", experts), _check_size("hidden", hidden)
+        self.intermediate, self.activation = _check_size("intermediate", intermediate), activation
+        check_quantized_dtype(dtype)
+        if not isinstance(activation, str) or activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
+        description = self._description(dtype)
+        self.register_buffer("header", torch.tensor(description.header(), dtype=torch.int32, device=device))
+        for name, (shape, kind) in description.layout().items():
+            self.register_buffer(name, torch.zeros(shape, dtype=kind, device=device))
+
+    @classmethod
+    def from_float(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        calibration: Iterable[tuple[Tensor, Tensor]] | None,
+        *,
+        dtype: torch.dtype = torch.int8,
+        activation: str = "silu",
+        alpha: float = 0.5,
+    ) -> Self:
+        """Smooth and quantise float experts. The layer is on their device.
+
+        Args:
+            gate_up: `(experts, 2 * intermediate, hidden)`, with the gate's rows first.
+            down: `(experts, hidden, intermediate)`.
+            calibration: Batches `(x, topk_ids)` of the layer's real inputs, on any device. None turns smoothing off.
+            dtype: `torch.int8` or `torch.float8_e4m3fn`, for both weights and activations.
+            activation: `"silu"`, `"gelu"`, `"gelu_tanh"` or `"relu"`.
+            alpha: From 0 to 1. A channel's activations are divided, and its weights multiplied, by
+                `max|x| ** alpha / max|w| ** (1 - alpha)`.
+        """
+        if not 0 <= (alpha := check_finite("alpha", alpha)) <= 1:
+            raise ValueError(f"alpha must be from 0 to 1, got {alpha}")
+        _check_float_weights(gate_up, down)
+        layer = cls(*down.shape, dtype=dtype, activation=activation, device=down.device)
+        with torch.no_grad():
+            peaks = no_peaks(down) if calibration is None else measure_peaks(calibration, gate_up, down, activation)
+            for projection, weights, peak in zip(layer._projections(), (gate_up, down), peaks, strict=True):
+                fill_projection(projection, weights, peak, alpha)
+        return layer
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """The sum over k of `topk_weights[t, k]` times expert `topk_ids[t, k]` of `x[t]`, in x's shape and dtype.
+
+        x is `(T, hidden)` and the others are `(T, K)`. A slot whose id is outside `[0, experts)` adds nothing.
+        """
+        return operator.forward(self._call(x, topk_ids, topk_weights))
+
+    def _call(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> ExpertsCall:
+        (x,) = autocast(x)
+        check_routed(x, topk_ids, self.hidden)
+        check_tensor("topk_weights", topk_weights, FLOATS, x)
+        if topk_weights.shape != topk_ids.shape:
+            raise ValueError(
+                f"topk_weights must have topk_ids' shape {tuple(topk_ids.shape)}, got {tuple(topk_weights.shape)}"
+            )
+        gate_up, down = self._projections()
+        if x.device != down.weight.device:
+            raise ValueError(f"x must be on {down.weight.device} like the layer, got {x.device}")
+        return ExpertsCall(x, topk_ids, topk_weights, gate_up, down, self.activation, forced_backend())
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the state dict as a safetensors file, which appears whole or not at all."""
+        storage.write(self.state_dict(), Path(path), overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, device: Device = "cpu") -> Self:
+        """Read what `save` wrote. A file that is cut short, inconsistent or of a newer version raises ValueError."""
+        try:
+            tensors = storage.read(Path(path))
+            found = storage.describe(tensors)
+        except ValueError as error:
+            raise ValueError(f"cannot load {path}: {error}") from error
+        layer = cls(*found[:3], dtype=found.dtype, activation=found.activation, device=device)
+        for name, buffer in layer.named_buffers():
+            buffer.copy_(tensors[name])
+        return layer
+
+    def extra_repr(self) -> str:
+        found = self._description(self.down_weight.dtype)
+        return ", ".join(f"{name}={value!r}" for name, value in found._asdict().items())
+
+    def _description(self, dtype: torch.dtype) -> storage.Description:
+        return storage.Description(self.experts, self.hidden, self.intermediate, dtype, self.activation)
+
+    def _projections(self) -> tuple[Projection, Projection]:
+        gate_up = Projection(self.gate_up_weight, self.gate_up_scale, self.gate_up_smooth)
+        return gate_up, Projection(self.down_weight, self.down_scale, self.down_smooth)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`half()` and `to(dtype)` cast all floats, which would ruin scales and fp8 weights. So `fn` sees integers."""
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            integers = tensor.view(_SAME_SIZE_INTEGERS[tensor.element_size()])
+            moved = fn(integers)
+            return moved.view(tensor.dtype) if moved.dtype == integers.dtype else tensor.to(moved.device)
+
+        return super()._apply(keeping_dtype, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Checks every tensor before any is copied: PyTorch would convert int8 to fp8 without a word."""
+        tensors = {name: state_dict[prefix + name] for name in self._buffers if prefix + name in state_dict}
+        try:
+            storage.check_tensors(tensors, self._description(self.down_weight.dtype))
+        except ValueError as error:
+            raise ValueError(f"cannot load the state dict into {prefix[:-1] or 'the layer'}: {error}") from error
+        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -1,0 +1,117 @@
+"""The saved form of `QuantizedExperts`: named tensors, in a state dict or a safetensors file."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .call import ACTIVATIONS, LARGEST
+
+VERSION = 1
+
+
+class Description(NamedTuple):
+    """Everything about a layer but its values."""
+
+    experts: int
+    hidden: int
+    intermediate: int
+    dtype: torch.dtype
+    activation: str
+
+    def header(self) -> list[int]:
+        return [VERSION, list(ACTIVATIONS).index(self.activation)]
+
+    def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each tensor but the header."""
+        layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        sizes = {"gate_up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
+        for name, (outputs, inputs) in sizes.items():
+            layout[f"{name}_weight"] = (self.experts, outputs, inputs), self.dtype
+            layout[f"{name}_scale"] = (self.experts, outputs), torch.float32
+            layout[f"{name}_smooth"] = (self.experts, inputs), torch.float32
+        return layout
+
+
+def _activation_in(header: Any) -> str:
+    if not isinstance(header, Tensor) or header.dtype != torch.int32 or header.dim() != 1 or not len(header):
+        raise ValueError("it has no int32 vector named header, so it is no saved QuantizedExperts")
+    version, *rest = header.tolist()
+    if version != VERSION:
+        advice = "; upgrade sparsetile" if version > VERSION else ""
+        raise ValueError(f"it has format version {version}, and this sparsetile reads version {VERSION}{advice}")
+    if len(rest) != 1 or not 0 <= rest[0] < len(ACTIVATIONS):
+        raise ValueError(f"its header {header.tolist()} names no activation that this sparsetile knows")
+    return list(ACTIVATIONS)[rest[0]]
+
+
+def describe(tensors: Mapping[str, Any]) -> Description:
+    """What these tensors hold. Raises ValueError unless they are a whole and consistent layer."""
+    activation, down = _activation_in(tensors.get("header")), tensors.get("down_weight")
+    if not isinstance(down, Tensor) or down.dim() != 3 or down.dtype not in LARGEST or not down.numel():
+        raise ValueError("its down_weight must be (experts, hidden, intermediate) in int8 or float8_e4m3fn")
+    experts, hidden, intermediate = down.shape
+    description = Description(experts, hidden, intermediate, down.dtype, activation)
+    if missing := [name for name in description.layout() if name not in tensors]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    check_tensors(tensors, description)
+    return description
+
+
+def check_tensors(tensors: Mapping[str, Tensor], description: Description) -> None:
+    """Raises ValueError unless they suit the layer. Some may be absent, as in one shard of a checkpoint."""
+    if "header" in tensors and (activation := _activation_in(tensors["header"])) != description.activation:
+        raise ValueError(f"it was saved with activation {activation!r}, and the layer has {description.activation!r}")
+    for name, (shape, dtype) in description.layout().items():
+        if (tensor := tensors.get(name)) is None:
+            continue
+        if tensor.shape != shape or tensor.dtype != dtype:
+            raise ValueError(f"its {name} must be {shape} in {dtype}, got {tuple(tensor.shape)} in {tensor.dtype}")
+        if dtype == torch.float32 and not (tensor.isfinite() & (tensor >= 0)).all():
+            raise ValueError(f"its {name} holds values that are negative or not finite")
+
+
+def _safetensors() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError as error:
+        raise ImportError("saving and loading QuantizedExperts needs safetensors: pip install safetensors") from error
+    return safetensors
+
+
+def write(tensors: Mapping[str, Tensor], path: Path, overwrite: bool) -> None:
+    """The file appears whole or not at all."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}: the folder {path.parent} does not exist")
+    _check_free(path, overwrite)
+    draft = path.with_name(f".sparsetile-{uuid.uuid4().hex}")
+    try:
+        draft.touch()
+        mode = draft.stat().st_mode  # The user's default, which safetensors would replace with a private one.
+        _safetensors().torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft)
+        draft.chmod(mode)
+        _check_free(path, overwrite)  # Writing can take minutes.
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file")
+    if os.path.lexists(path) and not overwrite:
+        raise FileExistsError(f"{path} exists; choose another name or pass overwrite=True")
+
+
+def read(path: Path) -> dict[str, Tensor]:
+    safetensors = _safetensors()
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file")
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"it is damaged, or no safetensors file ({error})") from error

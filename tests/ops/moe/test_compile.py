@@ -1,0 +1,51 @@
+"""The kernels compile for each family of cards, without spills on Hopper."""
+
+import re
+
+import pytest
+import torch
+
+from sparsetile import QuantizedExperts
+from sparsetile.ops.moe import smoothquant
+from sparsetile.ops.moe.hopper.launch import MAX_HIDDEN, Variant, chunk_size, kernel_for
+from sparsetile.ops.moe.portable import layer
+from sparsetile.runtime import compiler
+from tests.ops.attention.portable.offline import SHARED_BYTES, assert_fit, compile_in_subprocess
+from tests.ops.moe.oracle import FP8, INT8
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
+
+DTYPES = torch.float16, torch.bfloat16, torch.float32
+
+
+@pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("hidden", [1, 8, 1536, 4095, 4096, 7168, 17049, MAX_HIDDEN - 1, MAX_HIDDEN])
+def test_the_hopper_kernel_fits_registers_and_shared_memory(hidden, fp8):
+    dtype = DTYPES[2 * fp8 if hidden % 2 else 1 + fp8 if hidden > 4096 else fp8]
+    kernel = kernel_for(Variant(hidden, dtype, fp8, wide_ids=fp8, aligned=hidden % 8 == 0))
+    _, log = compiler.compile_program(kernel.program, "sm_90a")
+    assert "warning" not in log and set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
+    assert kernel.shared_bytes + int(re.search(r"(\d+) bytes smem", log)[1]) <= SHARED_BYTES[90]
+
+
+def test_chunks_fit_the_hopper_kernels_list():
+    capacity = dict(kernel_for(Variant(8, torch.float16, False, False, True)).program.defines)["MAX_CHUNK"]
+    sizes = [chunk_size(slots, experts, 132, 16) for slots in (1, 9999, 2**30) for experts in (1, 256, 10**5)]
+    assert min(sizes) == 1 and max(sizes) == capacity
+
+
+def launch_layer(fp8, lengths):
+    smoothquant.backend_name = lambda call: "portable"  # This is a process of its own.
+    module = QuantizedExperts(4, 2048, 256, dtype=FP8 if fp8 else INT8)
+    for tokens in lengths:
+        x, ids = torch.empty(tokens, 2048, dtype=torch.bfloat16), torch.zeros(tokens, 2, dtype=torch.int64)
+        layer.run(module._call(x, ids, ids.float()))
+
+
+@pytest.mark.parametrize(("capability", "fp8"), [(80, False), (89, True), (90, True), (100, False), (120, False)])
+def test_the_triton_kernels_fit_the_card_and_new_lengths_compile_nothing(capability, fp8):
+    kernels = compile_in_subprocess(launch_layer, capability, fp8, [1, 16, 37, 1000, 1024])
+    assert_fit(kernels, capability)
+    few_rows, many_rows = ({kernel["hash"] for kernel in part} for part in (kernels[: 3 * 6], kernels[3 * 6 :]))
+    assert len(kernels) == 5 * 6 and len(few_rows) == len(many_rows) == 6
