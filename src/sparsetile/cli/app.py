@@ -9,10 +9,13 @@ import typer
 import sparsetile
 from sparsetile.bench.errors import one_line
 from sparsetile.cli.bench import bench
+from sparsetile.cli.bench_moe import moe, moe_smoothquant
 from sparsetile.cli.terminal import INTERRUPTED, complain
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(bench, name="bench")
+bench.command("moe-smoothquant")(moe_smoothquant)
+bench.command("moe")(moe)
 
 
 @app.callback(invoke_without_command=True)
