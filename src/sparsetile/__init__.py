@@ -5,6 +5,8 @@ from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.cache import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
+from sparsetile.ops.moe.api import moe_smoothquant
+from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.ops.softmax import softmax, softmax_backward
 from sparsetile.ops.sparse24.api import sparse_linear, sparse_matmul
 from sparsetile.ops.sparse24.module import SparseLinear
@@ -16,6 +18,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BlockMask",
+    "QuantizedExperts",
     "SparseLinear",
     "SparseWeight",
     "attention",
@@ -26,6 +29,7 @@ __all__ = [
     "dropout_state",
     "is_2_4",
     "merge_attention",
+    "moe_smoothquant",
     "prune_2_4",
     "softmax",
     "softmax_backward",

@@ -9,6 +9,7 @@ import typer
 import sparsetile
 from sparsetile.bench.errors import one_line
 from sparsetile.cli.bench import bench
+from sparsetile.cli.bench_moe import moe, moe_smoothquant
 from sparsetile.cli.bench_softmax import softmax
 from sparsetile.cli.sparse_gemm import sparse_gemm, tune
 from sparsetile.cli.terminal import INTERRUPTED, complain
@@ -18,6 +19,8 @@ bench.command("softmax")(softmax)
 app.add_typer(bench, name="bench")
 bench.command("sparse-gemm")(sparse_gemm)
 app.command("tune")(tune)
+bench.command("moe-smoothquant")(moe_smoothquant)
+bench.command("moe")(moe)
 
 
 @app.callback(invoke_without_command=True)
