@@ -39,6 +39,15 @@ def card(device: int) -> Card:
     return Card((properties.major, properties.minor), properties.multi_processor_count)
 
 
+def off_hopper(tensor: torch.Tensor) -> str | None:
+    """Why Hopper kernels cannot reach the tensor, worded to follow "does not support", or None."""
+    if not tensor.is_cuda:
+        return f"{tensor.device.type} tensors"
+    if torch.version.hip or card(tensor.get_device()).capability != (9, 0):
+        return "cards other than Hopper (compute capability 9.0)"
+    return None
+
+
 @functools.cache
 def _primary_context(device: int) -> int:
     cuda = api()

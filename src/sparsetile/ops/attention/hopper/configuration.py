@@ -18,10 +18,8 @@ _THREE_WARPGROUPS_FROM = 3072  # queries
 
 def unsupported(call: Call) -> str | None:
     q = call.q
-    if not q.is_cuda:
-        return f"{q.device.type} tensors"
-    if torch.version.hip or driver.card(q.get_device()).capability != (9, 0):
-        return "cards other than Hopper (compute capability 9.0)"
+    if place := driver.off_hopper(q):
+        return place
     if q.dtype not in _PRECISIONS:
         return f"{q.dtype} inputs"
     if call.precision != _PRECISIONS[q.dtype]:

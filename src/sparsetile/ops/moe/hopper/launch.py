@@ -44,10 +44,8 @@ class Variant(NamedTuple):
 
 def unsupported(call: QuantCall) -> str | None:
     x = call.x
-    if not x.is_cuda:
-        return f"{x.device.type} tensors"
-    if torch.version.hip or driver.card(x.get_device()).capability != (9, 0):
-        return "cards other than Hopper (compute capability 9.0)"
+    if place := driver.off_hopper(x):
+        return place
     if x.shape[1] > MAX_HIDDEN:
         return f"hidden sizes above {MAX_HIDDEN}"
     if (call.ids.numel() // _MAX_CHUNK + 1) * call.smooth.shape[0] > _MAX_BLOCKS:

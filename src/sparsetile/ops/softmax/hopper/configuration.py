@@ -19,10 +19,8 @@ MASK_DIMS = 3
 
 def unsupported(call: Call) -> str | None:
     x = call.x
-    if not x.is_cuda:
-        return f"{x.device.type} tensors"
-    if torch.version.hip or driver.card(x.get_device()).capability != (9, 0):
-        return "cards other than Hopper (compute capability 9.0)"
+    if place := driver.off_hopper(x):
+        return place
     problem = compiler.unavailable()
     return unsupported_arguments(call) or (problem and f"this installation: {problem}")
 

@@ -28,11 +28,7 @@ class Store(IntEnum):
 
 
 def unsupported(call: Call) -> str | None:
-    if problem := launch.unusable(call):
-        return problem
-    if driver.card(call.x.get_device()).capability != (9, 0):
-        return "cards other than Hopper (compute capability 9.0)"
-    return None
+    return launch.unusable(call) or driver.off_hopper(call.x)
 
 
 @functools.cache
