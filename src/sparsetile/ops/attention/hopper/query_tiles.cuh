@@ -8,7 +8,7 @@
 constexpr int KEY_STEP = TILE == 64 ? 64 : 128;
 static_assert(TILE == KEY_STEP || PANELS == 1);  // keys then fill the top of a slot's only panel
 
-// Three warpgroups have too few registers for that, and move their queries to a buffer of their own.
+// Three warpgroups have too few registers to hold their queries, and move them to one more slot, outside the ring.
 constexpr bool QUERIES_IN_REGISTERS = TILE != 192;
 
 constexpr int SLOTS = HEAD_DIM == 128 || TILE == 192 ? 6 : 8;
