@@ -1,5 +1,6 @@
 """Block-Sparse-Attention's functions: dense, streaming and block-sparse heads in one launch."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from sparsetile.compat import flash_attn as _flash
 from sparsetile.compat._attend import Result, attend, packing_of
 from sparsetile.compat._probabilities import TILE
 from sparsetile.compat.block_sparse_attn._conventions import convert_results, early_version
-from sparsetile.ops.attention.head_patterns import BLOCK, head_patterns
+from sparsetile.compat.block_sparse_attn._shortcut import Shortcut, find_shortcut, shortcut_key
+from sparsetile.ops.attention.head_patterns import BLOCK, checked_patterns, head_patterns
+from sparsetile.runtime.repeats import remember
 
 flash_attn_func = early_version(_flash.flash_attn_func)
 flash_attn_kvpacked_func = early_version(_flash.flash_attn_kvpacked_func)
@@ -22,6 +25,8 @@ flash_attn_with_kvcache = early_version(_flash.flash_attn_with_kvcache)
 
 __all__ = ["block_sparse_attn_func", "block_streaming_attn_func", "token_streaming_attn_func"]
 __all__ += _flash.__all__
+
+_shortcuts: dict[Hashable, Shortcut | None] = {}
 
 
 def _get_block_size(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> tuple[int, int]:
@@ -56,11 +61,21 @@ def block_sparse_attn_func(
 
     With `return_attn_probs`, returns `(out, lse, S_dmask)`, where lse is `(B, H, max_q)`.
     """
+    tensors = q, k, v, head_mask_type, streaming_info, base_blockmask, cu_seqlens_q, cu_seqlens_k
+    key = None
+    if not return_attn_probs:
+        key = shortcut_key(
+            tensors, (max_seqlen_q_, max_seqlen_k_, p_dropout, softmax_scale, is_causal, exact_streaming)
+        )
+    if key is not None and (shortcut := _shortcuts.get(key)):
+        return shortcut.run(*tensors)
+
     causal = bool(is_causal)
     packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q_, max_seqlen_k_)
-    keep, lefts, sinks = head_patterns(
+    patterns = checked_patterns(
         q, *packing, head_mask_type, streaming_info, base_blockmask, causal, bool(exact_streaming)
     )
+    keep, lefts, sinks = head_patterns(patterns)
     options: dict[str, Any] = {
         "causal": causal,
         "scale": None if softmax_scale is None else float(softmax_scale),
@@ -72,6 +87,8 @@ def block_sparse_attn_func(
     if lefts is not None:
         options["window"], options["sink_tokens"] = (lefts, 0), sinks
     results = attend(q, k, v, packing, options, return_attn_probs)
+    if key is not None and key not in _shortcuts:
+        remember(_shortcuts, key, find_shortcut(tensors, patterns, packing, options))
     return convert_results(results, cu_seqlens_q, packing.max_seqlen_q) if isinstance(results, tuple) else results
 
 

@@ -66,6 +66,10 @@ class Call(NamedTuple):
         return (shape[1], shape[0]) if self.packed else (shape[0], shape[2], shape[1])
 
 
+TENSOR_FIELDS = Call._fields.index("max_seqlen_q")
+"""This many of the fields, the first ones, hold tensors."""
+
+
 class Gradients(NamedTuple):
     """Contiguous tensors, with the shapes and dtypes of the inputs."""
 

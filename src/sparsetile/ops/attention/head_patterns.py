@@ -14,10 +14,10 @@ from torch import Tensor
 from sparsetile.ops.attention import arguments
 from sparsetile.ops.attention.call import SINKS_ONLY, UNBOUNDED
 from sparsetile.ops.attention.scalars import check_count
-from sparsetile.runtime import compiler
+from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.checks import checks_values, is_plain
 from sparsetile.runtime.kernel import Kernel
-from sparsetile.runtime.parameters import address
+from sparsetile.runtime.parameters import address, layout_of
 
 BLOCK = 128
 
@@ -41,6 +41,10 @@ class Patterns(NamedTuple):
     cols: int
     causal: bool
     in_tokens: bool  # the streaming sizes count tokens, and so give windows, not blocks
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[:5]
 
     @property
     def has_blocks(self) -> bool:
@@ -94,39 +98,53 @@ def build_in_torch(p: Patterns) -> list[Tensor]:
     return results
 
 
-def build_in_kernel(p: Patterns) -> list[Tensor]:
-    results, base, has_blocks, has_windows = _allocate(p), p.base, p.has_blocks, p.has_windows
-    heads, batch_stride, plane_stride, planes = p.types.shape[0], 0, 0, 0
-    if base is not None:
-        if base.dtype != torch.bool or base.stride()[2:] != (p.cols, 1):
-            base = base.bool().contiguous()
-        (batch, planes, _, _), (batch_stride, plane_stride, _, _) = base.shape, base.stride()
-        batch_stride *= batch > 1
-    # Each converted tensor has a name, so that it lives until the launch.
+def as_kernel_reads(p: Patterns) -> Patterns:
+    """Tensors that already have the kernel's types and layouts are kept."""
+    base = p.base
+    if base is not None and (base.dtype != torch.bool or base.stride()[2:] != (p.cols, 1)):
+        base = base.bool().contiguous()
     types, streaming = arguments.as_int32(p.types), None if p.streaming is None else arguments.as_int32(p.streaming)
-    starts_q, starts_k = arguments.as_int32(p.cu_seqlens_q), arguments.as_int32(p.cu_seqlens_k)
-    shares = p.rows * p.cols // _ENTRIES_IN_SHARE + 1 if has_blocks else 1
-    values = {
-        "types": types.data_ptr(),
-        "streaming": address(streaming),
-        "base": address(base),
-        "cu_seqlens_q": starts_q.data_ptr(),
-        "cu_seqlens_k": starts_k.data_ptr(),
-        "keep": results[0].data_ptr() if has_blocks else 0,
-        "lefts": results[-2].data_ptr() if has_windows else 0,
-        "sinks": results[-1].data_ptr() if has_windows else 0,
-        "base_batch_stride": batch_stride,
-        "base_plane_stride": plane_stride,
-        "heads": heads,
-        "planes": planes,
-        "rows": p.rows,
-        "cols": p.cols,
-        "causal": p.causal,
-        "shares": shares,
-    }
-    sequences = starts_q.shape[0] - 1 if has_blocks else 1
-    _KERNEL.launch(types.get_device(), sequences * heads * shares, values)
-    return results
+    starts = arguments.as_int32(p.cu_seqlens_q), arguments.as_int32(p.cu_seqlens_k)
+    return Patterns(types, streaming, base, *starts, p.rows, p.cols, p.causal, p.in_tokens)
+
+
+class Builder:
+    """The kernel's launch, for any tensors with the shapes and strides of those in `as_kernel_reads(p)`."""
+
+    def __init__(self, p: Patterns) -> None:
+        sequences, heads = p.cu_seqlens_q.shape[0] - 1, p.types.shape[0]
+        shares = p.rows * p.cols // _ENTRIES_IN_SHARE + 1 if p.has_blocks else 1
+        self._keep_shape = (sequences, heads, p.rows, p.cols) if p.has_blocks else None
+        self._has_windows = p.has_windows
+        self._blocks = (sequences if p.has_blocks else 1) * heads * shares
+        sizes = {"heads": heads, "rows": p.rows, "cols": p.cols, "causal": p.causal, "shares": shares}
+        self._fixed = layout_of(PROGRAM.path).zeros | sizes
+        if p.base is not None:
+            (batch, planes, _, _), strides = p.base.shape, p.base.stride()
+            self._fixed.update(planes=planes, base_batch_stride=strides[0] * (batch > 1), base_plane_stride=strides[1])
+
+    def run(
+        self, device: int, types: Tensor, streaming: Tensor | None, base: Tensor | None, *starts: Tensor
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """`keep`, `lefts` and `sinks`. Use it inside `driver.on_device`."""
+        keep = lefts = sinks = None
+        values = self._fixed.copy()
+        values["types"], values["streaming"], values["base"] = types.data_ptr(), address(streaming), address(base)
+        values["cu_seqlens_q"], values["cu_seqlens_k"] = starts[0].data_ptr(), starts[1].data_ptr()
+        if self._keep_shape:
+            keep = types.new_empty(self._keep_shape, dtype=torch.bool)
+            values["keep"] = keep.data_ptr()
+        if self._has_windows:
+            lefts, sinks = torch.empty_like(types), torch.empty_like(types)
+            values["lefts"], values["sinks"] = lefts.data_ptr(), sinks.data_ptr()
+        _KERNEL.enqueue(device, driver.current_stream(device), self._blocks, values)
+        return keep, lefts, sinks
+
+
+def build_in_kernel(p: Patterns) -> list[Tensor]:
+    p, device = as_kernel_reads(p), p.types.get_device()
+    with driver.on_device(device):
+        return [result for result in Builder(p).run(device, *p.tensors) if result is not None]
 
 
 @functools.cache
@@ -150,13 +168,15 @@ def _check_values(p: Patterns) -> None:
         raise ValueError(f"streaming_info must be at least 0 for streaming heads, got {p.streaming.tolist()}")
 
 
+def runs_in_kernel(p: Patterns) -> bool:
+    fits = 0 < p.rows * p.cols <= _MAX_ENTRIES and p.types.shape[0] > 0 and p.cu_seqlens_q.shape[0] > 1
+    return fits and (p.has_blocks or p.has_windows) and p.types.is_cuda and _kernel_loads()
+
+
 def _build(p: Patterns) -> list[Tensor]:
     if checks_values(p.types):
         _check_values(p)
-    if p.base is None and p.streaming is None:
-        return []
-    fits = 0 < p.rows * p.cols <= _MAX_ENTRIES and p.types.shape[0] and p.cu_seqlens_q.shape[0] > 1
-    return build_in_kernel(p) if p.types.is_cuda and fits and _kernel_loads() else build_in_torch(p)
+    return build_in_kernel(p) if runs_in_kernel(p) else build_in_torch(p)
 
 
 def _shapes(*fields: Any) -> list[Tensor]:
@@ -191,7 +211,7 @@ def _checked_base(base: Tensor, device: torch.device, batch: int, rows: int, col
     return base if shape[1] else None
 
 
-def head_patterns(
+def checked_patterns(
     q: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
@@ -202,12 +222,7 @@ def head_patterns(
     base: Tensor | None,
     causal: bool,
     in_tokens: bool,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """`keep (B, H, rows, cols)`, `lefts (H,)` and `sinks (H,)`. Those that would hide nothing are None.
-
-    Where values are not checked, a plane number past the last is the last, a negative size is 0, and a head is dense
-    if the tensor that it needs is None.
-    """
+) -> Patterns:
     if not isinstance(q, Tensor):
         raise TypeError(f"q must be a tensor, got {type(q).__name__}")
     if q.dim() != 3:
@@ -225,9 +240,17 @@ def head_patterns(
     cols = (check_count("max_seqlen_k_", max_seqlen_k) + BLOCK - 1) // BLOCK
     if base is not None:
         base = _checked_base(base, device, batch, rows, cols)
-    p = Patterns(types, streaming, base, cu_seqlens_q, cu_seqlens_k, rows, cols, causal, in_tokens)
-    direct = is_plain(types, cu_seqlens_q, cu_seqlens_k, types if base is None else base) and not types.is_meta
-    if not direct and base is None and streaming is None:
+    return Patterns(types, streaming, base, cu_seqlens_q, cu_seqlens_k, rows, cols, causal, in_tokens)
+
+
+def head_patterns(p: Patterns) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """`keep (B, H, rows, cols)`, `lefts (H,)` and `sinks (H,)`. Those that would hide nothing are None.
+
+    Where values are not checked, a plane number past the last is the last, a negative size is 0, and a head is dense
+    if the tensor that it needs is None.
+    """
+    direct = is_plain(*p.tensors) and not p.types.is_meta
+    if not direct and p.base is None and p.streaming is None:
         return None, None, None
     results = _build(p) if direct else _HEAD_PATTERNS(*p)
     keep = results[0] if p.has_blocks else None

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
-from sparsetile.ops.attention.call import Backend, Call, Gradients
+from sparsetile.ops.attention.call import TENSOR_FIELDS, Backend, Call, Gradients
 from sparsetile.runtime.backends import choose
 from sparsetile.runtime.checks import checks_values, is_plain
 
@@ -15,7 +15,6 @@ _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch"
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
 
 _DIFFERENTIABLE = Call._fields.index("alibi_slopes")
-_TENSORS = Call._fields.index("max_seqlen_q")
 _CONTIGUOUS = ("sink_logits", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "lefts", "sinks", "seed_offset")
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sink_logits, Tensor? alibi_slopes, Tensor? cu_seqlens_q, "
@@ -80,7 +79,7 @@ def _check_values(call: Call) -> None:
         raise ValueError(f"sink_tokens must be at least 0, got {call.sinks.tolist()}")
 
 
-def _has_pairs(call: Call) -> bool:
+def has_pairs(call: Call) -> bool:
     return bool(call.max_seqlen_q and call.max_seqlen_k and call.q.numel() and call.k.numel() and call.batch)
 
 
@@ -106,7 +105,7 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
     if (call.cu_seqlens_q is not None or call.sinks is not None) and checks_values(call.q):
         _check_values(call)
     backend = _BACKENDS[backend_name(call)]
-    return backend.forward(_ready(call)) if _has_pairs(call) else _forward_without_keys(call)
+    return backend.forward(_ready(call)) if has_pairs(call) else _forward_without_keys(call)
 
 
 def _forward_without_keys(call: Call) -> tuple[Tensor, Tensor]:
@@ -128,7 +127,7 @@ def _backward(
     if torch.are_deterministic_algorithms_enabled() and not call.deterministic:
         call = call._replace(deterministic=True)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
-    if _has_pairs(call):
+    if has_pairs(call):
         backend = _BACKENDS[backend_name(call)]
         grads = backend.backward(_ready(call), out.contiguous(), lse.contiguous(), grad_out, grad_lse, bias_grad)
     else:
@@ -152,8 +151,8 @@ def _backward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS])
-    ctx.scalars = inputs[_TENSORS:]
+    ctx.save_for_backward(*output, *inputs[:TENSOR_FIELDS])
+    ctx.scalars = inputs[TENSOR_FIELDS:]
     ctx.set_materialize_grads(False)
 
 

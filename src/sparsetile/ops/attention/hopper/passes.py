@@ -19,20 +19,20 @@ from sparsetile.ops.attention.hopper.launch import STORE_ROWS, Launcher, count_t
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import address
+from sparsetile.runtime.repeats import remember
 
-_SMALLEST_SCALE = 1e-20
-_MOST_PLANS = 1024
+SMALLEST_SCALE = 1e-20
 
 
 def _positive_scale(call: Call) -> tuple[Call, float]:
     """The kernels take maxima and hide scores before they scale. So q takes the scale's sign, or all of a tiny one."""
-    if call.scale >= _SMALLEST_SCALE:
+    if call.scale >= SMALLEST_SCALE:
         return call, 1.0
-    factor = -1.0 if call.scale <= -_SMALLEST_SCALE else call.scale
+    factor = -1.0 if call.scale <= -SMALLEST_SCALE else call.scale
     return call._replace(q=call.q * factor, scale=-call.scale if factor == -1 else 1.0), factor
 
 
-class _Forward(NamedTuple):
+class Forward(NamedTuple):
     """What a forward call shares with all others of its signature. Working it out takes longer than the launch."""
 
     kernel: Kernel
@@ -43,34 +43,37 @@ class _Forward(NamedTuple):
     out_shape: tuple[int, ...]
     lse_shape: tuple[int, ...]
 
+    def run(self, call: Call, device: int) -> tuple[Tensor, Tensor]:
+        """Use it inside `driver.on_device`."""
+        q = call.q
+        out, lse = q.new_empty(self.out_shape), q.new_empty(self.lse_shape, dtype=torch.float32)
+        launcher = Launcher(call, device, self.fixed, lse)
+        launcher.map("q_map", q, self.query_rows)
+        launcher.map("k_map", call.k, self.key_rows)
+        launcher.map("v_map", call.v, self.key_rows)
+        launcher.map("out_map", out, STORE_ROWS)
+        launcher.run_persistent(self.kernel, self.tiles)
+        return out, lse
 
-_forwards: dict[Hashable, _Forward] = {}
+
+_forwards: dict[Hashable, Forward] = {}
 
 
-def _plan_forward(call: Call) -> _Forward:
+def plan_forward(call: Call) -> Forward:
+    """For a scale of at least `SMALLEST_SCALE`."""
     key = signature(call)
-    plan = _forwards.get(key)
-    if plan is None:
-        if len(_forwards) >= _MOST_PLANS:
-            _forwards.clear()
-        variant = Variant.for_forward(call)
-        sizes = variant.tile, variant.key_step, count_tiles(call, call.q, variant.tile), call.out_shape, call.lse_shape
-        plan = _forwards[key] = _Forward(persistent_kernel("forward", variant), fixed_values(call), *sizes)
-    return plan
+    if plan := _forwards.get(key):
+        return plan
+    variant = Variant.for_forward(call)
+    sizes = variant.tile, variant.key_step, count_tiles(call, call.q, variant.tile), call.out_shape, call.lse_shape
+    return remember(_forwards, key, Forward(persistent_kernel("forward", variant), fixed_values(call), *sizes))
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     call, _ = _positive_scale(call)
-    q, plan = call.q, _plan_forward(call)
-    out, lse, device = q.new_empty(plan.out_shape), q.new_empty(plan.lse_shape, dtype=torch.float32), q.get_device()
+    device = call.q.get_device()
     with driver.on_device(device):
-        launcher = Launcher(call, device, plan.fixed, lse)
-        launcher.map("q_map", q, plan.query_rows)
-        launcher.map("k_map", call.k, plan.key_rows)
-        launcher.map("v_map", call.v, plan.key_rows)
-        launcher.map("out_map", out, STORE_ROWS)
-        launcher.run_persistent(plan.kernel, plan.tiles)
-    return out, lse
+        return plan_forward(call).run(call, device)
 
 
 def backward(

@@ -1,0 +1,42 @@
+"""Recognises an eager call that repeats an earlier one, so that it need not be checked and planned again.
+
+A model makes the same call in every layer, and at small sizes working it out takes longer than running it.
+"""
+
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.checks import checks_gpu_values, is_plain
+
+_IMMUTABLE = frozenset((int, float, bool, str, type(None)))
+_MOST_PLANS = 1024
+
+P = TypeVar("P")
+
+
+def repeat_key(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Hashable | None:
+    """Equal for calls that differ only in their tensors' addresses and contents. The arguments may be unchecked.
+
+    None for a call that has to take the whole way: it is traced, cast or differentiated, or its values are checked.
+    """
+    if not is_plain(*tensors) or torch._C._is_any_autocast_enabled() or checks_gpu_values():
+        return None
+    kinds = tuple(map(type, scalars))  # 1, 1.0 and True are equal as keys, but not as arguments.
+    if not _IMMUTABLE.issuperset(kinds) or (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+        return None
+    try:
+        forms = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.layout) for t in tensors]
+    except RuntimeError:  # Nested tensors have no shape, and some sparse ones no strides.
+        return None
+    return scalars, kinds, forced_backend(), *forms
+
+
+def remember(plans: dict[Hashable, P], key: Hashable, plan: P) -> P:
+    """Bounds the memory that ever new shapes take."""
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
