@@ -1,5 +1,6 @@
 """Fixtures and markers for the whole suite. Without a GPU, Triton's kernels run in its interpreter."""
 
+import contextlib
 import os
 
 import pytest
@@ -13,6 +14,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import sparsetile  # noqa: E402
+from sparsetile.runtime import driver  # noqa: E402
+from sparsetile.runtime.kernel import Kernel  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own version of this hook.
@@ -50,5 +53,20 @@ def _isolated(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     torch.manual_seed(0)
     yield
+    monkeypatch.undo()  # A test may have hidden the card.
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**29:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Makes CPU tensors pass for an H100's, and collects each launch's kernel, blocks and parameters unrun."""
+    found = []
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(driver, "card", lambda device: driver.Card((9, 0), 132))
+    monkeypatch.setattr(driver, "on_device", contextlib.nullcontext)
+    monkeypatch.setattr(driver, "current_stream", lambda device: 0)
+    monkeypatch.setattr("sparsetile.ops.attention.hopper.launch._tensor_map", lambda *description: description)
+    monkeypatch.setattr(Kernel, "enqueue", lambda kernel, _, __, blocks, v: found.append((kernel, blocks, dict(v))))
+    return found

@@ -1,16 +1,13 @@
 """A repeated drop-in call skips its checks and planning, and must still do exactly what the whole way does."""
 
-import contextlib
-
 import pytest
 import torch
 
 import sparsetile
 from sparsetile.compat.block_sparse_attn import block_sparse_attn_func
 from sparsetile.compat.block_sparse_attn import block_sparse_attn_interface as interface
-from sparsetile.compat.block_sparse_attn._shortcut import Shortcut
-from sparsetile.runtime import compiler, driver
-from sparsetile.runtime.kernel import Kernel
+from sparsetile.compat.block_sparse_attn._shortcut import PatternedShortcut
+from sparsetile.runtime import compiler
 
 pytestmark = pytest.mark.skipif(bool(compiler.unavailable()), reason="needs NVRTC")
 
@@ -18,24 +15,11 @@ pytestmark = pytest.mark.skipif(bool(compiler.unavailable()), reason="needs NVRT
 @pytest.fixture
 def taken(monkeypatch):
     """One entry for each call that took a shortcut."""
-    calls, run = [], Shortcut.run
+    calls, run = [], PatternedShortcut.run
     monkeypatch.setattr(interface, "_shortcuts", {})
-    monkeypatch.setattr(Shortcut, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    monkeypatch.setattr("sparsetile.ops.attention.api._shortcuts", {})
+    monkeypatch.setattr(PatternedShortcut, "run", lambda *arguments: calls.append(1) or run(*arguments))
     return calls
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """Makes CPU tensors pass for those of an H100, and collects each launch in place of running it."""
-    found = []
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(driver, "card", lambda device: driver.Card((9, 0), 132))
-    monkeypatch.setattr(driver, "on_device", contextlib.nullcontext)
-    monkeypatch.setattr(driver, "current_stream", lambda device: 0)
-    monkeypatch.setattr("sparsetile.ops.attention.hopper.launch._tensor_map", lambda *description: description)
-    monkeypatch.setattr(Kernel, "enqueue", lambda kernel, _, __, blocks, v: found.append((kernel, blocks, dict(v))))
-    return found
 
 
 def drawn(device="cpu", **changes):
@@ -81,7 +65,6 @@ CHANGES = {
     "no streaming heads": lambda a: {"streaming_info": None, "head_mask_type": a["head_mask_type"].clamp(min=0)},
 }
 NEVER = {
-    "gradient": lambda a: {"v": a["v"].clone().requires_grad_()},
     "dropout": lambda a: {"p_dropout": 0.1},
     "negative scale": lambda a: {"softmax_scale": -1.0},
     "int64 starts": lambda a: {"cu_seqlens_q": a["cu_seqlens_q"].long()},
@@ -115,6 +98,9 @@ def test_settings_and_checks_still_apply(launches, taken, monkeypatch):
         assert block_sparse_attn_func(**arguments).dtype == torch.bfloat16
     with sparsetile.use_backend("torch"):
         block_sparse_attn_func(**arguments | {"base_blockmask": None, "head_mask_type": torch.zeros(4).int()})
+    with monkeypatch.context() as patch:
+        patch.setenv("SPARSETILE_CHECK", "1")
+        block_sparse_attn_func(**arguments)
     for name, value, message in (("CHECK", "1", "must not decrease"), ("ATTENTION_PRECISION", "x", "must be one of")):
         with monkeypatch.context() as patch, pytest.raises(ValueError, match=message):
             patch.setenv(f"SPARSETILE_{name}", value)
@@ -129,5 +115,10 @@ def test_results_are_those_of_the_whole_way(backend, device, taken, exact):
     block_sparse_attn_func(**drawn(device, exact_streaming=exact))
     for repeats in range(1, 4):
         arguments = drawn(device, exact_streaming=exact)
-        expected = block_sparse_attn_func(**arguments, return_attn_probs=True)[0]
-        assert torch.equal(block_sparse_attn_func(**arguments), expected) and len(taken) == repeats
+        v = arguments["v"] = arguments["v"].clone().requires_grad_()
+        out, expected = (
+            block_sparse_attn_func(**arguments),
+            block_sparse_attn_func(**arguments, return_attn_probs=True)[0],
+        )
+        assert torch.equal(out, expected) and len(taken) == repeats
+        assert torch.equal(*(torch.autograd.grad(result, v, expected)[0] for result in (out, expected)))

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 def calls(monkeypatch):
     """Activates the routing, and lists the calls that arrive."""
     arrived, attend = [], operators.attend
-    monkeypatch.setattr(operators, "attend", lambda call: arrived.append(call) or attend(call))
+    monkeypatch.setattr(operators, "attend", lambda call, *rest: arrived.append(call) or attend(call, *rest))
     sdpa.activate()
     yield arrived
     sdpa.deactivate()
@@ -89,12 +89,12 @@ def test_used_keys_of_packed_sequences(device, calls):
         ref.check_like_the_originals(out[None, rows], leaves, lambda *x, s=seen: ref.reference(*x, s), backward=False)
 
 
-def test_autocast_leaves_the_operator_alone_and_the_debug_mask_is_refused(device, calls):
+def test_autocast_is_left_to_pytorch_and_the_debug_mask_is_refused(device, calls):
     qkv = heads_first(16, 16, device)
     with torch.autocast(device.type, torch.bfloat16):
         out = aten._scaled_dot_product_flash_attention(*qkv)[0]
         gradients = torch.autograd.grad(out, qkv, out)
-    assert calls[0].q.dtype == torch.float16
+    assert calls[0].q.dtype == (torch.bfloat16 if qkv[0].is_cuda else torch.float16)  # PyTorch's own rule for each
     assert [x.stride() for x in gradients] == [x.stride() for x in qkv]
     with pytest.raises(ValueError, match="return_debug_mask"):
         aten._scaled_dot_product_flash_attention(*qkv, 0.1, False, True)

@@ -3,8 +3,10 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
+
+import torch
 
 from sparsetile.runtime import environment
 
@@ -32,12 +34,21 @@ def _check_name(source: str, name: str) -> str:
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force the back end `"hopper"`, `"portable"` or `"torch"` in this thread. A call it cannot run then raises."""
+    """Force the back end `"hopper"`, `"portable"` or `"torch"` in this thread. A call it cannot run then raises.
+
+    Backward passes that start inside stay on this thread, so that a checkpointed forward pass is forced again.
+    """
     previous, _forced.name = _forced.name, _check_name("the back end", name)
     try:
-        yield
+        with nullcontext() if torch.compiler.is_compiling() else torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         _forced.name = previous
+
+
+def settings() -> tuple[object, ...]:
+    """Changes when `use_backend` or an environment variable does."""
+    return _forced.name, environment.snapshot()
 
 
 def forced_backend() -> str:

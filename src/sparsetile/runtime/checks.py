@@ -8,13 +8,13 @@ from sparsetile.runtime import environment
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
-def checks_gpu_values() -> bool:
-    """Reading a GPU's values means waiting for it, so it takes SPARSETILE_CHECK=1."""
-    return environment.SPARSETILE_CHECK not in ("", "0")
-
-
 def checks_values(tensor: Tensor) -> bool:
-    return tensor.is_cpu or checks_gpu_values()
+    """True on the CPU. Reading a GPU's values means waiting for it, so there it takes SPARSETILE_CHECK=1."""
+    return tensor.is_cpu or environment.SPARSETILE_CHECK not in ("", "0")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:

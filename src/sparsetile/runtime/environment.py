@@ -17,3 +17,8 @@ def __getattr__(name: str) -> str:
     if name not in _KEYS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return os.environ.get(name, "") if _KEYS[name] in _SET else ""
+
+
+def snapshot() -> tuple[object, ...]:
+    """Changes when any of the variables does. For eager code, where it is far quicker than reading them."""
+    return tuple(map(_SET.get, _KEYS.values()))

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparsetile.runtime.backends import forced_backend
-from sparsetile.runtime.checks import checks_gpu_values, is_plain
+from sparsetile.runtime.backends import settings
+from sparsetile.runtime.checks import is_plain
 
 _IMMUTABLE = frozenset((int, float, bool, str, type(None)))
 _MOST_PLANS = 1024
@@ -20,18 +20,18 @@ P = TypeVar("P")
 def repeat_key(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Hashable | None:
     """Equal for calls that differ only in their tensors' addresses and contents. The arguments may be unchecked.
 
-    None for a call that has to take the whole way: it is traced, cast or differentiated, or its values are checked.
+    None for a call that is traced or cast, or whose first tensor is not on a GPU.
     """
-    if not is_plain(*tensors) or torch._C._is_any_autocast_enabled() or checks_gpu_values():
+    if not is_plain(*tensors) or tensors[0] is None or not tensors[0].is_cuda or torch._C._is_any_autocast_enabled():
         return None
     kinds = tuple(map(type, scalars))  # 1, 1.0 and True are equal as keys, but not as arguments.
-    if not _IMMUTABLE.issuperset(kinds) or (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+    if not _IMMUTABLE.issuperset(kinds):
         return None
     try:
-        forms = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.layout) for t in tensors]
+        forms = [t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
     except RuntimeError:  # Nested tensors have no shape, and some sparse ones no strides.
         return None
-    return scalars, kinds, forced_backend(), *forms
+    return scalars, kinds, settings(), *forms
 
 
 def remember(plans: dict[Hashable, P], key: Hashable, plan: P) -> P:

@@ -1,22 +1,13 @@
 """Reads a Hopper kernel's machine code for writes to the registers of a sparse product that may still be running."""
 
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
-import triton
-
-_DISASSEMBLER = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "nvdisasm"
+from tests.machine_code import instructions
 
 
 def main_loop(binary):
     """The instructions of the innermost loop around the products."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(binary)
-        file.flush()
-        text = subprocess.run([_DISASSEMBLER, "-c", file.name], capture_output=True, text=True, check=True).stdout
-    lines = [re.sub(r"/\*.*?\*/", "", line).strip() for line in text.splitlines()]
+    lines = instructions(binary)
     products = [at for at, line in enumerate(lines) if "GMMA" in line]
     labels = {line[:-1]: at for at, line in enumerate(lines) if line.endswith(":")}
     for at in range(products[-1], len(lines)):

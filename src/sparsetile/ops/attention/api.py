@@ -1,5 +1,6 @@
 """The attention functions. docs/attention.md gives each argument's meaning."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.dropout import call_state, check_probability
 from sparsetile.ops.attention.scalars import check_count
+from sparsetile.ops.attention.shortcut import Shortcut, find_shortcut, mask_parts, shortcut_key
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.repeats import remember
 
 Packing = tuple[Tensor, Tensor, int, int]
+
+_shortcuts: dict[Hashable, Shortcut | None] = {}
 
 
 def attention(
@@ -62,11 +67,10 @@ def attention(
     Returns:
         `out (B, Sq, H, Dv)`, or `(out, lse)`.
     """
-    call = make_call(
+    result = _attend(
         q, k, v, None, block_mask, causal, window, sink_tokens, scale, bias, alibi_slopes, softcap, sink_logits,
         dropout, generator, seed_offset, precision, deterministic,
     )  # fmt: skip
-    result = operators.attend(call)
     return result if return_lse else result[0]
 
 
@@ -101,12 +105,31 @@ def attention_varlen(
     token. Tokens outside every sequence give zeros. `max_seqlen_q` and `max_seqlen_k` may be overestimates; they size
     `block_mask` and `bias`. The log-sum-exp is `(H, total_q)`.
     """
-    call = make_call(
+    result = _attend(
         q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), block_mask, causal, window, sink_tokens,
         scale, bias, alibi_slopes, softcap, sink_logits, dropout, generator, seed_offset, precision, deterministic,
     )  # fmt: skip
-    result = operators.attend(call)
     return result if return_lse else result[0]
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, block_mask: Any, causal: bool, window: Any, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """Takes the arguments of `make_call`."""
+    if torch.compiler.is_compiling():
+        return operators.attend(make_call(q, k, v, packing, block_mask, causal, window, *rest))
+    starts_q, starts_k, queries, keys = packing or (None, None, None, None)
+    keep, blocks = mask_parts(block_mask)
+    bounds = window if type(window) is tuple else (window,)
+    tensors = q, k, v, starts_q, starts_k, keep
+    key = shortcut_key(tensors, (packing is None, bounds is window, queries, keys, causal, *blocks, *rest, *bounds))
+    if shortcut := _shortcuts.get(key):
+        return operators.attend(shortcut.call(*tensors, None, None), shortcut.forward)
+    call = make_call(q, k, v, packing, block_mask, causal, window, *rest)
+    result = operators.attend(call)
+    if key is not None and key not in _shortcuts:
+        remember(_shortcuts, key, find_shortcut(call, *tensors, None, None))
+    return result
 
 
 def make_call(

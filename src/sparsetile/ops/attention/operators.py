@@ -1,5 +1,6 @@
 """Registers attention with PyTorch, and hands each call to a back end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.autograd import forward_ad
 from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
 from sparsetile.ops.attention.call import TENSOR_FIELDS, Backend, Call, Gradients
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.runtime.checks import checks_values, is_plain, needs_gradient
 
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
@@ -34,15 +35,17 @@ _ATTENTION = torch.ops.sparsetile.attention.default
 _ATTENTION_BACKWARD = torch.ops.sparsetile.attention_backward.default
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time."""
+def attend(call: Call, shortcut: Callable[[Call], tuple[Tensor, Tensor]] | None = None) -> tuple[Tensor, Tensor]:
+    """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time.
+
+    `shortcut` runs the forward pass of a call that is known to be eager, on the back end that it is known to take.
+    """
     inputs: tuple[Any, ...] = call[:_DIFFERENTIABLE]
-    if not is_plain(*inputs) or call.q.is_meta:
+    if shortcut is None and (not is_plain(*inputs) or call.q.is_meta):
         _refuse_tangents(inputs)
         return _ATTENTION(*call)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-        return _Eager.apply(*inputs, call)
-    return _forward(call)
+    forward = shortcut or _forward
+    return _Eager.apply(*inputs, call, forward) if needs_gradient(*inputs) else forward(call)
 
 
 def _refuse_tangents(inputs: tuple[Any, ...]) -> None:
@@ -56,14 +59,14 @@ def _refuse_tangents(inputs: tuple[Any, ...]) -> None:
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        call = inputs[-1]
-        output = _forward(call)
+        call, forward = inputs[-2:]
+        output = forward(call)
         _save(ctx, call, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_differentiate(ctx, grad_out, grad_lse)[:_DIFFERENTIABLE], None
+        return *_differentiate(ctx, grad_out, grad_lse)[:_DIFFERENTIABLE], None, None
 
 
 def backend_name(call: Call) -> str:
@@ -83,7 +86,7 @@ def has_pairs(call: Call) -> bool:
     return bool(call.max_seqlen_q and call.max_seqlen_k and call.q.numel() and call.k.numel() and call.batch)
 
 
-def _ready(call: Call) -> Call:
+def ready(call: Call) -> Call:
     """Gives the mask the layout that `Call` promises."""
     keep = call.keep
     if keep is None or keep.is_contiguous() or keep.stride()[2:] == (keep.shape[3], 1):
@@ -105,7 +108,7 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
     if (call.cu_seqlens_q is not None or call.sinks is not None) and checks_values(call.q):
         _check_values(call)
     backend = _BACKENDS[backend_name(call)]
-    return backend.forward(_ready(call)) if has_pairs(call) else _forward_without_keys(call)
+    return backend.forward(ready(call)) if has_pairs(call) else _forward_without_keys(call)
 
 
 def _forward_without_keys(call: Call) -> tuple[Tensor, Tensor]:
@@ -129,7 +132,7 @@ def _backward(
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
     if has_pairs(call):
         backend = _BACKENDS[backend_name(call)]
-        grads = backend.backward(_ready(call), out.contiguous(), lse.contiguous(), grad_out, grad_lse, bias_grad)
+        grads = backend.backward(ready(call), out.contiguous(), lse.contiguous(), grad_out, grad_lse, bias_grad)
     else:
         grads = Gradients(*(t.zero_() for t in _backward_shapes(out, lse, grad_out, grad_lse, bias_grad, *fields)))
         if grad_lse is not None:

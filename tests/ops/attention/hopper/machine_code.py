@@ -5,22 +5,13 @@ ptxas can give both the same registers. The second pass then multiplies garbage,
 """
 
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
-import triton
-
-_DISASSEMBLER = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "nvdisasm"
+from tests.machine_code import instructions
 
 
 def disassemble(binary):
     """Instructions and labels of the warps that compute."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(binary)
-        file.flush()
-        text = subprocess.run([_DISASSEMBLER, "-c", file.name], capture_output=True, text=True, check=True).stdout
-    lines = [re.sub(r"/\*.*?\*/", "", line).strip() for line in text.splitlines()]
+    lines = instructions(binary)
     return lines[: next(at for at, line in enumerate(lines) if "USETMAXREG.DEALLOC" in line)]
 
 

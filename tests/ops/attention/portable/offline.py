@@ -6,6 +6,7 @@ Triton is either interpreted or compiled for a whole process, so `compile_in_sub
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -60,9 +61,20 @@ def assert_fit(kernels, capability):
         assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
 
 
+def assert_one_swizzle(kernels):
+    """`choose_tiling` says why wgmma must not meet two."""
+    assert all(kernel["swizzles"] in ([], ["128"]) for kernel in kernels), kernels
+
+
 def _describe(kernel):
     tensor_memory = getattr(kernel.metadata, "tmem_size", 0) or 0
-    return {"name": kernel.name, "hash": kernel.hash, "shared": kernel.metadata.shared, "tensor_memory": tensor_memory}
+    record = {
+        "name": kernel.name,
+        "hash": kernel.hash,
+        "shared": kernel.metadata.shared,
+        "tensor_memory": tensor_memory,
+    }
+    return record | {"swizzles": sorted(set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])))}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import torch
 
 from sparsetile.ops.attention import portable
 from sparsetile.ops.attention.call import UNBOUNDED, Call
-from tests.ops.attention.portable.offline import assert_fit, compile_in_subprocess
+from tests.ops.attention.portable.offline import assert_fit, assert_one_swizzle, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 
@@ -43,7 +43,7 @@ EVERYTHING = "mask packed bias dropout scores"
 CALLS = {
     80: [("bfloat16", "bf16", 128, "mask")],
     89: [("float16", "fp16", 256, ""), ("float32", "ieee", 128, "")],
-    90: [("bfloat16", "bf16", 256, "mask"), ("float16", "fp16", 64, EVERYTHING)],
+    90: [("bfloat16", "bf16", 256, "mask"), ("float16", "fp16", 64, EVERYTHING), ("float32", "tf32", 16, "")],
     100: [("float16", "fp16", 128, "mask")],
     120: [("bfloat16", "bf16", 128, "bias"), ("float32", "tf32", 256, "")],
 }
@@ -59,6 +59,8 @@ def test_kernels_fit_the_card(capability):
     kernels = compile_in_subprocess(card_calls, capability, capability)
     assert {"attend", "query_gradients", "key_gradients"} <= {kernel["name"] for kernel in kernels}
     assert_fit(kernels, capability)
+    if capability == 90:
+        assert_one_swizzle(kernels)
 
 
 def many_lengths():

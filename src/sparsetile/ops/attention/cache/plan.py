@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..portable.support import card_of
-from ..portable.tiling import Tiling, choose_tiling, padded
+from ..portable.tiling import Tiling, choose_tiling, family, padded
 from .call import CacheCall
 
 MAX_SPLITS = 256
@@ -16,6 +16,7 @@ _SHORT_ROWS = 32
 """Queries that fill no more rows of a tile are short: reading the cache is all that takes time."""
 
 _SHORT_TILING = Tiling(own=16, step=64, warps=4, stages=3)  # For head dims up to 128; wider ones halve the step.
+_LONG_STEP = 128  # 5% faster on many short sequences, where shared memory has room and no page ends inside a step
 _PROGRAMS_PER_PROCESSOR = 2
 _LEAST_KEYS_PER_SPLIT = 256
 
@@ -32,15 +33,25 @@ def _power_of_two(n: int) -> int:
 
 
 @functools.cache
-def _tile(capability: int, dim: int, wide: bool, group: int, queries: int, blocks: tuple[int, int]) -> Plan:
+def _tile(
+    capability: int,
+    dims: tuple[int, int],
+    wide: bool,
+    tf32: bool,
+    paged: bool,
+    group: int,
+    queries: int,
+    blocks: tuple[int, int],
+) -> Plan:
     """`queries` is a power of two. Queries that need several tiles pack only as many heads as leave no row idle."""
-    tiling = choose_tiling("forward", capability, dim, wide, False, (0, blocks[1]))
+    tiling = choose_tiling("forward", capability, dims, wide, tf32, False, (0, blocks[1]))
     pack = min(_power_of_two(group), _SHORT_ROWS)
     short = queries * pack <= _SHORT_ROWS
     if not short and queries * pack > tiling.own:
         pack = math.gcd(group, 16)
     if short and not wide:
-        step = _SHORT_TILING.step // max(padded(dim) // 128, 1)
+        step = _LONG_STEP if family(capability) == "hopper" and not paged else _SHORT_TILING.step
+        step //= max(padded(max(dims)) // 128, 1)
         tiling = _SHORT_TILING._replace(step=math.gcd(step, blocks[1]))
     tokens = math.gcd(queries if short else min(queries, tiling.own // pack), blocks[0])
     own = max(tokens * pack, 16)
@@ -60,8 +71,10 @@ def make_plan(call: CacheCall) -> Plan:
     mask_per_head = keep is not None and keep.shape[1] > 1 and keep.stride(1) != 0
     plan = _tile(
         card.capability,
-        max(q.shape[-1], call.v_cache.shape[-1]),
+        (q.shape[-1], call.v_cache.shape[-1]),
         q.dtype == torch.float32 or call.precision in ("ieee", "tf32"),
+        call.precision == "tf32",
+        call.block_table is not None,
         1 if mask_per_head else q.shape[-2] // call.k_cache.shape[2],
         min(_power_of_two(call.longest_q), 128),
         (call.block_q, call.block_k),

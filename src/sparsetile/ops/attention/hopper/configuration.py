@@ -13,7 +13,7 @@ from sparsetile.runtime.kernel import Kernel
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _SHARED_BYTES = 227 * 1024
 
-_THREE_WARPGROUPS_FROM = 3072  # queries
+_THREE_WARPGROUPS_FROM = 1536  # queries
 
 
 def unsupported(call: Call) -> str | None:
@@ -62,7 +62,9 @@ class Variant(NamedTuple):
         variant = Variant.of(call)
         plain = variant == Variant(variant.bf16, 64, 128) and call.keep is None and call.left < 0 and call.lefts is None
         queries = call.q.shape[-3] // (call.batch if call.packed else 1)
-        return variant._replace(tile=192) if plain and queries >= _THREE_WARPGROUPS_FROM else variant
+        # Under a causal mask the wider tiles also waste more on the diagonal.
+        long = queries >= _THREE_WARPGROUPS_FROM * (1 if call.right < 0 else 2)
+        return variant._replace(tile=192) if plain and long else variant
 
     @property
     def key_step(self) -> int:

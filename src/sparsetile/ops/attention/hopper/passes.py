@@ -43,11 +43,11 @@ class Forward(NamedTuple):
     out_shape: tuple[int, ...]
     lse_shape: tuple[int, ...]
 
-    def run(self, call: Call, device: int) -> tuple[Tensor, Tensor]:
+    def run(self, call: Call) -> tuple[Tensor, Tensor]:
         """Use it inside `driver.on_device`."""
         q = call.q
         out, lse = q.new_empty(self.out_shape), q.new_empty(self.lse_shape, dtype=torch.float32)
-        launcher = Launcher(call, device, self.fixed, lse)
+        launcher = Launcher(call, q.get_device(), self.fixed, lse)
         launcher.map("q_map", q, self.query_rows)
         launcher.map("k_map", call.k, self.key_rows)
         launcher.map("v_map", call.v, self.key_rows)
@@ -71,9 +71,8 @@ def plan_forward(call: Call) -> Forward:
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     call, _ = _positive_scale(call)
-    device = call.q.get_device()
-    with driver.on_device(device):
-        return plan_forward(call).run(call, device)
+    with driver.on_device(call.q.get_device()):
+        return plan_forward(call).run(call)
 
 
 def backward(

@@ -49,7 +49,7 @@ def _configure(call: Call, kernel: str, align: int) -> tuple[Tiling, Spec]:
     wide = call.q.dtype == torch.float32 or call.precision in ("ieee", "tf32")
     biased = call.bias is not None
     capability = card_of(call.q.device).capability
-    tiling = choose_tiling(kernel, capability, max(dims), wide, biased or call.dropout > 0, blocks)
+    tiling = choose_tiling(kernel, capability, dims, wide, call.precision == "tf32", biased or call.dropout > 0, blocks)
     return tiling, make_spec(dims, tiling, blocks, align, call.precision, biased)
 
 

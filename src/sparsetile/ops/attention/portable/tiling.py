@@ -52,15 +52,21 @@ def family(capability: int) -> str:
 
 
 @functools.cache
-def choose_tiling(kernel: str, capability: int, dim: int, wide: bool, heavy: bool, blocks: tuple[int, int]) -> Tiling:
+def choose_tiling(
+    kernel: str, capability: int, dims: tuple[int, int], wide: bool, tf32: bool, heavy: bool, blocks: tuple[int, int]
+) -> Tiling:
     """The tiling of the `"forward"` kernel, or of the gradient kernel that owns `"queries"` or `"keys"`.
 
     `wide` says that inputs or operands take 32 bits, and `heavy` that a bias or dropout adds a tile to each step.
     Tiles divide the mask's `blocks`, which are given own side first, and are 0 without a mask.
     """
-    width = max(padded(dim), 64)
+    width = max(padded(max(dims)), 64)
     own, step, warps, stages = _TABLES["32-bit" if wide else family(capability)][kernel][width.bit_length() - 7]
     if heavy:
         step, stages = min(step, 32), min(stages, 2)
     fitted = math.gcd(own, blocks[0])
+    # Triton's ptxas (12.8) builds a wgmma descriptor from registers that nothing has set when operands of different
+    # swizzles take turns in one buffer. Tiles of under 64 rows use mma.sync instead.
+    if family(capability) == "hopper" and (tf32 or padded(min(dims)) < 64):
+        fitted = min(fitted, 32)
     return Tiling(fitted, math.gcd(step, blocks[1]), max(4, warps * fitted // own), stages)
