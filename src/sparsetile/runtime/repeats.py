@@ -11,7 +11,7 @@ import torch
 from sparsetile.runtime.backends import settings
 from sparsetile.runtime.checks import is_plain
 
-_IMMUTABLE = frozenset((int, float, bool, str, type(None)))
+_IMMUTABLE = frozenset((int, float, bool, str, type(None), torch.dtype, torch.Size))
 _MOST_PLANS = 1024
 
 P = TypeVar("P")

@@ -7,10 +7,10 @@ import torch
 
 from sparsetile import compress_2_4
 from sparsetile.ops.sparse24.call import Call
-from sparsetile.ops.sparse24.cuda import hopper, portable
-from sparsetile.ops.sparse24.cuda.hopper import Store
-from sparsetile.ops.sparse24.cuda.launch import Variant
+from sparsetile.ops.sparse24.cuda import hopper, portable, quantizer
+from sparsetile.ops.sparse24.cuda.launch import Store, Variant, shape_of
 from sparsetile.ops.sparse24.cuda.tiling import Shape, hopper_tilings, portable_tilings, shared_limit
+from sparsetile.ops.sparse24.quantize import quantize_rows
 from sparsetile.runtime import compiler, driver
 from tests.ops.sparse24 import oracle
 from tests.ops.sparse24.machine_code import main_loop, overwritten_operands
@@ -73,14 +73,17 @@ def test_portable_compiles_and_fits(capability):
         if fp8 and capability < (8, 9):
             continue
         for tiling in portable_tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), card):
-            kernel = portable.kernel(variant, tiling, False, card)
+            store = Store.TOKEN_LINES if tiling.tokens > 64 else Store.DIRECT
+            kernel = portable.kernel(variant, tiling, store, False, False, card)
             assert compiled(kernel, card.architecture)[1] == 0 and kernel.shared_bytes <= shared_limit(card), tiling
 
 
 def test_portable_compiles_with_exact_fp8_sums():
     card = driver.Card((8, 9), 100)
     tiling = portable_tilings(Shape(1, 512, 8, 1, precise=True, fp8=True), card)[0]
-    assert compiled(portable.kernel(VARIANTS[1], tiling, True, card), card.architecture)[1] == 0
+    assert (
+        compiled(portable.kernel(VARIANTS[1], tiling, Store.TOKEN_LINES, False, True, card), card.architecture)[1] == 0
+    )
 
 
 def product(dtype, rows, tokens, columns, device, x_down=False):
@@ -118,9 +121,27 @@ def test_every_hopper_tiling(backend, dtype, tiling, x_down, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["portable"], indirect=True)
-@pytest.mark.parametrize("dtype", [F16, INT8, FP8])
-@pytest.mark.parametrize("tokens", [9, 300])
-def test_every_portable_tiling(backend, dtype, tokens, device):
-    call, expected = product(dtype, 329, tokens, 2512, device)
-    for tiling in portable.tilings(portable.shape_of(call), driver.card(device.index)):
+@pytest.mark.parametrize(("dtype", "x_down"), [(F16, False), (F16, True), (INT8, False), (FP8, False)])
+@pytest.mark.parametrize(("rows", "tokens"), [(329, 8), (329, 300), (328, 296)])
+def test_every_portable_tiling(backend, dtype, x_down, rows, tokens, device):
+    call, expected = product(dtype, rows, tokens, 2512, device, x_down)
+    for tiling in portable.tilings(shape_of(call), driver.card(device.index)):
         check_tiling(portable, tiling, call, expected)
+
+
+@pytest.mark.parametrize(("source", "target", "card"), [(F16, INT8, "sm_80"), (torch.float32, FP8, "sm_89")])
+def test_the_quantizer_compiles(source, target, card):
+    assert compiled(quantizer.kernel(source, target), card)[1] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize(("source", "target"), [(F16, INT8), (BF16, FP8), (torch.float32, INT8)])
+def test_the_quantizer_matches_pytorch(backend, source, target, device):
+    x = torch.randn(70, 9008, device=device).to(source)[:, 8:]
+    x[1], x[2, 77] = 0, torch.nan
+    assert quantizer.can_read(x)
+    (q, scales), (expected, expected_scales) = quantizer.quantize_rows(x, target), quantize_rows(x.cpu(), target)
+    torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0, equal_nan=True)
+    rows = expected_scales.isfinite()
+    assert (q.cpu().float()[rows] == expected.float()[rows]).float().mean() > 0.9999

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from sparsetile import compress_2_4, sparse_linear, sparse_matmul, use_backend
+from sparsetile.ops.sparse24 import shortcut
 from sparsetile.ops.sparse24.cuda import hopper, launch, portable, tuned
-from sparsetile.ops.sparse24.cuda.hopper import Store
+from sparsetile.ops.sparse24.cuda.launch import Store
 from sparsetile.ops.sparse24.cuda.tiling import Shape, Tiling
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
@@ -35,11 +36,13 @@ def seen(monkeypatch, tmp_path):
 
     monkeypatch.setenv("SPARSETILE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(launch, "unusable", lambda call: None)
+    monkeypatch.setattr(driver, "off_hopper", lambda tensor: None)
     monkeypatch.setattr(driver, "card", lambda device: H100)
     monkeypatch.setattr(driver, "on_device", contextlib.nullcontext)
     monkeypatch.setattr(driver, "current_stream", lambda device: 0)
     monkeypatch.setattr(Kernel, "enqueue", enqueue)
     monkeypatch.setattr(TensorMapLayout, "at", at)
+    monkeypatch.setattr(shortcut, "shortcuts", {})
     yield found
     hopper.chosen_tiling.cache_clear()
     portable.chosen_tiling.cache_clear()
@@ -49,11 +52,11 @@ def test_aligned_operands_are_read_where_they_lie(seen):
     weight, x, b = compress_2_4(draw_2_4(512, 96)), draw(1000, 128)[:, 16:112], draw(96, 1000)
     out = sparse_linear(x, weight)
     assert (seen.x, seen.out, seen.STORE, seen.X_DOWN) == (x.data_ptr(), out.data_ptr(), Store.TOKEN_LINES, 0)
-    assert seen.map == ((96, 1000), (256,), (64, seen.TILE_TOKENS // seen.SHARERS))
-    assert (seen.out_row_stride, seen.out_token_stride, seen.blocks % seen.SHARERS) == (1, 512, 0)
+    assert seen.map == ((96, 1000), (256,), (64, seen.TILE_TOKENS))
+    assert (seen.out_row_stride, seen.out_token_stride) == (1, 512)
     sparse_matmul(weight, b)
     assert (seen.x, seen.STORE, seen.X_DOWN) == (b.data_ptr(), Store.ROW_LINES, 1)
-    assert seen.map == ((1000, 96), (2000,), (64, 64 // seen.SHARERS))
+    assert seen.map == ((1000, 96), (2000,), (64, 64))
     assert (seen.out_row_stride, seen.out_token_stride) == (1000, 1)
 
 
@@ -68,7 +71,7 @@ def test_ragged_lines_are_padded_going_in_and_stored_singly(seen):
 def test_the_portable_kernel_gets_a_block_for_each_tile(seen):
     with use_backend("portable"):
         sparse_matmul(compress_2_4(draw_2_4(130, 96)), draw(96, 8))
-    assert (seen.file, seen.blocks, seen.x_stride, seen.steps) == ("portable.cu", 3, 192, 2)
+    assert (seen.file, seen.blocks, seen.x_stride, seen.steps) == ("portable.cu", 3, 16, 2)
 
 
 def test_a_tuned_tiling_is_the_one_launched(seen):

@@ -20,7 +20,7 @@ def test_every_tiling_meets_its_kernels_conditions():
         assert len(set(map(str, hopper_tilings(shape)))) == len(hopper_tilings(shape))
         for tiling in hopper_tilings(shape):
             assert tiling.tokens % (64 if shape.x_down else 16) == 0 and 2 * tiling.splits <= shape.steps
-            assert tiling.splits == 1 or (tiling.sharers, tiling.bands, tiling.tokens <= 64) == (1, 1, True)
+            assert tiling.splits == 1 or (tiling.bands == 1 and tiling.tokens <= 64)
         for card in (H100, Card((8, 0), 108), Card((8, 9), 128)):
             assert portable_tiling(shape, card) in portable_tilings(shape, card)
 
@@ -28,8 +28,23 @@ def test_every_tiling_meets_its_kernels_conditions():
 @pytest.mark.parametrize("shape", [Shape(4096, 16, 224, 2), Shape(14336, 1, 32, 1), Shape(3072, 3072, 160, 2, True)])
 def test_the_choice_fills_the_card(shape):
     tiling = hopper_tiling(shape, H100)
-    blocks = tiling.tiles(shape) * tiling.sharers * tiling.splits
+    blocks = tiling.tiles(shape) * tiling.splits
     assert blocks / (-(-blocks // 132) * 132) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("size", "fastest"),
+    [
+        ((3072, 3072, 160), "192x192"),
+        ((8192, 8192, 128), "128x256"),
+        ((14336, 2048, 32), "128x256"),
+        ((14336, 256, 64), "128x256"),
+        ((14336, 16, 64), "128x16"),
+        ((4096, 16, 224), "64x16 split in 2"),
+    ],
+)
+def test_the_choice_is_what_a_search_on_an_h100_finds(size, fastest):
+    assert str(hopper_tiling(Shape(*size, 2), H100)) == fastest
 
 
 def test_a_winner_is_kept_for_its_shape_and_card_alone(monkeypatch, tmp_path):

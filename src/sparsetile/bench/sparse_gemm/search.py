@@ -9,8 +9,10 @@ from sparsetile.bench.runner import CheckFailedError
 from sparsetile.bench.sparse_gemm.problem import Case, Problem
 from sparsetile.bench.timing import Effort, race
 from sparsetile.ops.sparse24.cuda import hopper, portable, tuned
+from sparsetile.ops.sparse24.cuda.launch import shape_of
 from sparsetile.ops.sparse24.cuda.tiling import Tiling, hopper_tiling, portable_tiling
 from sparsetile.ops.sparse24.operators import backend_name
+from sparsetile.ops.sparse24.shortcut import shortcuts
 from sparsetile.runtime import driver
 
 _BACKENDS: dict[str, Any] = {"hopper": (hopper, hopper_tiling), "portable": (portable, portable_tiling)}
@@ -37,7 +39,7 @@ def search(case: Case, device: torch.device, keep: bool) -> Search:
     if name not in _BACKENDS:
         raise ValueError(f"this product runs on the {name} back end, which has nothing to tune")
     (backend, choose), card = _BACKENDS[name], driver.card(out.get_device())
-    shape = backend.shape_of(call)
+    shape = shape_of(call)
     products = {tiling: partial(backend.multiply, call, out, tiling) for tiling in backend.tilings(shape, card)}
     for tiling, product in products.items():
         out.view(torch.uint8).fill_(0xFF)
@@ -52,4 +54,5 @@ def search(case: Case, device: torch.device, keep: bool) -> Search:
     if keep:
         tuned.remember(name, shape, card, winner)
         backend.chosen_tiling.cache_clear()
+        shortcuts.clear()
     return Search(name, default, winner, ms)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsetile.ops.sparse24.call import ACTIVATIONS, Call
 from sparsetile.ops.sparse24.operators import multiply
+from sparsetile.ops.sparse24.shortcut import Attempt
 from sparsetile.ops.sparse24.weight import SparseWeight
 from sparsetile.runtime.backends import forced_backend
 
@@ -97,9 +98,15 @@ def sparse_linear(
     `fast_accum=False` sums fp8 products in full fp32.
     """
     _check_weight("weight", weight)
+    tensors = x, bias, None, weight._packed, x_scale, weight_scale
+    attempt = Attempt(tensors, None, ("linear", weight.shape, weight.dtype, activation, out_dtype, fast_accum))
+    if attempt.result is not None:
+        return attempt.result
     x, out_dtype = _autocast(x, weight, out_dtype)
     _check_tensor("x", x, weight, (weight.dtype,))
-    return _linear(x, weight, bias, (x_scale, weight_scale), activation, out_dtype, fast_accum)
+    call = _linear_call(x, weight, bias, (x_scale, weight_scale), activation, out_dtype, fast_accum)
+    out, launch = multiply(call)
+    return attempt.learn(call, launch, _with_leading_dimensions(out, x))
 
 
 def quantized_linear(x: Tensor, weight: SparseWeight, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -107,10 +114,15 @@ def quantized_linear(x: Tensor, weight: SparseWeight, weight_scale: Tensor, bias
     _check_tensor("x", x, weight, FLOATS)
     autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     out_dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-    return _linear(x, weight, bias, (None, weight_scale), None, out_dtype, True)
+    out, _ = multiply(_linear_call(x, weight, bias, (None, weight_scale), None, out_dtype, True))
+    return _with_leading_dimensions(out, x)
 
 
-def _linear(
+def _with_leading_dimensions(out: Tensor, x: Tensor) -> Tensor:
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+
+def _linear_call(
     x: Tensor,
     weight: SparseWeight,
     bias: Tensor | None,
@@ -118,7 +130,7 @@ def _linear(
     activation: str | None,
     out_dtype: torch.dtype | None,
     fast_accum: bool,
-) -> Tensor:
+) -> Call:
     (rows, columns), (x_scale, weight_scale), shape = weight.shape, scales, tuple(x.shape)
     if not shape or shape[-1] != columns:
         raise ValueError(f"x must have shape (..., {columns}) for a weight of {rows} x {columns}, got {shape}")
@@ -129,7 +141,7 @@ def _linear(
     leading = shape[:-1]
     tokens, whole = math.prod(leading), x_scale is None and weight_scale is None and activation is None
     _check_tokens("x", tokens)
-    call = Call(
+    return Call(
         x=x if len(shape) == 2 else x.reshape(tokens, columns),
         bias=bias,
         c=None,
@@ -143,8 +155,6 @@ def _linear(
         fast_accum=bool(fast_accum),
         backend=forced_backend(),
     )
-    out = multiply(call)
-    return out if len(shape) == 2 else out.view(*leading, rows)
 
 
 def sparse_matmul(
@@ -162,6 +172,9 @@ def sparse_matmul(
     With `beta == 0`, `c` is not read. Gradients flow to `b` and `c`.
     """
     _check_weight("a", a)
+    attempt = Attempt((b, None, c, a._packed, None, None), out, ("matmul", a.shape, a.dtype, alpha, beta, out_dtype))
+    if attempt.result is not None:
+        return attempt.result
     b, autocast_dtype = _autocast(b, a, None)
     _check_tensor("b", b, a, (a.dtype,))
     rows, columns = a.shape
@@ -196,4 +209,5 @@ def sparse_matmul(
         transposed=True,
         backend=forced_backend(),
     )
-    return multiply(call, out)
+    result, launch = multiply(call, out)
+    return attempt.learn(call, launch, result)

@@ -43,3 +43,7 @@ class Call(NamedTuple):
     def new_out(self) -> Tensor:
         tokens = self.x.shape[0]
         return self.x.new_empty((self.rows, tokens) if self.transposed else (tokens, self.rows), dtype=self.out_dtype)
+
+
+TENSOR_FIELDS = Call._fields.index("rows")
+"""This many of the fields, the first ones, hold tensors."""

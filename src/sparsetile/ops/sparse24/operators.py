@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sparsetile.ops.sparse24 import layout, torch_backend
-from sparsetile.ops.sparse24.call import Call
-from sparsetile.ops.sparse24.cuda import hopper, portable
+from sparsetile.ops.sparse24.call import TENSOR_FIELDS, Call
+from sparsetile.ops.sparse24.cuda import hopper, portable, quantizer
+from sparsetile.ops.sparse24.cuda.launch import Launch
 from sparsetile.ops.sparse24.quantize import quantize_rows
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import is_plain
+from sparsetile.runtime.checks import is_plain, needs_gradient
 
 _BACKENDS: dict[str, Any] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
-_TENSORS = Call._fields.index("rows")
 
 _library = torch.library.Library("sparsetile", "FRAGMENT")
 _library.define(
@@ -32,14 +32,16 @@ _PRODUCT = torch.ops.sparsetile.sparse_product.default
 _TO_DENSE = torch.ops.sparsetile.sparse_to_dense.default
 
 
-def multiply(call: Call, out: Tensor | None = None) -> Tensor:
-    """An eager call that needs no gradient skips the dispatcher, and writes straight into `out` where that is safe."""
-    tensors: tuple[Any, ...] = (*call[:_TENSORS], out)
-    plain = is_plain(*tensors) and not call.x.is_meta
-    if plain and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+def multiply(call: Call, out: Tensor | None = None) -> tuple[Tensor, Launch | None]:
+    """The result, and its launch if that was all that it took.
+
+    An eager call that needs no gradient skips the dispatcher, and writes straight into `out` where that is safe.
+    """
+    tensors: tuple[Any, ...] = (*call[:TENSOR_FIELDS], out)
+    if is_plain(*tensors) and not call.x.is_meta and not needs_gradient(*tensors):
         if out is None:
             return _compute(call, call.new_out())
-        if _can_write_directly(call, out):
+        if can_write_directly(out, call.x, call.c):
             torch.autograd.graph.increment_version(out)
             return _compute(call, out)
     if forward_ad._current_level >= 0 and any(
@@ -47,13 +49,13 @@ def multiply(call: Call, out: Tensor | None = None) -> Tensor:
     ):
         raise NotImplementedError("sparsetile's 2:4 product has no forward-mode derivative; use backward")
     result = _PRODUCT(*call)
-    return result if out is None else out.copy_(result)
+    return result if out is None else out.copy_(result), None
 
 
-def _can_write_directly(call: Call, out: Tensor) -> bool:
+def can_write_directly(out: Tensor, x: Tensor, c: Tensor | None) -> bool:
     """Each element of `out` must be its own, and may be read only as the same element of `c`."""
-    storage, c = out.untyped_storage().data_ptr(), call.c
-    if 0 in out.stride() or storage == call.x.untyped_storage().data_ptr():
+    storage = out.untyped_storage().data_ptr()
+    if 0 in out.stride() or storage == x.untyped_storage().data_ptr():
         return False
     if c is None or storage != c.untyped_storage().data_ptr():
         return True
@@ -64,13 +66,16 @@ def backend_name(call: Call) -> str:
     return choose("2:4 product", _REFUSALS, call, call.backend)
 
 
-def _compute(call: Call, out: Tensor) -> Tensor:
-    if call.x.dtype != call.dtype:
-        x, x_scale = quantize_rows(call.x, call.dtype)
-        call = call._replace(x=x, x_scale=x_scale)
+def _compute(call: Call, out: Tensor) -> tuple[Tensor, Launch | None]:
     backend = _BACKENDS[backend_name(call)]
-    (backend if call.rows and call.x.numel() else torch_backend).multiply(call, out)
-    return out
+    if not (call.rows and call.x.numel()):
+        backend = torch_backend
+    if call.x.dtype == call.dtype:
+        return out, backend.multiply(call, out)
+    fused = backend is not torch_backend and quantizer.can_read(call.x)
+    x, x_scale = (quantizer.quantize_rows if fused else quantize_rows)(call.x, call.dtype)
+    backend.multiply(call._replace(x=x, x_scale=x_scale), out)
+    return out, None
 
 
 def _product(*fields: Any) -> Tensor:
@@ -79,14 +84,14 @@ def _product(*fields: Any) -> Tensor:
     if call.packed.shape != expected or call.packed.dtype != torch.uint8:
         raise ValueError(f"packed must be uint8 {expected}, got {call.packed.dtype} {tuple(call.packed.shape)}")
     with torch.no_grad():
-        return _compute(call._replace(packed=call.packed.contiguous()), call.new_out())
+        return _compute(call._replace(packed=call.packed.contiguous()), call.new_out())[0]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     call = Call(*inputs)
     x, bias = (call.x, call.bias) if call.activation else (None, None)
     ctx.save_for_backward(x, bias, None, call.packed, call.x_scale, call.weight_scale)
-    ctx.scalars, ctx.columns, ctx.x_dtype = inputs[_TENSORS:], call.x.shape[1], call.x.dtype
+    ctx.scalars, ctx.columns, ctx.x_dtype = inputs[TENSOR_FIELDS:], call.x.shape[1], call.x.dtype
 
 
 def _through_activation(call: Call, grad: Tensor) -> Tensor:

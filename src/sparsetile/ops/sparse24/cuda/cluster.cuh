@@ -1,4 +1,4 @@
-// Thread blocks of a cluster: barriers, loads and copies that reach one another's shared memory.
+// What only the Hopper kernel moves data with: a cluster's shared memory, and the copy engine.
 #pragma once
 #include "tma.cuh"
 
@@ -9,12 +9,6 @@ DEV u32 address_in(int block, u32 address) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(block));
   return remote;
-}
-
-// One arrival for this warp at the same barrier in each of the cluster's BLOCKS.
-template <int BLOCKS> DEV void warp_arrive_everywhere(u32 barrier) {
-  asm volatile("{.reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
-               ::"r"(address_in(lane_index() % BLOCKS, barrier)), "r"(lane_index()), "n"(BLOCKS) : "memory");
 }
 
 DEV uint4 load_from(int block, u32 address) {
@@ -32,14 +26,7 @@ DEV void bulk_load(u32 to, const char* from, u32 bytes, u32 barrier, Reuse reuse
                " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"((u64)reuse) : "memory");
 }
 
-// Loads a box of a matrix to the same place in each of the cluster's BLOCKS, or with 1 into this block alone.
-template <int BLOCKS> DEV void box_load(u32 to, const TensorMap& map, int column, int line, u32 barrier) {
-  if constexpr (BLOCKS == 1)
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(line), "r"(barrier) : "memory");
-  else
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(line), "r"(barrier), "h"((unsigned short)((1 << BLOCKS) - 1))
-                 : "memory");
+DEV void box_load(u32 to, const TensorMap& map, int column, int line, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(line), "r"(barrier) : "memory");
 }

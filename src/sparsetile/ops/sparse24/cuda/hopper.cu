@@ -1,17 +1,16 @@
 // The 2:4 product on wgmma.sp. One thread feeds a ring of STAGES steps, and each of GROUPS warpgroups multiplies BANDS
 // bands of the weight by TILE_TOKENS tokens.
 //
-// A cluster is one of two things. With SHARERS, its blocks take different rows and each loads a part of x for all.
-// With SPLITS, they take the same tile and a part of the steps each, and the first adds the parts in a fixed order.
+// With SPLITS, the blocks of a cluster take the same tile and a part of the steps each, and the first adds the parts in
+// a fixed order.
 #include "cluster.cuh"
 #include "pipeline.cuh"
 #include "staged_store.cuh"
 #include "wgmma_sparse.cuh"
 
-static_assert(SHARERS == 1 || SPLITS == 1);
 static_assert(!X_DOWN || (TILE_TOKENS % 64 == 0 && !EIGHT_BIT));
 
-constexpr int CLUSTER = SHARERS * SPLITS, TILE_BANDS = GROUPS * BANDS, SUMS = TILE_TOKENS / 2;
+constexpr int TILE_BANDS = GROUPS * BANDS, SUMS = TILE_TOKENS / 2;
 constexpr int X_BYTES = TILE_TOKENS * STEP_BYTES, CONSUMERS = 128 * GROUPS;
 // A whole warpgroup of producers is there only to hand its registers to the consumers.
 constexpr bool MOVES_REGISTERS = THREADS - CONSUMERS == 128;
@@ -31,30 +30,24 @@ struct Schedule {
   int rank, down, across, first_step, end_step;
 
   DEV explicit Schedule(const Params& p)
-      : rank(blockIdx.x % CLUSTER), down(ceil_div(p.rows, SHARERS * TILE_BANDS * BAND_ROWS)),
-        across(ceil_div(p.tokens, TILE_TOKENS)), first_step(p.steps / 2 * (rank % SPLITS) / SPLITS * 2),
-        end_step(p.steps / 2 * (rank % SPLITS + 1) / SPLITS * 2) {}
+      : rank(blockIdx.x % SPLITS), down(ceil_div(p.rows, TILE_BANDS * BAND_ROWS)), across(ceil_div(p.tokens, TILE_TOKENS)),
+        first_step(p.steps / 2 * rank / SPLITS * 2), end_step(p.steps / 2 * (rank + 1) / SPLITS * 2) {}
 
   // Calls visit(first band, first token).
   template <typename Visit> DEV void for_each_tile(Visit visit) const {
-    NO_UNROLL for (int index = blockIdx.x / CLUSTER; index < down * across; index += gridDim.x / CLUSTER) {
-      const int2 tile = tile_at<32 / (SHARERS * TILE_BANDS)>(index, down, across);
-      visit((tile.x * SHARERS + rank % SHARERS) * TILE_BANDS, tile.y * TILE_TOKENS);
+    NO_UNROLL for (int index = blockIdx.x / SPLITS; index < down * across; index += gridDim.x) {
+      const int2 tile = tile_at<32 / TILE_BANDS>(index, down, across);
+      visit(tile.x * TILE_BANDS, tile.y * TILE_TOKENS);
       if (SPLITS > 1) break;
     }
   }
 };
 
 // The map counts in 16-bit units. x is lines of one token, or with X_DOWN panels of 64 tokens in lines of one column.
-DEV void load_x(const Params& p, u32 x, int step, int token, int part, u32 barrier) {
-  if (X_DOWN) {
-    const int line = part * 64 / SHARERS;
-    UNROLL for (int first = 0; first < TILE_TOKENS; first += 64)
-      box_load<SHARERS>(x + (first + line) * 128, p.x_map, token + first, 64 * step + line, barrier);
-  } else {
-    const int line = part * TILE_TOKENS / SHARERS;
-    box_load<SHARERS>(x + line * 128, p.x_map, 64 * step, token + line, barrier);
-  }
+DEV void load_x(const Params& p, u32 x, int step, int token, u32 barrier) {
+  if (!X_DOWN) return box_load(x, p.x_map, 64 * step, token, barrier);
+  UNROLL for (int first = 0; first < TILE_TOKENS; first += 64)
+    box_load(x + first * 128, p.x_map, token + first, 64 * step, barrier);
 }
 
 DEV void produce(const Params& p, Shared& shared, const Schedule& schedule) {
@@ -62,13 +55,13 @@ DEV void produce(const Params& p, Shared& shared, const Schedule& schedule) {
   const Reuse reuse = schedule.across == 1 ? Reuse::NONE : Reuse::NORMAL;
   schedule.for_each_tile([&](int band, int token) {
     NO_UNROLL for (int step = schedule.first_step; step < schedule.end_step; step++) {
-      const u32 slot = ring.acquire(), full = ring.full(slot);  // Every sharer has released the slot.
+      const u32 slot = ring.acquire(), full = ring.full(slot);
       barrier_expect(full, TILE_BANDS * FRAGMENT_BYTES + X_BYTES);
       UNROLL for (int i = 0; i < TILE_BANDS; i++) {
         const char* fragment = first_fragment(p, band + i) + (i64)step * FRAGMENT_BYTES;
         bulk_load(shared_address(shared.weight[slot][i]), fragment, FRAGMENT_BYTES, full, reuse);
       }
-      load_x(p, shared_address(shared.x[slot]), step, token, schedule.rank % SHARERS, full);
+      load_x(p, shared_address(shared.x[slot]), step, token, full);
     }
   });
 }
@@ -89,11 +82,6 @@ DEV void start_product(Sum (&sums)[SUMS], const Fragment& a, const char* x) {
   wgmma_wait<1>();
 }
 
-DEV void release(const Ring<STAGES>& ring, u32 slot) {
-  if constexpr (SHARERS == 1) ring.release(slot);
-  else warp_arrive_everywhere<SHARERS>(ring.empty(slot));
-}
-
 // `steps` is even. Two are unrolled so that the running product keeps its registers while the next one's are loaded.
 DEV void multiply(Sum (&sums)[BANDS][SUMS], Shared& shared, Ring<STAGES>& ring, int group, int steps) {
   UNROLL for (int band = 0; band < BANDS; band++) clear(sums[band]);
@@ -104,14 +92,14 @@ DEV void multiply(Sum (&sums)[BANDS][SUMS], Shared& shared, Ring<STAGES>& ring, 
       const u32 slot = ring.take();
       UNROLL for (int band = 0; band < BANDS; band++) {
         start_product(sums[band], Fragment(shared.weight[slot][group * BANDS + band]), shared.x[slot]);
-        if (band == 0 && pair + odd > 0) release(ring, held);
+        if (band == 0 && pair + odd > 0) ring.release(held);
       }
       held = slot;
     }
   }
   wgmma_wait<0>();
   pin_sums(sums);
-  if (steps) release(ring, held);
+  if (steps) ring.release(held);
 }
 
 // The tensor core's fp8 sums drop low bits, so these are short, and are added up in ordinary registers.
@@ -155,7 +143,7 @@ DEV void consume(const Params& p, Shared& shared, const Schedule& schedule, int 
     if (PRECISE) multiply_precisely(sums, shared, ring, group, schedule.end_step - schedule.first_step);
     else multiply(sums, shared, ring, group, schedule.end_step - schedule.first_step);
     if (SPLITS > 1) add_splits(sums[0], shared, schedule.rank);
-    if (schedule.rank % SPLITS == 0) {
+    if (schedule.rank == 0) {
       UNROLL for (int band = 0; band < BANDS; band++)
         store_band(p, sums[band], first_band + group * BANDS + band, token, shared.staging[group]);
     }
@@ -163,8 +151,8 @@ DEV void consume(const Params& p, Shared& shared, const Schedule& schedule, int 
   });
 }
 
-#if SHARERS * SPLITS > 1
-#define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
+#if SPLITS > 1
+#define CLUSTERED __cluster_dims__(SPLITS, 1, 1)
 #else
 #define CLUSTERED
 #endif
@@ -174,11 +162,11 @@ extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS || PRECISE ? 1 
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x == 0) {
-    shared.barriers.init(1, 4 * GROUPS * SHARERS);
+    shared.barriers.init(1, 4 * GROUPS);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
   }
-  SHARERS > 1 ? cluster_sync() : __syncthreads();  // The barriers exist before anything signals them.
+  __syncthreads();  // The barriers exist before anything signals them.
 
   const Schedule schedule(p);
   const int warp = uniform(threadIdx.x / 32);
@@ -191,5 +179,5 @@ extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS || PRECISE ? 1 
     if constexpr (MOVES_REGISTERS) claim_registers<CONSUMER_REGISTERS>();
     consume(p, shared, schedule, warp / 4);
   }
-  if (CLUSTER > 1) cluster_sync();  // No block leaves while another may reach its shared memory.
+  if (SPLITS > 1) cluster_sync();  // No block leaves while another may reach its shared memory.
 }

@@ -1,13 +1,12 @@
 """The back end on `wgmma.sp`."""
 
 import functools
-from enum import IntEnum
 
 from torch import Tensor
 
 from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.cuda import launch, tuned
-from sparsetile.ops.sparse24.cuda.launch import Variant
+from sparsetile.ops.sparse24.cuda.launch import Launch, Store, Variant
 from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling, hopper_tiling, hopper_tilings
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
@@ -17,14 +16,6 @@ _WHOLE_SHARED, _HALF_SHARED = 227 * 1024, 112 * 1024
 _STAGING_BYTES = 8192
 _BARRIER_BYTES = 512
 _MOST_STAGES = 16
-
-
-class Store(IntEnum):
-    """`Store` in staged_store.cuh."""
-
-    DIRECT = 0
-    TOKEN_LINES = 1
-    ROW_LINES = 2
 
 
 def unsupported(call: Call) -> str | None:
@@ -45,15 +36,10 @@ def kernel(variant: Variant, tiling: Tiling, store: Store, x_down: bool, precise
         STAGES=stages,
         SHARED_BYTES=fixed + stages * step_bytes,
         STORE=store,
+        STMATRIX=True,
         X_DOWN=x_down,
         PRECISE=precise,
     )
-
-
-def shape_of(call: Call) -> Shape:
-    """A row-major 16-bit right operand is read as it lies. The instruction cannot do that with 8 bits."""
-    x = call.x
-    return launch.shape_of(call, x.stride(1) != 1 and x.element_size() == 2 and launch.has_aligned_lines(x, 0))
 
 
 def tilings(shape: Shape, card: driver.Card) -> list[Tiling]:
@@ -66,14 +52,6 @@ def chosen_tiling(shape: Shape, device: int) -> Tiling:
     return tuned.recall("hopper", shape, card, tilings(shape, card)) or hopper_tiling(shape, card)
 
 
-def _store(call: Call, out: Tensor, tiling: Tiling) -> Store:
-    if tiling.tokens > FEW_TOKENS and out.element_size() == 2:
-        for along in (1, 0):
-            if launch.has_aligned_lines(out, along):
-                return Store.ROW_LINES if call.transposed == (along == 1) else Store.TOKEN_LINES
-    return Store.DIRECT
-
-
 @functools.lru_cache(maxsize=4096)
 def _x_map(lines: int, line_bytes: int, stride_bytes: int, box_lines: int) -> TensorMapLayout:
     return TensorMapLayout((line_bytes // 2, lines), (stride_bytes,), (64, box_lines))
@@ -81,20 +59,18 @@ def _x_map(lines: int, line_bytes: int, stride_bytes: int, box_lines: int) -> Te
 
 def _blocks(tiling: Tiling, shape: Shape, device: int) -> int:
     """Large tiles run on persistent blocks, which load the next tile while they store the last."""
-    clusters = tiling.tiles(shape)
     if tiling.tokens > FEW_TOKENS:
-        clusters = min(clusters, driver.card(device).multiprocessors // tiling.sharers)
-    return clusters * tiling.sharers * tiling.splits
+        return min(tiling.tiles(shape), driver.card(device).multiprocessors)
+    return tiling.tiles(shape) * tiling.splits
 
 
-def multiply(call: Call, out: Tensor, tiling: Tiling | None = None) -> None:
-    device, shape = out.get_device(), shape_of(call)
+def prepare(call: Call, out: Tensor, shape: Shape, tiling: Tiling | None = None) -> Launch:
+    """For a call whose x the kernel can read as it lies."""
+    x, device, outer, size = call.x, out.get_device(), int(shape.x_down), shape.item_bytes
     tiling = tiling or chosen_tiling(shape, device)
-    x = call.x if shape.x_down else launch.in_token_lines(call.x)
-    outer, box_lines, size = int(shape.x_down), 64 if shape.x_down else tiling.tokens, shape.item_bytes
-    x_map = _x_map(x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, box_lines // tiling.sharers)
-    chosen = kernel(launch.variant_of(call), tiling, _store(call, out, tiling), shape.x_down, shape.precise)
-    values = launch.parameters(call, x, out)
-    with driver.on_device(device):
-        values["x_map"] = x_map.at(values["x"])
-        chosen.enqueue(device, driver.current_stream(device), _blocks(tiling, shape, device), values)
+    x_map = _x_map(x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, 64 if outer else tiling.tokens)
+    chosen = kernel(launch.variant_of(call), tiling, launch.store_of(call, out, tiling), shape.x_down, shape.precise)
+    return Launch(chosen, device, _blocks(tiling, shape, device), launch.sizes_of(call, out, shape), x_map)
+
+
+multiply = functools.partial(launch.multiply, prepare)

@@ -1,21 +1,24 @@
-"""What the two back ends share: the `Params` of problem.cuh, and the macros of epilogue.cuh."""
+"""What the two back ends share: the `Params` of problem.cuh, and the macros of the epilogue."""
 
+from collections.abc import Callable
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsetile.ops.sparse24.call import ACTIVATIONS, Call
-from sparsetile.ops.sparse24.cuda.tiling import Shape, Tiling
+from sparsetile.ops.sparse24.call import ACTIVATIONS, TENSOR_FIELDS, Call
+from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling
 from sparsetile.ops.sparse24.groups import ceil_div, padded
-from sparsetile.runtime import compiler
+from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.kernel import Kernel
-from sparsetile.runtime.parameters import address
-from sparsetile.runtime.tensor_map import ALIGNMENT
+from sparsetile.runtime.parameters import layout_of
+from sparsetile.runtime.tensor_map import ALIGNMENT, TensorMapLayout
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int8, torch.float8_e4m3fn)
-_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
+TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
+_POINTERS = Call._fields[1:TENSOR_FIELDS]  # `Params` has the same names.
 
 
 def unusable(call: Call) -> str | None:
@@ -25,6 +28,14 @@ def unusable(call: Call) -> str | None:
         return "ROCm"
     problem = compiler.unavailable()
     return problem and f"this installation: {problem}"
+
+
+class Store(IntEnum):
+    """`Store` in staged_store.cuh."""
+
+    DIRECT = 0
+    TOKEN_LINES = 1
+    ROW_LINES = 2
 
 
 class Variant(NamedTuple):
@@ -42,24 +53,25 @@ def variant_of(call: Call) -> Variant:
     return Variant(call.dtype, call.out_dtype, call.activation, call.x_scale is not None, c_dtype)
 
 
-def shape_of(call: Call, x_down: bool = False) -> Shape:
-    fp8 = call.dtype == torch.float8_e4m3fn
+def shape_of(call: Call) -> Shape:
+    """A row-major 16-bit right operand is read as it lies. The instructions cannot do that with 8 bits."""
+    x, fp8 = call.x, call.dtype == torch.float8_e4m3fn
+    x_down = x.stride(1) != 1 and x.element_size() == 2 and has_aligned_lines(x, 0)
     precise = fp8 and not call.fast_accum
     return Shape(call.rows, call.x.shape[0], call.packed.shape[1], call.dtype.itemsize, x_down, precise, fp8)
 
 
 def build_kernel(file: str, variant: Variant, tiling: Tiling, **macros: int) -> Kernel:
     macros |= {
-        "INPUT": _CODES[variant.dtype],
-        "OUTPUT": _CODES[variant.out_dtype],
+        "INPUT": TYPE_CODES[variant.dtype],
+        "OUTPUT": TYPE_CODES[variant.out_dtype],
         "ACTIVATION": list(ACTIVATIONS).index(variant.activation),
         "X_SCALE": variant.x_scale,
         "ADD_C": variant.c_dtype is not None,
-        "C_TYPE": _CODES[variant.c_dtype or torch.float32],
+        "C_TYPE": TYPE_CODES[variant.c_dtype or torch.float32],
         "GROUPS": tiling.groups,
         "BANDS": tiling.bands,
         "TILE_TOKENS": tiling.tokens,
-        "SHARERS": tiling.sharers,
         "SPLITS": tiling.splits,
     }
     program = compiler.Program(Path(__file__).with_name(file), tuple(macros.items()))
@@ -83,20 +95,43 @@ def in_token_lines(x: Tensor) -> Tensor:
     return padded(x, tokens, ceil_div(columns, unit) * unit).view(-1).view(tokens, -1)
 
 
-def parameters(call: Call, x: Tensor, out: Tensor) -> dict[str, Any]:
-    bias, c, x_scale, weight_scale = call.bias, call.c, call.x_scale, call.weight_scale
+def store_of(call: Call, out: Tensor, tiling: Tiling) -> Store:
+    if tiling.tokens > FEW_TOKENS and out.element_size() == 2:
+        for along in (1, 0):
+            if has_aligned_lines(out, along):
+                return Store.ROW_LINES if call.transposed == (along == 1) else Store.TOKEN_LINES
+    return Store.DIRECT
+
+
+class Launch(NamedTuple):
+    """A product without its addresses. It serves any tensors of the same strides and alignment."""
+
+    kernel: Kernel
+    device: int
+    blocks: int
+    sizes: dict[str, Any]
+    x_map: TensorMapLayout | None = None
+
+    def run(self, out: Tensor, x: Tensor, *others: Tensor | None) -> None:
+        """The tensors after `out` are those of `Call`, in order."""
+        values, device = self.sizes.copy(), self.device
+        values["x"], values["out"] = x.data_ptr(), out.data_ptr()
+        for name, tensor in zip(_POINTERS, others, strict=True):
+            if tensor is not None:
+                values[name] = tensor.data_ptr()
+        with driver.on_device(device):
+            if self.x_map:
+                values["x_map"] = self.x_map.at(values["x"])
+            self.kernel.enqueue(device, driver.current_stream(device), self.blocks, values)
+
+
+def sizes_of(call: Call, out: Tensor, shape: Shape) -> dict[str, Any]:
+    """Every field of `Params`, with no addresses."""
+    x, bias, c, x_scale, weight_scale = call.x, call.bias, call.c, call.x_scale, call.weight_scale
     row, token = (0, 1) if call.transposed else (1, 0)
     out_strides, c_strides, size = out.stride(), (0, 0) if c is None else c.stride(), x.element_size()
-    return {
-        "x_map": b"",
-        "x": x.data_ptr(),
-        "packed": call.packed.data_ptr(),
-        "x_scale": address(x_scale),
-        "weight_scale": address(weight_scale),
-        "bias": address(bias),
-        "c": address(c),
-        "out": out.data_ptr(),
-        "x_stride": x.stride(0) * size,
+    return layout_of(Path(__file__).with_name("problem.cuh")).zeros | {
+        "x_stride": x.stride(int(shape.x_down)) * size,
         "x_scale_stride": 0 if x_scale is None else x_scale.stride(0),
         "weight_scale_stride": 0 if weight_scale is None else weight_scale.stride(0),
         "bias_stride": 0 if bias is None else bias.stride(0),
@@ -106,9 +141,19 @@ def parameters(call: Call, x: Tensor, out: Tensor) -> dict[str, Any]:
         "out_token_stride": out_strides[token],
         "rows": call.rows,
         "tokens": x.shape[0],
+        "columns": x.shape[1],
         "steps": call.packed.shape[1],
         "x_chunks": x.shape[1] * size // ALIGNMENT,
-        "bias_type": 0 if bias is None else _CODES[bias.dtype],
+        "bias_type": 0 if bias is None else TYPE_CODES[bias.dtype],
         "alpha": call.alpha,
         "beta": call.beta,
     }
+
+
+def multiply(prepare: Callable[..., Launch], call: Call, out: Tensor, tiling: Tiling | None = None) -> Launch | None:
+    """Runs a back end's product. Returns its launch, unless that needed a copy of x."""
+    shape = shape_of(call)
+    x = call.x if shape.x_down else in_token_lines(call.x)
+    launch = prepare(call._replace(x=x), out, shape, tiling)
+    launch.run(out, x, call.bias, call.c, call.packed, call.x_scale, call.weight_scale)
+    return launch if x is call.x else None

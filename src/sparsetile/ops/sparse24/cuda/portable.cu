@@ -3,16 +3,19 @@
 //
 // Four warps cover a band's rows. A block's two groups of four take half of the tokens each, or with SPLITS == 2 all
 // tokens and every other step.
-#include "epilogue.cuh"
+//
+// Shared memory is nearly as busy as the tensor cores, so neither may wait for the other: operands are read a little
+// ahead of their products, across the end of a stage too, and the copies are issued between the products.
+#include "portable_feed.cuh"
+#include "staged_store.cuh"
 
 constexpr int WARP_TOKENS = TILE_TOKENS * SPLITS / 2, SUMS = WARP_TOKENS / 2;
+constexpr int OCTETS = WARP_TOKENS / 8;        // of tokens: each is one instruction for each band
+constexpr int LEAD = OCTETS < 3 ? OCTETS : 3;  // octets that are read ahead
+constexpr int BURST_OCTETS = 3;                // from one burst of copies to the next
 
-struct Step {
-  char x[TILE_TOKENS * STEP_BYTES];  // The 16-byte chunk c of token t lies at chunk c ^ (t % 8).
-  char weight[BANDS][FRAGMENT_BYTES];
-};
 using Stage = Step[SPLITS];
-static_assert(THREADS == 256 && STAGES * sizeof(Stage) <= SHARED_BYTES);
+static_assert(THREADS == 256 && STAGES >= 3 && STAGES * sizeof(Stage) <= SHARED_BYTES);
 
 #if INPUT == F16
 #define FORM "k32.row.col.f32.f16.f16.f32"
@@ -32,65 +35,65 @@ template <int SELECTOR> DEV void mma_sparse(Sum* d, uint4 a, u32 positions, uint
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w), "r"(positions), "n"(SELECTOR));
 }
 
-// Register r of the right operand is the r-th 16 bytes of the instruction's 64, for each of 8 tokens.
-DEV uint4 load_tokens(const char* x, int first_token, int instruction) {
-  const int token = lane_index() % 8, chunk = 4 * instruction + lane_index() / 8;
-  uint4 b;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-               : "r"(shared_address(x) + (first_token + token) * STEP_BYTES + ((chunk ^ token) << 4)) : "memory");
-  return b;
-}
+// A warp's sums, and its operands for the two halves of a step.
+struct Multiplier {
+  Sum sums[BANDS][SUMS];
+  uint4 values[2][BANDS], tokens[2][OCTETS];
+  u32 positions[2][BANDS];
+  int first_token;
 
-// Copies 16 bytes, or without `present` writes zeros.
-DEV void copy_chunk(const char* to, const char* from, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
-}
+  DEV void read_band(const Step& step, int half, int band) {
+    const Fragment fragment(step.weight[band]);
+    values[half][band] = fragment.values[half];
+    positions[half][band] = half && !EIGHT_BIT ? positions[0][band] : fragment.positions[half];
+  }
 
-DEV void load_step(const Params& p, Step& to, int step, int first_band, int first_token) {
-  UNROLL for (int band = 0; band < BANDS; band++) {
-    const char* fragment = first_fragment(p, first_band + band) + (i64)step * FRAGMENT_BYTES;
-    UNROLL for (int first = 0; first < FRAGMENT_BYTES; first += 16 * THREADS) {
-      const int at = first + 16 * threadIdx.x;
-      if (first + 16 * THREADS <= FRAGMENT_BYTES || at < FRAGMENT_BYTES) copy_chunk(to.weight[band] + at, fragment + at);
+  // Register r of the right operand is the r-th 16 bytes of the instruction's 64, for each of 8 tokens.
+  DEV void read_octet(const Step& step, int half, int octet) {
+    const int lane = lane_index(), token = first_token + 8 * octet;
+    const u32 at = X_DOWN ? (32 * half + lane) * COLUMN_BYTES + 2 * token
+                          : (token + lane % 8) * STEP_BYTES + ((4 * half + lane / 8 ^ lane % 8) << 4);
+    uint4& b = tokens[half][octet];
+#if X_DOWN
+#define LOAD_MATRICES "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
+#else
+#define LOAD_MATRICES "ldmatrix.sync.aligned.m8n8.x4.shared.b16"
+#endif
+    asm volatile(LOAD_MATRICES " {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w) : "r"(shared_address(step.x) + at) : "memory");
+  }
+
+  DEV void begin(const Step& step) {
+    UNROLL for (int band = 0; band < BANDS; band++) clear(sums[band]), read_band(step, 0, band);
+    UNROLL for (int octet = 0; octet < LEAD; octet++) read_octet(step, 0, octet);
+  }
+
+  // Multiplies one half of `step`, and reads ahead into the half that follows, which lies in `next`.
+  template <int HALF, typename Between> DEV void multiply(const Step& step, const Step& next, Between between) {
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      if (octet + LEAD < OCTETS) read_octet(step, HALF, octet + LEAD);
+      else read_octet(next, 1 - HALF, octet + LEAD - OCTETS);
+      UNROLL for (int band = octet; band < BANDS; band += OCTETS) read_band(next, 1 - HALF, band);
+      UNROLL for (int band = 0; band < BANDS; band++) {
+        Sum part[4] = {}, *total = sums[band] + 4 * octet;  // The tensor core's fp8 sums drop low bits.
+        mma_sparse<HALF * SECOND_SELECTOR>(PRECISE ? part : total, values[HALF][band], positions[HALF][band], tokens[HALF][octet]);
+        UNROLL for (int i = 0; i < (PRECISE ? 4 : 0); i++) total[i] += part[i];
+      }
+      between(octet);
     }
   }
-  const int chunk = threadIdx.x % 8, column = 8 * step + chunk;
-  const char* x = p.x + 16ll * min(column, p.x_chunks - 1);
-  UNROLL for (int first = 0; first < TILE_TOKENS; first += THREADS / 8) {
-    const int line = first + threadIdx.x / 8, token = min(first_token + line, p.tokens - 1);
-    if (TILE_TOKENS >= THREADS / 8 || line < TILE_TOKENS)
-      copy_chunk(to.x + line * STEP_BYTES + ((chunk ^ line % 8) << 4), x + token * p.x_stride, column < p.x_chunks);
-  }
-}
+};
 
-// Commits a group of copies even past the last stage, so that counting groups always finds the oldest stage.
-DEV void load_stage(const Params& p, Stage& to, int stage, int first_band, int first_token) {
-  if (stage * SPLITS < p.steps) {
-    UNROLL for (int i = 0; i < SPLITS; i++) load_step(p, to[i], stage * SPLITS + i, first_band, first_token);
-  }
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-template <int I> DEV void multiply_half(Sum (&sums)[BANDS][SUMS], const Step& step, int first_token) {
-  uint4 b[WARP_TOKENS / 8];
-  UNROLL for (int n = 0; n < WARP_TOKENS / 8; n++) b[n] = load_tokens(step.x, first_token + 8 * n, I);
-  UNROLL for (int band = 0; band < BANDS; band++) {
-    const Fragment a(step.weight[band]);
-    UNROLL for (int n = 0; n < WARP_TOKENS / 8; n++) {
-      Sum part[4] = {};  // The tensor core's fp8 sums drop low bits, so PRECISE keeps them short.
-      mma_sparse<I * SECOND_SELECTOR>(PRECISE ? part : sums[band] + 4 * n, a.values[I], a.positions[I], b[n]);
-      UNROLL for (int i = 0; i < (PRECISE ? 4 : 0); i++) sums[band][4 * n + i] += part[i];
-    }
-  }
+// Waits until all but this thread's newest PENDING stages have arrived, and then for the other threads' parts of them.
+template <int PENDING> DEV void await_stages() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  __syncthreads();
 }
 
 // Leaves the whole sums in the first group. The second passes its own through the idle ring.
 DEV void add_splits(Sum (&sums)[BANDS][SUMS], Sum* ring, int group) {
   static_assert(SPLITS == 1 || 4 * 128 * BANDS * SUMS <= SHARED_BYTES);
   Sum* mine = ring + threadIdx.x % 128;
-  __syncthreads();  // No warp reads the ring any more.
   UNROLL for (int i = 0; i < BANDS * SUMS; i++)
     if (group == 1) mine[128 * i] = sums[i / SUMS][i % SUMS];
   __syncthreads();
@@ -99,26 +102,32 @@ DEV void add_splits(Sum (&sums)[BANDS][SUMS], Sum* ring, int group) {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparse_product(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
-  Stage* ring = (Stage*)memory;
   const int2 tile = tile_at<32 / BANDS>(blockIdx.x, ceil_div(p.rows, BANDS * BAND_ROWS), ceil_div(p.tokens, TILE_TOKENS));
-  const int first_band = tile.x * BANDS, first_token = tile.y * TILE_TOKENS;
-  const int group = threadIdx.x / 128, own_token = SPLITS == 1 ? group * WARP_TOKENS : 0;
+  const int first_band = tile.x * BANDS, first_token = tile.y * TILE_TOKENS, group = uniform(threadIdx.x / 128);
+  const auto slot = [&](int index) -> Step& { return ((Stage*)memory)[index][group % SPLITS]; };
 
-  Sum sums[BANDS][SUMS];
-  UNROLL for (int band = 0; band < BANDS; band++) clear(sums[band]);
-  NO_UNROLL for (int stage = 0; stage < STAGES - 1; stage++) load_stage(p, ring[stage], stage, first_band, first_token);
-  int slot = 0, spare = STAGES - 1;
-  NO_UNROLL for (int stage = 0; stage * SPLITS < p.steps; stage++) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-    __syncthreads();  // This stage has arrived from every thread, and every warp has left the one before.
-    const Step& step = ring[slot][group % SPLITS];
-    multiply_half<0>(sums, step, own_token);
-    load_stage(p, ring[spare], stage + STAGES - 1, first_band, first_token);
-    multiply_half<1>(sums, step, own_token);
-    spare = slot, slot = slot == STAGES - 1 ? 0 : slot + 1;
+  Feed feed(p, first_band, first_token);
+  NO_UNROLL for (int stage = 0; stage < STAGES - 1; stage++) feed.copy<1>(slot(stage), 0), feed.end_step();
+  await_stages<STAGES - 2>();
+  Multiplier own;
+  own.first_token = SPLITS == 1 ? group * WARP_TOKENS : 0;
+  own.begin(slot(0));
+
+  int before = STAGES - 1, now = 0;
+  NO_UNROLL for (int step = 0; step < p.steps; step += SPLITS) {
+    const int next = now == STAGES - 1 ? 0 : now + 1;
+    own.multiply<0>(slot(now), slot(now), [](int) {});
+    await_stages<STAGES - 3>();  // The next stage is there, and every warp has left the one before.
+    own.multiply<1>(slot(now), slot(next), [&](int octet) {
+      if (octet % BURST_OCTETS == 0) feed.copy<(OCTETS - 1) / BURST_OCTETS + 1>(slot(before), octet / BURST_OCTETS);
+    });
+    feed.end_step();
+    before = now, now = next;
   }
-  if (SPLITS > 1) add_splits(sums, (Sum*)memory, group);
-  if (group % SPLITS == 0) {
-    UNROLL for (int band = 0; band < BANDS; band++) Epilogue(p, first_band + band, first_token + own_token).store(sums[band]);
-  }
+
+  await_stages<0>();  // The ring is idle, and can pass on sums and results.
+  if (SPLITS > 1) add_splits(own.sums, (Sum*)memory, group);
+  if (group % SPLITS) return;
+  UNROLL for (int band = 0; band < BANDS; band++)
+    store_band(p, own.sums[band], first_band + band, first_token + own.first_token, memory + group * STAGING_BYTES);
 }

@@ -1,14 +1,7 @@
 // One product, sums[row, token] = weight[row, :] . x[token, :], and the packed weight of layout.py.
 #pragma once
 #include "tma.cuh"
-
-// The macros INPUT and OUTPUT each name one of these. The order is that of `_TYPES` in launch.py.
-#define F16 0
-#define B16 1
-#define F32 2
-#define S32 3
-#define S8 4
-#define E4M3 5
+#include "types.cuh"
 
 #define EIGHT_BIT (INPUT == S8 || INPUT == E4M3)
 
@@ -27,10 +20,10 @@ struct Params {
   const float *x_scale, *weight_scale;
   const void *bias, *c;
   void* out;
-  i64 x_stride;  // in bytes; the others are in elements
+  i64 x_stride;  // in bytes, from a token to the next or with X_DOWN from a column; the others are in elements
   i64 x_scale_stride, weight_scale_stride, bias_stride;
   i64 c_row_stride, c_token_stride, out_row_stride, out_token_stride;
-  int rows, tokens, steps, x_chunks;  // A token is x_chunks times 16 bytes.
+  int rows, tokens, columns, steps, x_chunks;  // A token is x_chunks times 16 bytes.
   int bias_type;
   float alpha, beta;
 };

@@ -11,13 +11,27 @@ constexpr int STAGING_BYTES = 64 * 128;
 DEV void warpgroup_sync() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 DEV u32 swizzled(int line, int chunk) { return line * 128 + ((chunk ^ line % 8) << 4); }
 
-// Stages this warp's 16 rows of the piece-th 16 tokens. Register m holds row half m % 2 and token half m / 2.
+// Where a line of the m-th 8 x 8 matrix of a piece goes. That matrix is row half m % 2 and token half m / 2.
+DEV u32 place_of(int piece, int m, int line) {
+  const int rows = 2 * (threadIdx.x % 128 / 32) + m % 2, tokens = 2 * piece + m / 2;
+  return STORE == ROW_LINES ? swizzled(8 * rows + line, tokens) : swizzled(8 * tokens + line, rows);
+}
+
+// Stages this warp's 16 rows of the piece-th 16 tokens. Cards before Hopper have no stmatrix.
 DEV void stage_piece(u32 staging, int piece, const u32 (&r)[4]) {
-  const int warp = threadIdx.x % 128 / 32, m = lane_index() / 8, line = lane_index() % 8;
-  if (STORE == ROW_LINES) return store_piece(staging + swizzled(16 * warp + m % 2 * 8 + line, 2 * piece + m / 2), r);
+#if STMATRIX
+  const u32 at = staging + place_of(piece, lane_index() / 8, lane_index() % 8);
+  if (STORE == ROW_LINES) return store_piece(at, r);
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(staging + swizzled(16 * piece + m / 2 * 8 + line, 2 * warp + m % 2)),
-                 "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+               ::"r"(at), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+#else
+  UNROLL for (int m = 0; m < 4; m++) {
+    u32 pair = r[m];
+    if (STORE == TOKEN_LINES) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    asm volatile("st.shared.u32 [%0], %1;"
+                 ::"r"(staging + place_of(piece, m, lane_index() / 4) + lane_index() % 4 * 4), "r"(pair) : "memory");
+  }
+#endif
 }
 
 // The host has checked that lines are aligned to 16 bytes and end on such a boundary.
@@ -41,7 +55,7 @@ template <int N> DEV void store_in_lines(const Params& p, const Sum (&sums)[N], 
       u32 pairs[4];
       UNROLL for (int m = 0; m < 4; m++) {
         const int at = i + 2 * m;
-        pairs[m] = pack(epilogue.finish(sums[at], at), epilogue.finish(sums[at + 1], at + 1));
+        pairs[m] = at >= N ? 0 : pack(epilogue.finish(sums[at], at), epilogue.finish(sums[at + 1], at + 1));
       }
       stage_piece(shared_address(staging), (i - first) / 8, pairs);
     }

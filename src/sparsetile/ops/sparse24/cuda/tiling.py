@@ -28,7 +28,6 @@ class Tiling(NamedTuple):
     groups: int
     bands: int
     tokens: int
-    sharers: int = 1
     splits: int = 1
 
     @property
@@ -36,23 +35,36 @@ class Tiling(NamedTuple):
         return self.groups * self.bands * BAND_ROWS
 
     def tiles(self, shape: Shape) -> int:
-        """Blocks that share x count as one."""
-        return ceil_div(shape.rows, self.rows * self.sharers) * ceil_div(shape.tokens, self.tokens)
+        return ceil_div(shape.rows, self.rows) * ceil_div(shape.tokens, self.tokens)
+
+    def waves(self, shape: Shape, card: Card) -> int:
+        return ceil_div(self.tiles(shape) * self.splits, card.multiprocessors)
 
     def step_bytes(self, item_bytes: int) -> int:
         return self.groups * self.bands * fragment_bytes(item_bytes) + self.tokens * STEP_BYTES
 
     def __str__(self) -> str:
-        shared = f" shared by {self.sharers}" if self.sharers > 1 else ""
-        return f"{self.rows}x{self.tokens}{shared}" + (f" split in {self.splits}" if self.splits > 1 else "")
+        return f"{self.rows}x{self.tokens}" + (f" split in {self.splits}" if self.splits > 1 else "")
 
 
 def _token_class(tokens: int) -> int:
     return 16 if tokens <= 16 else 32 if tokens <= 32 else FEW_TOKENS
 
 
-# (groups, bands, tokens). 144 tokens are there to fill the last wave where the powers of two leave it half empty.
-_LARGE_TILES = ((2, 2, 192), (2, 2, 144), (3, 1, 192), (2, 2, 128), (2, 1, 256), (2, 1, 192), (2, 1, 128))
+# What a result costs in each tile, as measured on an H100. The smaller ones are there for products that would leave the
+# largest with a last wave that is partly empty.
+_LARGE_TILES = {
+    Tiling(2, 1, 256): 1.0,
+    Tiling(2, 2, 192): 1.06,
+    Tiling(3, 1, 192): 1.06,
+    Tiling(2, 2, 144): 1.1,
+    Tiling(2, 2, 128): 1.13,
+    Tiling(2, 1, 192): 1.15,
+    Tiling(2, 1, 128): 1.3,
+}
+_SMALL_TILE_COST = 1.6
+_RESULTS_A_MICROSECOND = 70_000  # for one step, on one multiprocessor, at a cost of 1
+_TILE_MICROSECONDS, _SPLIT_MICROSECONDS = 3, 2
 
 
 def hopper_tilings(shape: Shape) -> list[Tiling]:
@@ -62,7 +74,7 @@ def hopper_tilings(shape: Shape) -> list[Tiling]:
     small = [Tiling(groups, 1, tokens, splits=count) for groups in (2, 1) for count in splits]
     if shape.tokens <= FEW_TOKENS:
         return small
-    large = [Tiling(*tile, sharers) for tile in _LARGE_TILES for sharers in (2, 1)]
+    large = list(_LARGE_TILES)
     if shape.x_down:
         large = [tiling for tiling in large if tiling.tokens % 64 == 0]
     if shape.precise:  # It needs two sets of sums.
@@ -70,36 +82,35 @@ def hopper_tilings(shape: Shape) -> list[Tiling]:
     return large + small[: len(splits) if shape.tokens <= 8 * FEW_TOKENS else 0]
 
 
-# A rough model, in cycles of one multiprocessor. Only the order that it puts tilings in matters.
-_SHARED_BYTES_A_CYCLE = 128
-_L2_BYTES_A_CYCLE = 40  # for each multiprocessor, when all of them read
-_LONE_BYTES_A_CYCLE = 40
-_RESULTS_A_CYCLE = 16
-_CYCLES_A_SPLIT = 300
+def _microseconds(tiling: Tiling, shape: Shape, card: Card) -> float:
+    """A rough model. Only the order that it puts tilings in matters."""
+    step = tiling.rows * tiling.tokens * _LARGE_TILES.get(tiling, _SMALL_TILE_COST) / _RESULTS_A_MICROSECOND
+    ending = _TILE_MICROSECONDS + _SPLIT_MICROSECONDS * (tiling.splits > 1)
+    return tiling.waves(shape, card) * (step * shape.steps / tiling.splits + ending)
 
 
-def _hopper_cycles(tiling: Tiling, shape: Shape, card: Card) -> float:
-    bands, x_bytes = tiling.groups * tiling.bands, tiling.tokens * STEP_BYTES
-    weight_bytes = bands * fragment_bytes(shape.item_bytes)
-    blocks = tiling.tiles(shape) * tiling.sharers * tiling.splits
-    waves = ceil_div(blocks, card.multiprocessors)
-    # A sparse instruction reads x at all the speed that shared memory has, so loading the weight adds to its time.
-    arithmetic = waves * (bands * x_bytes + weight_bytes) / _SHARED_BYTES_A_CYCLE
-    traffic = blocks * (weight_bytes + x_bytes / tiling.sharers) / (_L2_BYTES_A_CYCLE * card.multiprocessors)
-    intake = waves * (weight_bytes + x_bytes) / _LONE_BYTES_A_CYCLE if tiling.tokens <= FEW_TOKENS else 0
-    step = max(arithmetic, traffic, intake) + traffic / 4  # Traffic also costs power, which lowers the clock.
-    ending = tiling.rows * tiling.tokens / _RESULTS_A_CYCLE + _CYCLES_A_SPLIT * (tiling.splits - 1)
-    return step * shape.steps / tiling.splits + waves * ending
+def _fills(blocks: int, card: Card) -> bool:
+    return 4 * blocks >= 3 * card.multiprocessors
 
 
 def hopper_tiling(shape: Shape, card: Card) -> Tiling:
-    return min(hopper_tilings(shape), key=lambda tiling: _hopper_cycles(tiling, shape, card))
+    """Few tokens get the fewest splits that keep the card reading, since each split costs time of its own."""
+    tilings = hopper_tilings(shape)
+    if shape.tokens > FEW_TOKENS:
+        return min(tilings, key=lambda tiling: _microseconds(tiling, shape, card))
+    tilings.sort(key=lambda tiling: tiling.splits)
+    return next((tiling for tiling in tilings if _fills(tiling.tiles(shape) * tiling.splits, card)), tilings[-1])
 
 
 def shared_limit(card: Card) -> int:
     """The bytes of shared memory that one block may have."""
     kib = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
     return 1024 * kib.get(card.capability, 99)
+
+
+def portable_stage_bytes(tiling: Tiling, item_bytes: int, x_down: bool) -> int:
+    """`Stage` in portable.cu, which pads the lines of a row-major x."""
+    return tiling.splits * (tiling.step_bytes(item_bytes) + 1024 * x_down)
 
 
 def portable_tilings(shape: Shape, card: Card) -> list[Tiling]:
@@ -109,11 +120,13 @@ def portable_tilings(shape: Shape, card: Card) -> list[Tiling]:
     if shape.fp8 and card.capability[0] in (9, 10):
         return [Tiling(1, 1, min(32, _token_class(shape.tokens)), splits=2)]
     if shape.tokens > FEW_TOKENS:
-        tilings = [Tiling(1, bands, 128) for bands in ((2,) if shape.precise else (4, 2))] + tilings
-    return [t for t in tilings if 3 * t.splits * t.step_bytes(shape.item_bytes) <= shared_limit(card)]
+        tilings = [Tiling(1, 4, 144), Tiling(1, 4, 128)] * (not shape.precise) + [Tiling(1, 2, 128), *tilings]
+    return [t for t in tilings if 3 * portable_stage_bytes(t, shape.item_bytes, shape.x_down) <= shared_limit(card)]
 
 
 def portable_tiling(shape: Shape, card: Card) -> Tiling:
-    """The largest tile that keeps three quarters of the card busy."""
+    """Of the tallest tiles that keep the card busy, the one that leaves least of its last wave empty."""
     tilings = portable_tilings(shape, card)
-    return next((tiling for tiling in tilings if 4 * tiling.tiles(shape) >= 3 * card.multiprocessors), tilings[-1])
+    filling = [tiling for tiling in tilings if _fills(tiling.tiles(shape), card)] or tilings[-1:]
+    tallest = [tiling for tiling in filling if (tiling.rows, tiling.splits) == (filling[0].rows, filling[0].splits)]
+    return min(tallest, key=lambda tiling: tiling.waves(shape, card) * tiling.tokens)
