@@ -5,6 +5,7 @@ from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.cache import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
+from sparsetile.ops.attention.selection import select_blocks
 from sparsetile.ops.moe.api import moe_smoothquant
 from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.ops.softmax import softmax, softmax_backward
@@ -31,6 +32,7 @@ __all__ = [
     "merge_attention",
     "moe_smoothquant",
     "prune_2_4",
+    "select_blocks",
     "softmax",
     "softmax_backward",
     "sparse_linear",

@@ -10,7 +10,6 @@ from sparsetile.ops.attention.arguments import Window
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.dropout import call_state, check_probability
-from sparsetile.ops.attention.scalars import check_count
 from sparsetile.runtime.backends import forced_backend
 
 Packing = tuple[Tensor, Tensor, int, int]
@@ -137,12 +136,8 @@ def make_call(
         starts_q = starts_k = None
         batch, queries, keys = shape[0], shape[1], k.shape[1]
     else:
-        starts_q = arguments.sequence_starts("cu_seqlens_q", packing[0], device)
-        starts_k = arguments.sequence_starts("cu_seqlens_k", packing[1], device)
+        starts_q, starts_k, queries, keys = arguments.packing(device, *packing)
         batch = starts_q.shape[0] - 1
-        if starts_k.shape[0] != batch + 1:
-            raise ValueError(f"cu_seqlens_k must have {batch + 1} entries like cu_seqlens_q, got {starts_k.shape[0]}")
-        queries, keys = check_count("max_seqlen_q", packing[2]), check_count("max_seqlen_k", packing[3])
     scores = (batch, heads, queries, keys)
     lefts, left, right = arguments.window_bounds(window, causal, device, heads)
     keep, block_q, block_k = arguments.mask_blocks(block_mask, device, scores, causal)

@@ -91,6 +91,17 @@ def sequence_starts(name: str, cu_seqlens: Tensor, device: torch.device) -> Tens
     return as_int32(cu_seqlens)
 
 
+def packing(
+    device: torch.device, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int
+) -> tuple[Tensor, Tensor, int, int]:
+    starts_q = sequence_starts("cu_seqlens_q", cu_seqlens_q, device)
+    starts_k = sequence_starts("cu_seqlens_k", cu_seqlens_k, device)
+    entries = starts_q.shape[0]
+    if starts_k.shape[0] != entries:
+        raise ValueError(f"cu_seqlens_k must have {entries} entries like cu_seqlens_q, got {starts_k.shape[0]}")
+    return starts_q, starts_k, check_count("max_seqlen_q", max_seqlen_q), check_count("max_seqlen_k", max_seqlen_k)
+
+
 def check_sequence_starts(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
     """Reads the values, and so waits for the GPU. `side` is "q" or "k"."""
     starts = cu_seqlens.cpu()
@@ -148,12 +159,17 @@ def _bound(name: str, value: int | None) -> int:
     return bound if 0 <= bound < MAX_TOKENS else UNBOUNDED
 
 
+def check_causal(causal: bool) -> bool:
+    if isinstance(causal, Tensor) or causal not in (False, True):
+        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
+    return bool(causal)
+
+
 def window_bounds(
     window: Window | None, causal: bool, device: torch.device, heads: int
 ) -> tuple[Tensor | None, int, int]:
     """`lefts`, `left` and `right`."""
-    if isinstance(causal, Tensor) or causal not in (False, True):
-        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
+    causal = check_causal(causal)
     if window is None:
         return None, UNBOUNDED, 0 if causal else UNBOUNDED
     if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -225,6 +241,10 @@ def _fp32_precision(cuda: bool) -> str:
     return setting if setting in PRECISIONS else "ieee"
 
 
+def default_precision(q: Tensor) -> str:
+    return _OWN_PRECISION.get(q.dtype) or _fp32_precision(q.is_cuda)
+
+
 def operand_precision(precision: str | None, q: Tensor) -> str:
     """The argument, else the environment variable, else the default for q's dtype."""
     source = "precision"
@@ -232,7 +252,7 @@ def operand_precision(precision: str | None, q: Tensor) -> str:
         source, precision = "SPARSETILE_ATTENTION_PRECISION", environment.SPARSETILE_ATTENTION_PRECISION
         # A variable set for a whole program must not make tensors with a wider range overflow.
         if not precision or (precision == "fp16" and q.dtype != torch.float16):
-            return _OWN_PRECISION.get(q.dtype) or _fp32_precision(q.is_cuda)
+            return default_precision(q)
     if precision not in PRECISIONS:
         raise ValueError(f"{source} must be one of {', '.join(PRECISIONS)}; got {precision!r}")
     return precision

@@ -1,0 +1,91 @@
+"""`select_blocks`. docs/select-blocks.md gives each argument's meaning."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sparsetile.runtime.backends import forced_backend
+
+from .. import arguments
+from ..block_mask import BlockMask, block_pair
+from . import checks, operator
+from .call import SelectionCall
+
+
+def select_blocks(
+    q: Tensor,
+    k: Tensor,
+    *,
+    method: str = "antidiagonal",
+    top_p: float | Sequence[float] | Tensor | None = None,
+    top_k: int | None = None,
+    causal: bool = False,
+    block_size: int | tuple[int, int] = 128,
+    stride: int = 16,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+) -> BlockMask:
+    """Estimate how much attention falls on each block, and keep the heaviest blocks of each row.
+
+    q is `(B, Sq, H, D)` and k is `(B, Sk, Hkv, D)`, as `attention` takes them. With `cu_seqlens_q`, `cu_seqlens_k`,
+    `max_seqlen_q` and `max_seqlen_k` they are packed, as `attention_varlen` takes them.
+
+    Args:
+        method: "antidiagonal" scores each pair of groups of `stride` tokens by the mean of its antidiagonal. "pooled"
+            scores each pair of blocks by the product of their mean query and mean key, and is cheaper.
+        top_p: Keep blocks by falling mass until they hold this share of the row, above 0 and at most 1. A number, or
+            one for each head. The default is 0.9 if `top_k` is not given either.
+        top_k: Keep this many blocks in each row; with `top_p`, at most this many.
+        causal: Consider only what causal attention sees. The first block and those on the diagonal are always kept,
+            and count first. Pass `causal=True` to `attention` as well.
+        block_size: Tokens in a block, or a (query, key) pair. Each is 16, 32 or a multiple of 64.
+        stride: 8 or 16. The smaller one samples twice as many scores.
+        scale: Multiplies `q . k`, as in `attention`. The default is `D ** -0.5`.
+
+    Returns:
+        A mask `(B, H, rows, cols)` on q's device. No gradient flows through it.
+    """
+    call = make_call(
+        q, k, method, top_p, top_k, causal, block_size, stride, scale, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+        max_seqlen_k,
+    )  # fmt: skip
+    return BlockMask(operator.select(call), (call.block_q, call.block_k))
+
+
+def make_call(
+    q: Tensor,
+    k: Tensor,
+    method: str = "antidiagonal",
+    top_p: float | Sequence[float] | Tensor | None = None,
+    top_k: int | None = None,
+    causal: bool = False,
+    block_size: int | tuple[int, int] = 128,
+    stride: int = 16,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+) -> SelectionCall:
+    packed = checks.is_packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    q, k = arguments.autocast(q, k)
+    arguments.check_qkv(q, k, k, packed)
+    q, k = q.detach(), k.detach()
+    if packed:
+        sequences = arguments.packing(q.device, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)  # type: ignore[arg-type]
+    starts_q, starts_k, queries, keys = sequences if packed else (None, None, q.shape[1], k.shape[1])
+    top_ps, share = checks.shares(top_p, top_k, q)
+    return SelectionCall(
+        q, k, starts_q, starts_k, top_ps, queries, keys, checks.cap(top_k), share, checks.estimator(method),
+        arguments.check_causal(causal), *block_pair(block_size), checks.group_size(stride),
+        arguments.score_scale(scale, q.shape[-1]), arguments.default_precision(q), forced_backend(),
+    )  # fmt: skip
+
+
+def backend_of(q: Tensor, k: Tensor, **keywords: Any) -> str:
+    """The back end that `select_blocks` runs these arguments on."""
+    return operator.backend_name(make_call(q, k, **keywords))

@@ -1,0 +1,51 @@
+"""Registers `select_blocks` with PyTorch, and hands each call to a back end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsetile.runtime.backends import choose
+from sparsetile.runtime.checks import checks_values, is_plain
+
+from . import torch_backend
+from .call import SelectionCall
+from .checks import check_values
+
+_library = torch.library.Library("sparsetile", "FRAGMENT")
+_library.define(
+    "select_blocks(Tensor q, Tensor k, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? top_ps, "
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, SymInt top_k, float top_p, str method, bool causal, int block_q, "
+    "int block_k, int stride, float scale, str precision, str backend) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_OPERATOR = torch.ops.sparsetile.select_blocks.default
+_REFUSALS = {"torch": lambda call: None}
+
+
+def select(call: SelectionCall) -> Tensor:
+    """The mask's bool tensor. A call that nothing watches skips the dispatcher, to save the host's time."""
+    return _run(call) if is_plain(*call[:5]) and not call.q.is_meta else _OPERATOR(*call)
+
+
+def backend_name(call: SelectionCall) -> str:
+    return choose("select_blocks", _REFUSALS, call, call.backend)
+
+
+def _run(call: SelectionCall) -> Tensor:
+    backend_name(call)
+    if checks_values(call.q):
+        check_values(call)
+    keep = call.q.new_zeros(call.mask_shape, dtype=torch.bool)
+    if keep.numel() and call.longest_q and call.longest_k:
+        torch_backend.select(call, keep)
+    return keep
+
+
+def _shape(*fields: Any) -> Tensor:
+    call = SelectionCall(*fields)
+    return call.q.new_empty(call.mask_shape, dtype=torch.bool)
+
+
+_library.impl("select_blocks", lambda *fields: _run(SelectionCall(*fields)), "CompositeExplicitAutograd")
+torch.library.register_fake("sparsetile::select_blocks", _shape, lib=_library)

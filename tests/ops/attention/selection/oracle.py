@@ -1,0 +1,93 @@
+"""Block selection as its definition reads, in float64, for one sequence and head at a time."""
+
+import math
+
+import torch
+
+SLACK = 1e-4
+"""The share of a row by which fp32 arithmetic may move a mass, or a sum of masses."""
+
+
+def _cut(matrix, rows, columns):
+    """`(R, C)` as `(ceil(R / rows), rows, ceil(C / columns), columns)`, filled up with zeros."""
+    filled = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows))
+    return filled.view(-1, rows, filled.shape[1] // columns, columns)
+
+
+def _softmax(scores, visible):
+    return torch.where(visible, scores.masked_fill(~visible, -math.inf).softmax(1), 0)
+
+
+def standing(length_q, length_k, causal, blocks):
+    """Which token pairs are seen, which blocks are visible, and which blocks are always kept."""
+    diagonal, keys = torch.arange(length_q)[:, None] + length_k - length_q, torch.arange(length_k)
+    seen = (keys <= diagonal) | (not causal)
+    always = seen & ((keys == diagonal) | (keys == 0)) & causal
+    return seen, _cut(seen, *blocks).any((1, 3)), _cut(always, *blocks).any((1, 3))
+
+
+def masses(q, k, seen, method, blocks, stride, scale):
+    """From the whole matrix of scores: the mean of a block's scores is the product of its means."""
+    scores = scale * q.double() @ k.double().T
+    if method == "pooled":
+        means = _cut(scores, *blocks).sum((1, 3)) / _cut(torch.ones_like(scores), *blocks).sum((1, 3))
+        return _softmax(means, _cut(seen, *blocks).any((1, 3)))
+    tiles = _cut(scores, stride, stride)
+    groups = sum(tiles[:, stride - 1 - u, :, u] for u in range(stride)) / stride
+    weights = _softmax(groups, _cut(seen, stride, stride).any((1, 3)))
+    return _cut(weights, blocks[0] // stride, blocks[1] // stride).sum((1, 3))
+
+
+def choose(mass, visible, always, top_p, top_k):
+    """The kept columns of one row, from lists."""
+    kept = [column for column, flag in enumerate(always) if flag]
+    others = [column for column, flag in enumerate(visible) if flag and not always[column]]
+    held, total = sum(mass[column] for column in kept), sum(mass)
+    for column in sorted(others, key=lambda column: (-mass[column], column)):
+        if len(kept) >= top_k or (top_p < 1 and held >= top_p * total):
+            break
+        kept.append(column)
+        held += mass[column]
+    return set(kept)
+
+
+def _check_row(kept, mass, visible, always, top_p, top_k, slack):
+    """The row is the exact choice, or differs from it only where rounding can tip the balance."""
+    if kept == choose(mass, visible, always, top_p, top_k):
+        return
+    assert slack, f"kept {sorted(kept)}, not {sorted(choose(mass, visible, always, top_p, top_k))}"
+    margin = slack if top_p < 1 else 0
+    fewest, most = (len(choose(mass, visible, always, top_p + by, top_k)) for by in (-margin, margin))
+    assert fewest <= len(kept) <= most, f"kept {len(kept)} blocks, not {fewest} to {most}"
+    assert all(visible[column] for column in kept) and all(column in kept for column, f in enumerate(always) if f)
+    lightest = min((mass[column] for column in kept if not always[column]), default=math.inf)
+    passed_over = max((mass[column] for column, f in enumerate(visible) if f and column not in kept), default=0)
+    assert passed_over <= lightest * (1 + slack) + 1e-30, f"kept a mass of {lightest} but not one of {passed_over}"
+
+
+def check_sequence(
+    keep, q, k, *, method="antidiagonal", top_p=None, top_k=None, causal=False, block_size=128, stride=16, scale=None,
+    slack=SLACK,
+):  # fmt: skip
+    """Asserts that `keep (H, rows, cols)` is right for q `(Sq, H, D)` and k `(Sk, Hkv, D)`, and False beyond them."""
+    keep, q, k = keep.cpu(), q.detach().cpu(), k.detach().cpu()
+    blocks = (block_size, block_size) if isinstance(block_size, int) else block_size
+    (length_q, heads, dim), length_k = q.shape, k.shape[0]
+    rows, columns = math.ceil(length_q / blocks[0]), math.ceil(length_k / blocks[1])
+    assert not keep[:, rows:].any() and not keep[:, :, columns:].any()
+    if not rows or not columns:
+        return
+    if top_p is None:
+        top_p = 0.9 if top_k is None else 1.0
+    shares = torch.as_tensor(top_p, dtype=torch.float64).expand(heads).tolist()
+    seen, visible, always = standing(length_q, length_k, causal, blocks)
+    for head in range(heads):
+        pair = q[:, head], k[:, head // (heads // k.shape[1])]
+        mass = masses(*pair, seen, method, blocks, stride, dim**-0.5 if scale is None else scale)
+        for row in range(rows):
+            kept = set(keep[head, row].nonzero()[:, 0].tolist())
+            lists = mass[row].tolist(), visible[row].tolist(), always[row].tolist()
+            try:
+                _check_row(kept, *lists, shares[head], top_k or math.inf, slack)
+            except AssertionError as error:
+                raise AssertionError(f"head {head}, row {row}: {error}") from None
