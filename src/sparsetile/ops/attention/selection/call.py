@@ -47,6 +47,11 @@ class SelectionCall(NamedTuple):
         return min(self.max_seqlen_k, self.k.shape[-3])
 
     @property
+    def groups(self) -> tuple[int, int]:
+        """How many queries and how many keys share a score. The pooled estimator's groups are the blocks."""
+        return (self.block_q, self.block_k) if self.method == "pooled" else (self.stride, self.stride)
+
+    @property
     def mask_shape(self) -> tuple[int, int, int, int]:
         rows = (self.max_seqlen_q + self.block_q - 1) // self.block_q
         columns = (self.max_seqlen_k + self.block_k - 1) // self.block_k

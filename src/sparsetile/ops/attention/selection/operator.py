@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsetile.runtime.backends import choose
 from sparsetile.runtime.checks import checks_values, is_plain
 
-from . import torch_backend
+from . import portable, torch_backend
 from .call import SelectionCall
 from .checks import check_values
 
@@ -20,7 +20,7 @@ _library.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _OPERATOR = torch.ops.sparsetile.select_blocks.default
-_REFUSALS = {"torch": lambda call: None}
+_REFUSALS = {"portable": portable.unsupported, "torch": lambda call: None}
 
 
 def select(call: SelectionCall) -> Tensor:
@@ -33,12 +33,12 @@ def backend_name(call: SelectionCall) -> str:
 
 
 def _run(call: SelectionCall) -> Tensor:
-    backend_name(call)
+    backend = portable if backend_name(call) == "portable" else torch_backend
     if checks_values(call.q):
         check_values(call)
     keep = call.q.new_zeros(call.mask_shape, dtype=torch.bool)
     if keep.numel() and call.longest_q and call.longest_k:
-        torch_backend.select(call, keep)
+        backend.select(call, keep)
     return keep
 
 

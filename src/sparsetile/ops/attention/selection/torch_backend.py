@@ -1,7 +1,4 @@
-"""`select_blocks` in PyTorch, a few sequences and rows of blocks at a time.
-
-Both estimators score groups of tokens against each other. The pooled one's groups are the blocks themselves.
-"""
+"""`select_blocks` in PyTorch, a few sequences and rows of blocks at a time."""
 
 import math
 from typing import NamedTuple
@@ -48,12 +45,8 @@ def _sequences(tokens: Tensor, cu_seqlens: Tensor | None, longest: int, first: i
     return _Sequences(tokens, bounds[:-1], lengths, *known)
 
 
-def _group_sizes(call: SelectionCall) -> tuple[int, int]:
-    return (call.block_q, call.block_k) if call.method == "pooled" else (call.stride, call.stride)
-
-
 def _select_sequences(call: SelectionCall, queries: _Sequences, keys: _Sequences, keep: Tensor) -> None:
-    (group_q, group_k), (count, heads) = _group_sizes(call), keep.shape[:2]
+    (group_q, group_k), (count, heads) = call.groups, keep.shape[:2]
     rows, columns = math.ceil(queries.longest / call.block_q), math.ceil(keys.longest / call.block_k)
     key_groups = _summarise(call, keys, 0, columns * call.block_k, group_k).flatten(3).contiguous()
     row_size = max(call.block_q * call.q.shape[-1], call.block_q // group_q * key_groups.shape[2])
@@ -99,7 +92,7 @@ def _last_keys(call: SelectionCall, queries: _Sequences, keys: _Sequences, begin
 
 def _masses(call: SelectionCall, query_groups: Tensor, key_groups: Tensor, last_keys: Tensor) -> Tensor:
     """`(n, H, rows, cols)` from the groups `(n, H, groups, width)` and `(n, Hkv, groups, width)`."""
-    (group_q, group_k), (count, heads, groups, width) = _group_sizes(call), query_groups.shape
+    (group_q, group_k), (count, heads, groups, width) = call.groups, query_groups.shape
     scores = query_groups.reshape(count, key_groups.shape[1], -1, width) @ key_groups.mT
     scores = scores.view(count, heads, groups, -1).mul_(call.scale / (width // call.q.shape[-1]))
     hidden = torch.arange(scores.shape[-1], device=scores.device) * group_k > last_keys

@@ -1,0 +1,18 @@
+"""`select_blocks` in Triton. This module imports without Triton; the kernels load at their first use."""
+
+from torch import Tensor
+
+from ...portable.support import unsupported_tensor, unsupported_tiles
+from ..call import SelectionCall
+
+
+def unsupported(call: SelectionCall) -> str | None:
+    planes, longest = call.batch * call.q.shape[-2], max(call.longest_q, call.longest_k)
+    return unsupported_tensor(call.q, call.backend) or unsupported_tiles(planes, longest)
+
+
+def select(call: SelectionCall, keep: Tensor) -> None:
+    """Sets the chosen entries of `keep`, which is contiguous and holds zeros."""
+    from . import passes
+
+    passes.select(call, keep)

@@ -1,0 +1,170 @@
+"""Turns the workspace into masses, and keeps the heaviest blocks. One warp takes one row of the mask.
+
+Nothing is sorted. Masses are not negative, so their bits order them as integers do, and bisection on the bits closes in
+on the lightest kept block. It ends with one block undecided, or several of equal mass, which are taken from the left.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...portable.launch import reveal
+from ...portable.problem import find_span
+from .work import Work, finite_peak, group_row, keys_seen
+
+_CHUNK = tl.constexpr(512)
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+
+
+class Candidates(NamedTuple):
+    """The blocks of a row that compete, which are neighbours."""
+
+    masses: Any
+    count: Any
+    held: Any  # the first chunk of `masses`, which stays in registers
+
+
+class Amount(NamedTuple):
+    mass: Any
+    blocks: Any
+
+
+@triton.jit
+def _add_masses(
+    masses: tl.tensor, starts: tl.tensor, cells: tl.tensor, blocks: tl.tensor, fresh: tl.tensor, parts: tl.constexpr
+) -> None:
+    """Adds the softmax of the groups whose `cells` visible values begin at `starts`. A block has `parts` cells."""
+    groups: tl.constexpr = starts.shape[0]
+    width: tl.constexpr = _CHUNK // groups
+    peak, total = tl.full((groups,), float("-inf"), tl.float32), tl.full((groups,), 0.0, tl.float32)
+    for first in range(0, blocks * parts, width):
+        cell = (first + tl.arange(0, width))[None, :]
+        values = tl.load(starts[:, None] + cell, cell < cells[:, None], float("-inf"))
+        higher = tl.maximum(peak, tl.max(values, 1))
+        base = finite_peak(higher)
+        total = total * tl.exp2(peak - base) + tl.sum(tl.exp2(values - base[:, None]), 1)
+        peak = higher
+    peak, factor = finite_peak(peak)[:, None], 1 / tl.where(cells > 0, total, 1.0)[:, None]
+    for first in range(0, blocks, width):
+        block = first + tl.arange(0, width)
+        mass = tl.load(masses + block, (block < blocks) & ~fresh, 0.0)
+        for part in range(parts):
+            cell = block[None, :] * parts + part
+            values = tl.load(starts[:, None] + cell, cell < cells[:, None], float("-inf"))
+            mass += tl.sum(tl.exp2(values - peak) * factor, 0)
+        tl.debug_barrier()  # The masses replace the first group's values, which every thread must have read.
+        tl.store(masses + block, mass, block < blocks)
+    tl.debug_barrier()  # Other threads read them next.
+
+
+@triton.jit
+def _sum(masses: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    sums = tl.full((_CHUNK,), 0.0, tl.float32)
+    for first in range(begin, end, _CHUNK):
+        block = first + tl.arange(0, _CHUNK)
+        sums += tl.load(masses + block, block < end, 0.0)
+    return tl.sum(sums, 0)
+
+
+@triton.jit
+def _load_chunk(masses: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Past the end stands a negative number, which is below every threshold."""
+    block = first + tl.arange(0, _CHUNK)
+    return tl.load(masses + block, block < count, -1.0)
+
+
+@triton.jit
+def _amount_above(candidates: Candidates, bits: tl.tensor, forced: Amount) -> Amount:
+    """Of the forced blocks and the candidates above `bits`. The sum has a fixed order, so it never rises with them."""
+    above = candidates.held.to(tl.int32, bitcast=True) > bits
+    masses, blocks = tl.where(above, candidates.held, 0.0), above.to(tl.int32)
+    for first in range(_CHUNK, candidates.count, _CHUNK):
+        chunk = _load_chunk(candidates.masses, first, candidates.count)
+        above = chunk.to(tl.int32, bitcast=True) > bits
+        masses += tl.where(above, chunk, 0.0)
+        blocks += above.to(tl.int32)
+    return Amount(forced.mass + tl.sum(masses, 0), forced.blocks + tl.sum(blocks, 0))
+
+
+@triton.jit
+def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal: Amount) -> None:
+    """Candidates whose bits are above `high` are kept, those below `low` are not, and the others are undecided."""
+    low, high = tl.cast(0, tl.int32), tl.cast(_INFINITY_BITS, tl.int32)
+    kept_mass, kept_blocks, possible_blocks = forced.mass, forced.blocks, forced.blocks + candidates.count
+    while (low < high) & (possible_blocks - kept_blocks > 1):
+        middle = low + (high - low) // 2
+        above = _amount_above(candidates, middle, forced)
+        if (above.mass >= goal.mass) | (above.blocks >= goal.blocks):
+            low, possible_blocks = middle + 1, above.blocks
+        else:
+            high, kept_mass, kept_blocks = middle, above.mass, above.blocks
+    earlier = 0
+    for first in range(0, candidates.count, _CHUNK):
+        chunk = _load_chunk(candidates.masses, first, candidates.count)
+        bits = chunk.to(tl.int32, bitcast=True)
+        undecided = ((bits >= low) & (bits <= high)).to(tl.int32)
+        rank = earlier + tl.cumsum(undecided, 0) - undecided
+        needed = (kept_mass + rank * chunk < goal.mass) & (kept_blocks + rank < goal.blocks)
+        block = first + tl.arange(0, _CHUNK)
+        tl.store(keep + block, (bits > high) | ((bits >= low) & needed), block < candidates.count)
+        earlier += tl.sum(undecided, 0)
+
+
+@triton.jit
+def _keep_all(keep: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
+    for first in range(begin, end, _CHUNK):
+        block = first + tl.arange(0, _CHUNK)
+        tl.store(keep + block, block < end, block < end)
+
+
+@triton.jit
+def choose_blocks(
+    work: Work,
+    keep: tl.tensor,
+    top_ps: tl.tensor,
+    top_p: tl.tensor,
+    sizes: tl.tuple,
+    geometry: tl.constexpr,
+    spec: tl.constexpr,
+) -> None:
+    """`sizes` are the mask's rows and columns, and `top_k`. Blocks that are not visible are left as they are."""
+    first_plane, _, first_row, rows, _ = reveal(work.band)
+    mask_rows, mask_columns, top_k = reveal(sizes)
+    heads = reveal(work.heads)[0]
+    plane, in_band = tl.program_id(0) // rows, tl.program_id(0) % rows
+    batch, head, row = (first_plane + plane) // heads, (first_plane + plane) % heads, first_row + in_band
+    queries, keys = find_span(work.queries, batch), find_span(work.keys, batch)
+    reach = keys_seen(queries, keys, row * geometry.block_q, geometry.block_q, geometry.causal)
+    blocks = tl.cdiv(reach, geometry.block_k)
+    if blocks == 0:
+        return
+
+    per_block: tl.constexpr = geometry.block_q // geometry.group_q
+    at_once: tl.constexpr = min(per_block, 4)
+    cell_tokens: tl.constexpr = geometry.cell * geometry.group_k
+    masses = group_row(work, plane, in_band * per_block, geometry, spec)
+    for first in range(0, per_block, at_once):
+        group = in_band * per_block + first + tl.arange(0, at_once)
+        first_query = first_row * geometry.block_q + group * geometry.group_q
+        cells = tl.cdiv(keys_seen(queries, keys, first_query, geometry.group_q, geometry.causal), cell_tokens)
+        starts = group_row(work, plane, group, geometry, spec)
+        _add_masses(masses, starts, cells, blocks, first == 0, geometry.block_k // cell_tokens)
+
+    keep += ((first_plane + plane).to(tl.int64) * mask_rows + row) * mask_columns
+    total = _sum(masses, 0, blocks)
+    if total != total:
+        _keep_all(keep, 0, blocks)
+        return
+    begin, end, forced_mass = 0, blocks, 0.0
+    if geometry.causal:
+        diagonal = tl.maximum(row * geometry.block_q + keys.length - queries.length, 0) // geometry.block_k
+        begin, end = 1, tl.maximum(diagonal, 1)
+        forced_mass = tl.load(masses) + _sum(masses, end, blocks)
+        _keep_all(keep, 0, 1)
+        _keep_all(keep, end, blocks)
+    if top_ps is not None:
+        top_p = tl.load(top_ps + head)
+    goal = Amount(tl.where(top_p < 1, top_p * total, float("inf")), top_k)
+    candidates = Candidates(masses + begin, end - begin, _load_chunk(masses + begin, 0, end - begin))
+    _keep_heaviest(keep + begin, candidates, Amount(forced_mass, blocks - (end - begin)), goal)

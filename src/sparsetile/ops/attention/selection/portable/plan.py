@@ -1,0 +1,107 @@
+"""Tiles and bands, as pure functions of shape and card.
+
+A block's mass needs the softmax denominator of each of its query groups, which is known only at the end of the row. So
+the score kernel leaves one value for each query group and key block in a workspace, and the next kernel reads whole
+rows of it. The mask is made one band of rows after another, so that the workspace does not grow with it.
+
+One program could instead walk a whole row of tiles and normalise at its end. But a tile's queries take 512 KB at head
+dim 128, those of all resident programs outgrow the L2 cache, and every step would fetch them from memory again.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...portable.tiling import Tiling, family, padded
+from ..call import SelectionCall
+
+WORKSPACE_VALUES = {"antidiagonal": 2**23, "pooled": 2**22}
+"""Exceeded only where a single row of tiles needs more."""
+
+_TILES_THAT_SHARE_KEYS = 4
+"""A band takes fewer planes rather than be lower than this, where reading keys from memory would bound it."""
+
+# Query groups by key groups, and the channels that one step multiplies.
+_TILINGS = {
+    "hopper": (Tiling(128, 256, 8, 4), 64),
+    "large": (Tiling(128, 128, 8, 3), 64),
+    "small": (Tiling(128, 128, 8, 4), 32),
+    "modest": (Tiling(64, 64, 4, 2), 16),
+}
+
+
+class Geometry(NamedTuple):
+    """What the kernels are compiled for, beyond a `Spec`. Nothing in it depends on a length."""
+
+    pooled: bool
+    causal: bool
+    block_q: int
+    block_k: int
+    group_q: int  # tokens that share a score
+    group_k: int
+    cell: int  # key groups that share a value in the workspace: a block, or a part of one that divides the tile
+    channels: int
+
+
+class Band(NamedTuple):
+    """Rows of the mask, in planes that are numbered `sequence * H + head`."""
+
+    first_plane: int
+    planes: int
+    first_row: int
+    rows: int
+    key_tiles: int  # enough for the keys that its last row sees
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    geometry: Geometry
+
+    def groups(self, band: Band) -> int:
+        return band.rows * self.geometry.block_q // self.geometry.group_q
+
+    def values(self, band: Band) -> int:
+        """The size of the band's workspace, which is `(planes, query groups, cells)`."""
+        return band.planes * self.groups(band) * band.key_tiles * self.tiling.step // self.geometry.cell
+
+
+def make_plan(call: SelectionCall, capability: int, streamed: bool) -> Plan:
+    """`streamed` says that operands have 16 bits and rows of aligned 16-byte pieces, which large tiles need."""
+    tiling, channels = _TILINGS[family(capability) if streamed else "modest"]
+    group_q, group_k = call.groups
+    cell, channels = math.gcd(call.block_k // group_k, tiling.step), min(channels, padded(call.q.shape[-1]))
+    pooled = call.method == "pooled"
+    return Plan(tiling, Geometry(pooled, call.causal, call.block_q, call.block_k, group_q, group_k, cell, channels))
+
+
+def _key_tiles(call: SelectionCall, plan: Plan, end_row: int) -> int:
+    keys = call.longest_k
+    if call.causal and call.cu_seqlens_q is None:  # Only the device knows where packed diagonals lie.
+        keys -= max(call.longest_q - end_row * call.block_q, 0)
+    return max(1, math.ceil(keys / (plan.geometry.group_k * plan.tiling.step)))
+
+
+def bands(call: SelectionCall, plan: Plan) -> Iterator[Band]:
+    """Few and large, because each ends in a wave of tiles that leaves part of the card idle."""
+    room, all_planes = WORKSPACE_VALUES[call.method], call.batch * call.q.shape[-2]
+    all_rows = math.ceil(call.longest_q / call.block_q)
+    step = min(all_rows, max(1, plan.tiling.own * plan.geometry.group_q // call.block_q))
+    lowest = Band(0, 1, 0, min(all_rows, _TILES_THAT_SHARE_KEYS * step), _key_tiles(call, plan, all_rows))
+    planes = max(1, room // plan.values(lowest))
+
+    def band(first_plane: int, first_row: int, rows: int) -> Band:
+        rows = min(rows, all_rows - first_row)
+        key_tiles = _key_tiles(call, plan, first_row + rows)
+        return Band(first_plane, min(planes, all_planes - first_plane), first_row, rows, key_tiles)
+
+    for first_plane in range(0, all_planes, planes):
+        row = 0
+        while row < all_rows:
+            fitting = band(first_plane, row, step)
+            while row + fitting.rows < all_rows:
+                taller = band(first_plane, row, fitting.rows + step)
+                if plan.values(taller) > room:
+                    break
+                fitting = taller
+            yield fitting
+            row += fitting.rows

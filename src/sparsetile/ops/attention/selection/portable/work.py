@@ -1,0 +1,40 @@
+"""A band as the kernels receive it, and what its groups of queries see."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...portable.launch import reveal
+from ...portable.problem import Span
+
+
+class Work(NamedTuple):
+    queries: Any
+    keys: Any
+    heads: Any  # concealed: query heads, and those to each key head
+    band: Any  # concealed: a `plan.Band`
+    space: Any  # fp32 (planes, query groups, cells): log2 of the sum of exp(score) over each visible cell
+
+
+@triton.jit
+def group_row(work: Work, plane: tl.tensor, group: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """The start of a query group's cells in the workspace. The plane and the group count from the band's first."""
+    _, _, _, rows, key_tiles = reveal(work.band)
+    row = plane.to(tl.int64) * rows * (geometry.block_q // geometry.group_q) + group
+    return work.space + row * key_tiles * (spec.step // geometry.cell)
+
+
+@triton.jit
+def keys_seen(queries: Span, keys: Span, first: tl.tensor, count: tl.constexpr, causal: tl.constexpr) -> tl.tensor:
+    """How many keys the `count` queries from `first` on see between them."""
+    seen = keys.length
+    if causal:
+        seen = tl.maximum(seen - tl.maximum(queries.length - first - count, 0), 0)
+    return tl.where(first < queries.length, seen, 0)
+
+
+@triton.jit
+def finite_peak(peak: tl.tensor) -> tl.tensor:
+    """What to subtract before exponentiating. Where nothing is visible, -inf would give NaN."""
+    return tl.where(peak == float("-inf"), 0.0, peak)
