@@ -24,6 +24,10 @@ def _line_label(record: dict[str, Any], keys: list[str]) -> str:
     return f"{record['length']:,} tokens" + (f", {describe(record, others)}" if others else "")
 
 
+def _dense_note(records: Records) -> str:
+    return "Dense baseline: " + ", ".join(dict.fromkeys(record["dense_kernel"] for record in records)) + "."
+
+
 def _draw_speedups(axes: Axes, report: Report, records: Records) -> str:
     lines, keys = defaultdict(list), report.varying_parameters()
     for record in sorted(records, key=lambda record: (-record["length"], record["sparsity"])):
@@ -46,7 +50,27 @@ def _draw_speedups(axes: Axes, report: Report, records: Records) -> str:
     axes.set_xlabel("Sparsity (share of the visible blocks skipped)", color=_INK, labelpad=8)
     axes.set_ylabel("Speed-up over dense attention", color=_INK, labelpad=8)
     axes.legend(**_LEGEND)
-    return "Dense baseline: " + ", ".join(dict.fromkeys(record["dense_kernel"] for record in records)) + "."
+    return _dense_note(records)
+
+
+def _label_bars(axes: Axes, report: Report, records: Records) -> None:
+    keys = report.varying_parameters() or ["length"]
+    labels = ["\n".join("-" if record.get(key) is None else str(record[key]) for key in keys) for record in records]
+    axes.set_xticks(range(len(records)), labels, fontsize=8)
+    legend = "\n".join(key.replace("_", " ") for key in keys)
+    axes.annotate(legend, (0, 0), (0, -6), "axes fraction", "offset points", ha="right", va="top", size=8, color=_MUTED)
+    axes.set_position((0.085, 0.05 + 0.026 * len(keys), 0.88, 0.785 - 0.026 * len(keys)))
+
+
+def _draw_shares(axes: Axes, report: Report, records: Records) -> str:
+    shares = [record["share_of_dense"] for record in records]
+    bars = axes.bar(range(len(records)), shares, 0.6, color=_BAR_COLOURS[0], zorder=3)
+    axes.bar_label(bars, [f"{share:.2%}" for share in shares], padding=3, color=_INK)
+    _label_bars(axes, report, records)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
+    axes.set_ylabel("Share of dense attention's time", color=_INK, labelpad=8)
+    axes.margins(y=0.14)
+    return _dense_note(records)
 
 
 def _draw_throughputs(axes: Axes, report: Report, records: Records) -> str:
@@ -58,12 +82,7 @@ def _draw_throughputs(axes: Axes, report: Report, records: Records) -> str:
         heights = [record[key] / ratio for record, ratio in zip(records, slower, strict=True)]
         places = [place - 0.4 + (index + 0.5) * width for place in range(len(records))]
         axes.bar(places, heights, width * 0.92, label=name, color=_BAR_COLOURS[index % len(_BAR_COLOURS)], zorder=3)
-    keys = report.varying_parameters() or ["length"]
-    labels = ["\n".join(str(record.get(key)) for key in keys) for record in records]
-    axes.set_xticks(range(len(records)), labels, fontsize=8)
-    legend = "\n".join(key.replace("_", " ") for key in keys)
-    axes.annotate(legend, (0, 0), (0, -6), "axes fraction", "offset points", ha="right", va="top", size=8, color=_MUTED)
-    axes.set_position((0.085, 0.05 + 0.026 * len(keys), 0.88, 0.785 - 0.026 * len(keys)))
+    _label_bars(axes, report, records)
     axes.set_ylabel(unit, color=_INK, labelpad=8)
     axes.margins(y=0.14)
     axes.legend(**_LEGEND, ncols=len(names))
@@ -71,13 +90,15 @@ def _draw_throughputs(axes: Axes, report: Report, records: Records) -> str:
 
 
 def chart(report: Report) -> Figure:
-    """Speed-up against sparsity where the cases have one; otherwise each contender's throughput."""
+    """Speed-up or cost beside the dense baseline where the cases have one; otherwise each contender's throughput."""
     records: Records = [record for record in report.records() if record["status"] == Status.OK]
     if not records:
         raise ValueError("no case was measured, so there is nothing to draw")
     figure = Figure(figsize=(9, 5.4), dpi=160, facecolor="white")
     axes = figure.add_axes((0.085, 0.125, 0.88, 0.71))
-    draw = _draw_speedups if "speedup" in records[0] else _draw_throughputs
+    draw = _draw_throughputs
+    if "dense_ms" in records[0]:
+        draw = _draw_speedups if "speedup" in records[0] else _draw_shares
     note = draw(axes, report, records)
     axes.grid(axis="y", color=_GRID, zorder=0)
     axes.tick_params(colors=_MUTED, length=0, pad=6)

@@ -49,13 +49,14 @@ class Row:
     dense: Measurement | None = None
     limit_ms: float = 0.0
     left_out: dict[str, str] = field(default_factory=dict)  # contender: why it has no time
+    overhead: bool = False  # as in `runner.Job`
 
     def record(self) -> Record:
         """The row as flat columns, which the table, the chart and the files share."""
         record: Record = {**self.parameters, "status": self.status.value, "detail": self.detail}
         if self.measurement:
             record |= _own_columns(self.measurement, self.limit_ms)
-            record |= _dense_columns(self.measurement, self.dense) if self.dense else {}
+            record |= _dense_columns(self.measurement, self.dense, self.overhead) if self.dense else {}
             record |= _rival_columns(self.measurement)
         return record | {f"{name} left out": reason for name, reason in self.left_out.items()}
 
@@ -75,15 +76,12 @@ def _own_columns(found: Measurement, limit_ms: float) -> Record:
     }
 
 
-def _dense_columns(found: Measurement, dense: Measurement) -> Record:
+def _dense_columns(found: Measurement, dense: Measurement, overhead: bool) -> Record:
     name, ms = dense.fastest()
-    return {
-        "dense_kernel": name,
-        "dense_ms": ms,
-        "dense_tflops": dense.work.flops / ms / 1e9,
-        "dense_equivalent_tflops": dense.work.flops / found.ours.ms / 1e9,
-        "speedup": ms / found.ours.ms,
-    }
+    record: Record = {"dense_kernel": name, "dense_ms": ms, "dense_tflops": dense.work.flops / ms / 1e9}
+    if overhead:
+        return record | {"share_of_dense": found.ours.ms / ms}
+    return record | {"dense_equivalent_tflops": dense.work.flops / found.ours.ms / 1e9, "speedup": ms / found.ours.ms}
 
 
 def _rival_columns(found: Measurement) -> Record:

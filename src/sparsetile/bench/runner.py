@@ -44,6 +44,7 @@ class Job:
     trials: Sequence[Callable[[], Trial]]
     dense: Callable[[], Trial] | None = None
     dense_key: Hashable = None  # Jobs with equal keys share one measurement of `dense`.
+    overhead: bool = False  # Ours does not replace `dense`, but is a cost to weigh against it.
 
 
 def _out_of_memory(error: Exception) -> bool:
@@ -121,7 +122,7 @@ class _Runner:
         return row
 
     def _measured_row(self, job: Job) -> Row:
-        row = Row(job.parameters)
+        row = Row(job.parameters, overhead=job.overhead)
         row.measurement = _mean([measure(build(), self.device, self.effort, row.left_out) for build in job.trials])
         row.limit_ms = self.limits.least_ms(row.measurement.work)
         if job.dense:

@@ -52,6 +52,7 @@ def _column_groups(report: Report) -> list[list[_Column]]:
         _Column("dense_tflops", "dense\nTFLOP\n/s"),
         _Column("dense_equivalent_tflops", "dense\nequiv.\nTFLOP/s"),
         _Column("speedup", "speed\n-up", "{:.2f}x"),
+        _Column("share_of_dense", "of\ndense", "{:.2%}"),
     ]
     peers = [_Column(f"{name} ms", name.replace(" ", "\n", 1) + "\nms") for name in report.peers()]
     peers.append(_Column("fastest peer over ours", "best\npeer\n/ ours", "{:.2f}"))

@@ -41,14 +41,13 @@ _TORCH_NAMES = {Dtype.fp16: "float16", Dtype.bf16: "bfloat16", Dtype.fp32: "floa
 
 
 @dataclass
-class Shape:
+class Sizes:
     lengths: Annotated[str | None, listed("Tokens in each sequence, such as 4096,16384.")] = None
     batch: Annotated[int | None, typer.Option(min=1, help="Sequences in a call.")] = None
     heads: Annotated[int | None, typer.Option(min=1, help="Query heads.")] = None
     kv_heads: Annotated[int | None, typer.Option(min=1, help="Key and value heads.")] = None
     head_dim: Annotated[str | None, listed("Channels in a head, such as 64,128.")] = None
     dtype: Annotated[Dtype | None, typer.Option(help="The type of q, k and v.")] = None
-    precision: Annotated[Precision | None, typer.Option(help="The operand type of our inner products.")] = None
 
     def keywords(self) -> dict[str, Any]:
         import torch
@@ -60,8 +59,15 @@ class Shape:
             "heads": self.heads,
             "kv_heads": self.kv_heads,
             "dtype": self.dtype and getattr(torch, _TORCH_NAMES[self.dtype]),
-            "precision": self.precision and self.precision.value,
         }
+
+
+@dataclass
+class Shape(Sizes):
+    precision: Annotated[Precision | None, typer.Option(help="The operand type of our inner products.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"precision": self.precision and self.precision.value}
 
 
 @dataclass
@@ -91,6 +97,10 @@ def _is_block_size(size: int) -> bool:
     return size in (16, 32) or (size > 0 and size % 64 == 0)
 
 
+def parse_block_sizes(text: str | None) -> list[int]:
+    return parse_list("--block-size", text, int, _is_block_size, "16, 32 or multiples of 64")
+
+
 @dataclass
 class Masks:
     suite: Annotated[SparseSuite | None, typer.Option(help="The cases to run. By default, core.")] = None
@@ -113,7 +123,7 @@ class Masks:
         shares = "numbers of at least 0 and below 1"
         return {
             "sparsities": parse_list("--sparsities", self.sparsities, float, lambda s: 0 <= s < 1, shares),
-            "blocks": parse_list("--block-size", self.block_size, int, _is_block_size, "16, 32 or multiples of 64"),
+            "blocks": parse_block_sizes(self.block_size),
         }
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from sparsetile.bench import runner, table
 from sparsetile.bench.attention.cases import SUITES, build_cases
 from sparsetile.bench.attention.jobs import make_jobs
-from sparsetile.bench.attention.peers import DISTRIBUTIONS, default_families, find_peers
+from sparsetile.bench.attention.peers import DISTRIBUTIONS, Peer, default_families, find_peers
 from sparsetile.bench.environment import best_device, describe_environment, installed_versions
 from sparsetile.bench.files import Output, check_outputs
 from sparsetile.bench.limits import Limits
@@ -55,18 +57,24 @@ def run_jobs(jobs: Sequence[runner.Job], report: Report, effort: Effort, reporti
     return INTERRUPTED if report.interrupted else 1 if problems else 0
 
 
-def run_attention(suite: str, keywords: dict[str, Any], variants: Sequence[str], reporting: Reporting) -> int:
+def attention_report(suite: str, device: torch.device, reporting: Reporting) -> tuple[Report, list[Peer]]:
+    """An empty report for a suite, and the attention peers that are here to race in it."""
     forced_backend()  # Refuses a bad SPARSETILE_BACKEND once, and not in every row.
-    device, sparse = best_device(), SUITES[suite].sparsities is not None
-    cases = build_cases(suite, device, **keywords)
-    for case in cases if "drop-in" in variants else ():
-        case.check_drop_in()
+    sparse = SUITES[suite].sparsities is not None
     families: Sequence[str] = default_families(device, sparse)
     if reporting.peers is not None:
         families = [] if reporting.peers == "none" else [name.strip() for name in reporting.peers.split(",")]
     peers, absent = find_peers(families, device, sparse)
     environment = describe_environment(device) | installed_versions(*DISTRIBUTIONS)
-    report = Report(SUITES[suite].title, environment, Limits(device), absent, memory_bound=suite == "decode")
+    return Report(SUITES[suite].title, environment, Limits(device), absent, memory_bound=suite == "decode"), peers
+
+
+def run_attention(suite: str, keywords: dict[str, Any], variants: Sequence[str], reporting: Reporting) -> int:
+    device = best_device()
+    cases = build_cases(suite, device, **keywords)
+    for case in cases if "drop-in" in variants else ():
+        case.check_drop_in()
+    report, peers = attention_report(suite, device, reporting)
     # A sweep's row is a mean over masks, each of which is a round of its own.
     effort = Effort(_SWEEP_BUDGET_MS, 1, reporting.repeats) if suite == "sweep" else Effort(repeats=reporting.repeats)
     return run_jobs(make_jobs(cases, device, peers, variants), report, effort, reporting)

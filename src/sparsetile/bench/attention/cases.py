@@ -131,6 +131,9 @@ SUITES = {
         kv_heads=8,
         entry="attention_with_cache",
     ),
+    "selection": Suite(
+        "Block selection", batches={65536: 1}, dtype=torch.bfloat16, heads=32, kv_heads=8, causal=(True,)
+    ),
 }
 
 

@@ -1,0 +1,1 @@
+"""`select_blocks`, timed against the dense attention that it is there to avoid."""

@@ -1,0 +1,56 @@
+"""`sparsetile bench select-blocks`."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from sparsetile.cli.bench import Sizes, parse_block_sizes
+from sparsetile.cli.options import Reporting, listed, option_groups, parse_list
+
+_METHODS = ("pooled", "antidiagonal")
+
+
+@dataclass
+class Estimators:
+    methods: Annotated[str | None, listed("Any of pooled and antidiagonal. By default, both.")] = None
+    strides: Annotated[str | None, listed("Of the antidiagonal estimator: 8, 16 or both. By default, 16.")] = None
+    block_size: Annotated[str | None, listed("Tokens on a block's side. By default, 128.")] = None
+    top_p: Annotated[float | None, typer.Option(help="The share of a row's mass to keep. By default, 0.9.")] = None
+    top_k: Annotated[int | None, typer.Option(min=1, help="Blocks to keep in a row; with --top-p, a cap.")] = None
+    causal: Annotated[bool, typer.Option("--causal/--no-causal", help="Hide later keys.")] = True
+
+    def settings(self) -> list[tuple[Any, ...]]:
+        """Each row's method, stride, block size, top-p and top-k."""
+        methods = parse_list("--methods", self.methods, str, _METHODS.__contains__, "any of pooled, antidiagonal")
+        strides = parse_list("--strides", self.strides, int, lambda stride: stride in (8, 16), "8 or 16")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"--top-p takes a number above 0 and at most 1, got {self.top_p}")
+        top_p = self.top_p or (None if self.top_k else 0.9)
+        return [
+            (method, stride, block, top_p, self.top_k)
+            for block, method in itertools.product(parse_block_sizes(self.block_size) or [128], methods or _METHODS)
+            for stride in ((None,) if method == "pooled" else strides or (16,))
+        ]
+
+
+@option_groups
+def select_blocks(estimators: Estimators, sizes: Sizes, reporting: Reporting) -> None:
+    """Block selection, as a share of dense attention's time."""
+    raise typer.Exit(_run(estimators.settings(), sizes.keywords() | {"causal": estimators.causal}, reporting))
+
+
+def _run(settings: list[tuple[Any, ...]], keywords: dict[str, Any], reporting: Reporting) -> int:
+    from sparsetile.bench.attention.cases import build_cases
+    from sparsetile.bench.environment import best_device
+    from sparsetile.bench.selection.cases import Selection
+    from sparsetile.bench.selection.jobs import make_jobs
+    from sparsetile.bench.timing import Effort
+    from sparsetile.cli.benchmarking import attention_report, run_jobs
+
+    device = best_device()
+    cases = build_cases("selection", device, **keywords)
+    selections = [Selection(case, *setting) for case in cases for setting in settings]
+    report, peers = attention_report("selection", device, reporting)
+    return run_jobs(make_jobs(selections, device, peers), report, Effort(repeats=reporting.repeats), reporting)
