@@ -1,0 +1,55 @@
+"""Inputs for `select_blocks`, and its results held against the oracle."""
+
+import math
+
+import pytest
+import torch
+
+import sparsetile
+from tests.ops.attention.selection import oracle
+from tests.poison import poison_free_memory
+
+both_methods = pytest.mark.parametrize("method", ["antidiagonal", "pooled"])
+
+
+def draw(device, queries, keys, *, batch=1, heads=(1, 1), dim=16, dtype=torch.float16):
+    """q and k. Runs of 16 tokens share a direction, so that masses differ widely under both estimators."""
+
+    def tokens(length, count):
+        shared = torch.randn(batch, math.ceil(length / 16), count, dim).repeat_interleave(16, 1)[:, :length]
+        return (1.5 * (shared + torch.randn_like(shared))).to(device, dtype)
+
+    return tokens(queries, heads[0]), tokens(keys, heads[1])
+
+
+def draw_packed(device, lengths_q, lengths_k, spare=0, **shape):
+    """q, k and the keywords that pack them. `spare` tokens of NaN follow the last sequence."""
+    tensors = [x[0] for x in draw(device, sum(lengths_q) + spare, sum(lengths_k) + spare, **shape)]
+    packing = {}
+    for side, x, lengths in zip("qk", tensors, (lengths_q, lengths_k), strict=True):
+        x[sum(lengths) :] = torch.nan
+        packing[f"cu_seqlens_{side}"] = torch.tensor([0, *lengths], device=device).cumsum(0)
+        packing[f"max_seqlen_{side}"] = max(lengths)
+    return *tensors, packing
+
+
+def check(q, k, packing=None, *, slack=oracle.SLACK, select=sparsetile.select_blocks, **options):
+    """Selects, checks every row of every sequence, and returns the mask's bool tensor."""
+    poison_free_memory(q.device)
+    mask = select(q, k, **(packing or {}), **options)
+    lengths = (packing["max_seqlen_q"], packing["max_seqlen_k"]) if packing else (q.shape[1], k.shape[1])
+    blocks = [math.ceil(length / size) for length, size in zip(lengths, mask.block_size, strict=True)]
+    if packing:
+        q, k = (x.tensor_split(packing[f"cu_seqlens_{side}"].tolist())[1:-1] for side, x in (("q", q), ("k", k)))
+    assert len(mask.keep) == len(q) and list(mask.shape[2:]) == blocks
+    if isinstance(options.get("top_p"), torch.Tensor):
+        options["top_p"] = options["top_p"].tolist()
+    for sequence in zip(mask.keep, q, k, strict=True):
+        oracle.check_sequence(*sequence, slack=slack, **options)
+    return mask.keep
+
+
+def planted(device, masses, queries=16):
+    """Blocks of 16 keys that have these relative masses at `scale=1`, for every query and both estimators."""
+    k = torch.tensor(masses, device=device).log().repeat_interleave(16)
+    return k.new_ones(1, queries, 1, 1), k.view(1, -1, 1, 1)

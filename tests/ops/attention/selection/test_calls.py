@@ -1,0 +1,117 @@
+"""Bad arguments, and the operator under opcheck, torch.compile, autograd and autocast."""
+
+import pytest
+import torch
+
+import sparsetile
+from sparsetile import select_blocks
+from sparsetile.ops.attention.selection.api import make_call
+from tests.ops.attention.selection.scenes import both_methods, check, draw, draw_packed
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"method": "mean"}, ValueError, "method must be 'antidiagonal' or 'pooled', got 'mean'"),
+        ({"top_p": 0}, ValueError, "top_p must be above 0 and at most 1, got 0"),
+        ({"top_p": 90}, ValueError, "top_p must be above 0 and at most 1, got 90"),
+        ({"top_p": float("nan")}, ValueError, "top_p must be finite"),
+        ({"top_p": "0.9"}, TypeError, "top_p must be a number"),
+        ({"top_p": [0.5]}, ValueError, "each of the 2 heads, got 1"),
+        ({"top_p": [0.5, 1.5]}, ValueError, "got 1.5"),
+        ({"top_p": torch.ones(3)}, ValueError, r"top_p must be a number or have shape \(2,\), got \(3,\)"),
+        ({"top_p": torch.tensor([0.5, -1])}, ValueError, "got -1.0 for head 1"),
+        ({"top_p": torch.ones(2, dtype=torch.int32)}, TypeError, "top_p must have dtype"),
+        ({"top_p": torch.ones(2, device="meta")}, ValueError, "top_p must be on cpu"),
+        ({"top_k": 0}, ValueError, "top_k must be at least 1"),
+        ({"top_k": 0.5}, TypeError, "top_k must be an int"),
+        ({"stride": 4}, ValueError, "stride must be 8 or 16, got 4"),
+        ({"block_size": 48}, ValueError, "block_size must be 16, 32 or a multiple of 64"),
+        ({"causal": "yes"}, TypeError, "causal must be True or False"),
+        ({"scale": float("inf")}, ValueError, "scale must be finite"),
+        ({"max_seqlen_q": 5, "max_seqlen_k": 5}, ValueError, "got no cu_seqlens_q and no cu_seqlens_k"),
+        ({"k": torch.zeros(1, 9, 2, 8).half()}, ValueError, "k must have q's head dim 16, got 8"),
+        ({"k": torch.zeros(1, 2, 9, 16).half()}, ValueError, "2 heads must be a multiple of the 9 heads"),
+        ({"k": torch.zeros(1, 9, 2, 16)}, TypeError, "k must have dtype torch.float16"),
+        ({"q": None}, TypeError, "q must be a tensor"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message):
+    q, k = draw("cpu", 9, 9, heads=(2, 2))
+    with pytest.raises(error, match=message):
+        select_blocks(**{"q": q, "k": k} | options)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cu_seqlens_q": torch.tensor([0, 9, 5])}, "cu_seqlens_q must not decrease"),
+        ({"cu_seqlens_k": torch.tensor([0, 5, 99])}, "cu_seqlens_k must lie within k's 12 tokens"),
+        ({"cu_seqlens_k": torch.tensor([0, 5])}, "cu_seqlens_k must have 3 entries"),
+        ({"max_seqlen_k": 6}, "max_seqlen_k must be at least the longest sequence, 7"),
+    ],
+)
+def test_bad_packing_is_named(change, message):
+    q, k, packing = draw_packed("cpu", [5, 7], [5, 7])
+    with pytest.raises(ValueError, match=message):
+        select_blocks(q, k, **packing | change)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@both_methods
+@pytest.mark.parametrize("bounds", [[-(10**6), 20, 10**6], [2**31 - 1, -(2**31), 2**31 - 1], [50, 20, 0]], ids=str)
+def test_unchecked_lengths_are_clamped(backend, device, method, bounds, monkeypatch):
+    monkeypatch.setattr("sparsetile.ops.attention.selection.operator.checks_values", lambda tensor: False)
+    q, k, packing = draw_packed(device, [20, 40], [20, 40])
+    packing["cu_seqlens_q"] = packing["cu_seqlens_k"] = torch.tensor(bounds, device=device)
+    keep = select_blocks(q, k, **packing, method=method, block_size=(64, 16), top_p=1.0).keep
+    blocks = {-(10**6): [2, 3], 2**31 - 1: [0, 3], 50: [0, 0]}[bounds[0]]
+    assert keep.sum((1, 2, 3)).tolist() == blocks
+
+
+def test_a_forced_back_end_names_what_it_lacks(device):
+    with sparsetile.use_backend("portable"), pytest.raises(ValueError, match="does not support float64"):
+        select_blocks(*draw(device, 9, 9, dtype=torch.float64))
+
+
+def test_opcheck(device):
+    q, k, packing = draw_packed(device, [40, 7], [90, 7], heads=(2, 1))
+    call = make_call(q, k, top_p=[0.5, 0.9], causal=True, block_size=16, **packing)
+    assert set(torch.library.opcheck(torch.ops.sparsetile.select_blocks.default, tuple(call)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_compiles_once_for_all_sizes(device, packed):
+    def inputs(batch, queries, keys):
+        if packed:
+            return draw_packed(device, [queries, *[9] * batch], [keys, *[9] * batch], heads=(4, 2))
+        return draw(device, queries, keys, batch=batch, heads=(4, 2))
+
+    torch.compiler.reset()
+    compiled = torch.compile(select_blocks, fullgraph=True, dynamic=True, backend="aot_eager")
+    options = {"causal": True, "block_size": 32, "top_p": [0.5, 0.6, 0.7, 1.0] if packed else 0.7}
+    check(*inputs(5, 128, 196), select=compiled, top_k=5, **options)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(*inputs(6, 257, 300), select=compiled, top_k=7, **options)
+
+
+def test_trains_in_one_compiled_graph_with_attention(device):
+    def layer(q, k):
+        mask = select_blocks(q, k, causal=True, block_size=64, top_k=3)
+        return sparsetile.attention(q, k, k, block_mask=mask, causal=True, deterministic=True)
+
+    torch.compiler.reset()
+    inputs = [x.requires_grad_() for x in draw(device, 300, 300)]
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(run(*inputs).sum(), inputs) for run in (compiled, layer)))
+
+
+def test_autocast_casts_the_inputs_and_nothing_else(device):
+    q, k = draw(device, 300, 2000, dtype=torch.float32)
+    with torch.autocast(device.type, torch.bfloat16):
+        keep = select_blocks(q, k.half(), block_size=16).keep
+    assert torch.equal(keep, select_blocks(q.bfloat16(), k.bfloat16(), block_size=16).keep)
+
+
+def test_meta_tensors_give_the_shape():
+    assert select_blocks(*draw("meta", 300, 129, batch=2, heads=(4, 2))).shape == (2, 4, 3, 2)

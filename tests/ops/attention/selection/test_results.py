@@ -1,0 +1,168 @@
+"""The masks of every back end, against the oracle and against cases worked out by hand."""
+
+import random
+
+import pytest
+import torch
+
+import sparsetile
+from sparsetile.ops.attention.selection import torch_backend
+from sparsetile.ops.attention.selection.portable import plan
+from tests.ops.attention.selection.scenes import both_methods, check, draw, draw_packed, planted
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
+
+# Queries, keys, the shape of the inputs, and the options.
+CASES = {
+    "defaults": (300, 700, {}, {}),
+    "batch and groups": (100, 300, {"batch": 2, "heads": (4, 2)}, {"block_size": (128, 32), "top_p": 0.6}),
+    "causal": (321, 321, {}, {"causal": True, "block_size": (64, 16), "top_p": 0.8}),
+    "fewer queries": (70, 500, {"dim": 72}, {"causal": True, "block_size": 32, "stride": 8, "top_p": 0.7}),
+    "more queries": (400, 150, {"dim": 31}, {"causal": True, "block_size": (64, 16), "top_k": 7}),
+    "blocks of 192": (400, 1500, {"dtype": torch.float32}, {"block_size": 192, "top_p": 0.5, "scale": -0.4}),
+    "wide blocks": (20, 9000, {}, {"block_size": (16, 2048), "stride": 8, "top_k": 2}),
+    "a cap": (64, 600, {"dim": 256}, {"block_size": 32, "top_p": 0.8, "top_k": 5}),
+    "one query": (1, 333, {}, {"causal": True, "block_size": 16, "top_p": 0.7}),
+    "a share for each head": (32, 400, {"heads": (3, 1)}, {"block_size": 32, "top_p": [0.3, 1.0, 0.8]}),
+}
+
+
+@both_methods
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_oracle(backend, device, method, name):
+    queries, keys, shape, options = CASES[name]
+    check(*draw(device, queries, keys, **shape), method=method, **options)
+
+
+@both_methods
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_other_types(device, method, dtype):
+    check(*draw(device, 300, 900, heads=(4, 2), dim=64, dtype=dtype), method=method, causal=True, block_size=64)
+
+
+@both_methods
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences(backend, device, method, causal):
+    q, k, packing = draw_packed(device, [70, 0, 1, 20, 100], [333, 40, 100, 0, 50], spare=5)
+    packing["max_seqlen_k"] += 1000
+    check(q, k, packing, method=method, causal=causal, block_size=(64, 16), top_p=0.7)
+
+
+@both_methods
+def test_work_in_many_pieces(backend, device, method, monkeypatch):
+    monkeypatch.setattr(torch_backend, "_CHUNK", 1)
+    monkeypatch.setitem(plan.WORKSPACE_VALUES, method, 1)
+    for name in ("hopper", "large", "small", "modest"):
+        monkeypatch.setitem(plan._TILINGS, name, (plan.Tiling(16, 16, 4, 1), 16))
+    queries, block = (500, 192) if method == "antidiagonal" else (270, 16)
+    check(*draw(device, queries, 900, heads=(2, 1)), method=method, causal=True, block_size=(block, 64), top_p=0.6)
+
+
+@both_methods
+def test_any_layout(backend, device, method):
+    q, k = draw(device, 40, 300, heads=(2, 2))
+    every_other = torch.stack([q, q.new_full(q.shape, torch.nan)], -1)[..., 0]
+    shifted = torch.cat([k.new_zeros(1), k.transpose(1, 2).flatten()])[1:].view(1, 2, 300, 16).transpose(1, 2)
+    check(every_other, shifted, method=method, block_size=(64, 16), top_p=0.5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads"), [(0, 5, 5, 2), (1, 0, 5, 2), (1, 5, 0, 2), (1, 5, 5, 0)]
+)
+def test_empty_inputs(backend, device, batch, queries, keys, heads):
+    mask = sparsetile.select_blocks(*draw(device, queries, keys, batch=batch, heads=(heads, heads)), causal=True)
+    assert mask.shape == (batch, heads, bool(queries), bool(keys))
+
+
+def kept(q, k, **options):
+    keep = sparsetile.select_blocks(q, k, block_size=16, scale=1.0, **options).keep
+    return [row.nonzero()[:, 0].tolist() for row in keep[0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 1, 2, 3]),
+        ({"top_p": 0.01}, [1]),
+        ({"top_p": 0.49}, [1]),
+        ({"top_p": 0.51}, [1, 3]),
+        ({"top_k": 3}, [1, 2, 3]),
+        ({"top_k": 99}, [0, 1, 2, 3, 4]),
+        ({"top_p": 0.99, "top_k": 2}, [1, 3]),
+        ({"top_p": 0.3, "top_k": 2}, [1]),
+        ({"causal": True, "top_p": 0.1}, [0, 4]),
+        ({"causal": True, "top_p": 0.6}, [0, 1, 4]),
+        ({"causal": True, "top_k": 1}, [0, 4]),
+        ({"causal": True, "top_k": 3}, [0, 1, 4]),
+    ],
+    ids=str,
+)
+def test_which_blocks_are_kept(backend, device, options, expected):
+    assert kept(*planted(device, [0.08, 0.5, 0.12, 0.25, 0.05]), method="pooled", **options) == [expected]
+
+
+def test_rows_longer_than_the_registers_hold(backend, device):
+    check(*draw(device, 16, 17_000), causal=True, block_size=16)
+
+
+def test_equal_masses_go_to_the_lower_index(backend, device):
+    q, k = planted(device, [1.0] * 1024)
+    q, k = (x.expand(-1, -1, -1, 8).half().contiguous() for x in (q, k))  # Takes the wide tiles, of which fewer run.
+    assert kept(q, k, top_p=0.75) == [list(range(768))]
+    assert kept(q, k, top_k=600, causal=True) == [[*range(599), 1023]]
+
+
+@both_methods
+@pytest.mark.parametrize("score", [-3e4, 3e4])
+def test_extreme_scores(backend, device, method, score):
+    q, k = planted(device, [1.0] * 4)
+    k += score
+    k[:, 32:48] += 500
+    assert kept(q, k, method=method) == [[2]]
+    assert kept(q, k, method=method, top_p=1.0) == [[0, 1, 2, 3]]
+
+
+def test_the_antidiagonal_finds_a_line_that_means_cancel(backend, device):
+    q, k = planted(device, [1.0] * 4)
+    q[:, :8], k[:, 16:24], k[:, 24:32], k[:, 48:] = -1, 5, -5, 1
+    assert kept(q, k, top_k=1) == [[1]]
+    assert kept(q, k, top_k=1, method="pooled") == [[0]]
+
+
+@both_methods
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_row_that_sees_nan_keeps_all_it_sees(backend, device, method, value):
+    q, k = planted(device, [1.0, 2.0, 3.0, 1.0, 1.0], queries=32)
+    k[0, -1] = value
+    assert kept(q, k, method=method, causal=True, top_k=3) == [[0, 2, 3], [0, 1, 2, 3, 4]]
+
+
+@both_methods
+def test_nan_stays_in_its_sequence(backend, device, method):
+    q, k, packing = draw_packed(device, [21, 30, 9], [203, 30, 205])
+    options = {"method": method, "block_size": 32, "top_k": 3}
+    clean = sparsetile.select_blocks(q, k, **packing, **options).keep
+    q[21:51] = k[203:233] = torch.nan
+    assert torch.equal(sparsetile.select_blocks(q, k, **packing, **options).keep[::2], clean[::2])
+
+
+@both_methods
+def test_attention_takes_the_mask(device, method):
+    q, k = draw(device, 300, 450, batch=2, heads=(4, 2))
+    mask = sparsetile.select_blocks(q, k, method=method, causal=True, top_p=1.0, block_size=64)
+    sparse, dense = (sparsetile.attention(q, k, k, block_mask=each, causal=True) for each in (mask, None))
+    torch.testing.assert_close(sparse, dense, atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_calls(device, seed):
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    sizes, lengths = (16, 32, 64, 128, 192), (0, 1, 17, 128, 250, 777)
+    options = {"method": pick(["antidiagonal", "pooled"]), "causal": pick([False, True]), "stride": pick([8, 16])}
+    options |= {"block_size": (pick(sizes), pick(sizes)), "top_p": pick([None, 0.5, 1]), "top_k": pick([None, 1, 6])}
+    shape = {"heads": pick([(2, 2), (3, 1)]), "dim": pick([8, 64, 111]), "dtype": pick([torch.float16, torch.float32])}
+    if seed % 2:
+        check(*draw(device, pick(lengths), pick(lengths), batch=2, **shape), **options)
+    else:
+        check(*draw_packed(device, *([pick(lengths) for _ in range(3)] for _ in "qk"), spare=3, **shape), **options)
