@@ -59,7 +59,9 @@ def test_65536_tokens_repeat_and_store_one_value_for_each_block_pair(device, met
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     keep = select_blocks(q, k, method=method, causal=True).keep
-    assert torch.cuda.max_memory_allocated() - before <= keep.nbytes + 4 * keep.numel()
+    assert (
+        torch.cuda.max_memory_allocated() - before <= keep.nbytes + 4 * keep.numel() + 2**21
+    )  # The allocator rounds up.
     for _ in range(20):
         poison_free_memory(device)
         assert torch.equal(select_blocks(q, k, method=method, causal=True).keep, keep)

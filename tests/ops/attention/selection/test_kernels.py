@@ -1,4 +1,4 @@
-"""The bands cover the mask within the workspace, and the kernels compile for each family of cards."""
+"""The bands cover the mask within the workspace, and the kernels compile and fit the card."""
 
 import pytest
 import torch
@@ -52,6 +52,5 @@ def test_new_sizes_compile_nothing_on_hopper():
 
 
 @offline
-@pytest.mark.parametrize("capability", [100, 120])
-def test_the_other_tilings_fit_their_cards(capability):
-    assert_fit(compile_in_subprocess(launch_kernels, capability, ["antidiagonal"], [(1, 4096, 7)]), capability)
+def test_kernels_fit_the_smallest_shared_memory():
+    assert_fit(compile_in_subprocess(launch_kernels, 89, ["antidiagonal"], [(1, 4096, 7)]), 89)

@@ -32,7 +32,7 @@ class Amount(NamedTuple):
 
 @triton.jit
 def _add_masses(
-    masses: tl.tensor, starts: tl.tensor, cells: tl.tensor, blocks: tl.tensor, fresh: tl.tensor, parts: tl.constexpr
+    masses: tl.tensor, starts: tl.tensor, cells: tl.tensor, blocks: tl.tensor, begun: tl.tensor, parts: tl.constexpr
 ) -> None:
     """Adds the softmax of the groups whose `cells` visible values begin at `starts`. A block has `parts` cells."""
     groups: tl.constexpr = starts.shape[0]
@@ -48,7 +48,7 @@ def _add_masses(
     peak, factor = finite_peak(peak)[:, None], 1 / tl.where(cells > 0, total, 1.0)[:, None]
     for first in range(0, blocks, width):
         block = first + tl.arange(0, width)
-        mass = tl.load(masses + block, (block < blocks) & ~fresh, 0.0)
+        mass = tl.load(masses + block, (block < blocks) & begun, 0.0)
         for part in range(parts):
             cell = block[None, :] * parts + part
             values = tl.load(starts[:, None] + cell, cell < cells[:, None], float("-inf"))
@@ -149,7 +149,7 @@ def choose_blocks(
         first_query = first_row * geometry.block_q + group * geometry.group_q
         cells = tl.cdiv(keys_seen(queries, keys, first_query, geometry.group_q, geometry.causal), cell_tokens)
         starts = group_row(work, plane, group, geometry, spec)
-        _add_masses(masses, starts, cells, blocks, first == 0, geometry.block_k // cell_tokens)
+        _add_masses(masses, starts, cells, blocks, first > 0, geometry.block_k // cell_tokens)
 
     keep += ((first_plane + plane).to(tl.int64) * mask_rows + row) * mask_columns
     total = _sum(masses, 0, blocks)
