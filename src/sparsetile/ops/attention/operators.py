@@ -1,5 +1,6 @@
 """Registers attention with PyTorch, and hands each call to a back end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,11 +35,18 @@ _library.define(
 _ATTENTION = torch.ops.sparsetile.attention.default
 _ATTENTION_BACKWARD = torch.ops.sparsetile.attention_backward.default
 
+SUBCLASSES: dict[type, Callable[[Call], tuple[Tensor, Tensor]]] = {}
+"""What takes over the calls whose q is of a given tensor subclass. Integrations add to it."""
+
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time."""
     inputs: tuple[Any, ...] = call[:_DIFFERENTIABLE]
     if not is_plain(*inputs) or call.q.is_meta:
+        if type(call.q) in SUBCLASSES:
+            return SUBCLASSES[type(call.q)](call)
+        if hasattr(type(call.q), "device_mesh"):
+            raise TypeError("q is a DTensor; call sparsetile.integrations.distributed.register() first")
         _refuse_tangents(inputs)
         return _ATTENTION(*call)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
