@@ -1,0 +1,91 @@
+"""The all-to-alls between "my tokens of all heads" and "all tokens of my heads", and the attention between them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparsetile.integrations.distributed import shards
+from sparsetile.integrations.distributed.plan import ContextPlan
+from sparsetile.ops.attention import arguments, operators
+from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.call import Call
+
+Selector = Callable[[Tensor, Tensor], BlockMask]
+
+
+def _all_to_all(flat: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    result = flat.new_empty(sum(received))
+    dist.all_to_all_single(result, flat.contiguous(), received, sent, group)
+    return result
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = received, sent, group
+        return _all_to_all(flat, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _all_to_all(grad, *ctx.way_back), None, None, None
+
+
+def _trade(x: Tensor, rows: Sequence[int], widths: Sequence[int], group: dist.ProcessGroup) -> list[Tensor]:
+    """Sends process r its `rows[r]` rows of x `(sum(rows), B, widths[own], D)`, and returns what each one sent here."""
+    own, batch, dim = dist.get_rank(group), x.shape[1], x.shape[3]
+    sent = [count * batch * widths[own] * dim for count in rows]
+    received = [rows[own] * batch * width * dim for width in widths]
+    parts = _AllToAll.apply(x.flatten(), sent, received, group).split(received)
+    return [part.view(rows[own], batch, width, dim) for part, width in zip(parts, widths, strict=True)]
+
+
+def _to_heads(x: Tensor, hands: Sequence[Sequence[int]], tokens: Sequence[int], group: dist.ProcessGroup) -> Tensor:
+    """From `(B, own tokens, all heads, D)` to `(B, all tokens, own heads, D)`. Several hands may hold one head."""
+    by_head = shards.pick(x.permute(2, 0, 1, 3), 0, [head for hand in hands for head in hand])
+    parts = _trade(by_head, [len(hand) for hand in hands], tokens, group)
+    return torch.cat(parts, 2).permute(1, 2, 0, 3)
+
+
+def _to_tokens(x: Tensor, plan: ContextPlan) -> Tensor:
+    """From `(B, all queries, own heads, D)` to `(B, own queries, all heads, D)`."""
+    parts = _trade(x.transpose(0, 1), plan.tokens_q, [len(hand) for hand in plan.heads], plan.group)
+    by_head = {}
+    for hand, part in zip(plan.heads, parts, strict=True):
+        by_head.update(zip(hand, part.transpose(0, 1).unbind(2), strict=True))
+    if not by_head:
+        return parts[0].transpose(0, 1)
+    return torch.stack([by_head[head] for head in range(len(by_head))], 2)
+
+
+def attend(call: Call, plan: ContextPlan, with_lse: bool, select: Selector | None = None) -> tuple[Tensor, Any]:
+    """`(out, lse or None)` for this process's queries.
+
+    `call` has this process's tokens of q, k and v, and the lengths and options of the whole sequence.
+    """
+    rank, heads = dist.get_rank(plan.group), call.q.shape[2]
+    group_size = heads // call.k.shape[2] if heads else 1
+    own = plan.heads[rank]
+    key_hands = [sorted({head // group_size for head in hand}) for hand in plan.heads]
+    repeats = [key_hands[rank].index(head) for head in shards.key_heads(own, group_size)]
+    q = _to_heads(call.q, plan.heads, plan.tokens_q, plan.group)
+    k, v = (shards.pick(_to_heads(x, key_hands, plan.tokens_k, plan.group), 2, repeats) for x in (call.k, call.v))
+
+    def own_heads(option: Tensor, _: int | None, dim: int | None) -> Tensor:
+        if dim is None or option.shape[dim] != heads:
+            return option
+        shared = option.stride(dim) == 0 and not option.requires_grad  # An expanded mask stays one plane.
+        return shards.pick(option, dim, range(len(own)) if shared else own)
+
+    local = shards.cut_options(call, own_heads)._replace(q=q, k=k, v=v)
+    if select is not None and own:
+        scores = (call.batch, len(own), call.max_seqlen_q, call.max_seqlen_k)
+        keep, block_q, block_k = arguments.mask_blocks(
+            select(q.detach(), k.detach()), q.device, scores, call.right == 0
+        )
+        local = local._replace(keep=keep, block_q=block_q, block_k=block_k)
+    out, lse = operators.attend(local)
+    out = _to_tokens(out, plan)
+    return out, _to_tokens(lse.mT[..., None], plan)[..., 0].mT.contiguous() if with_lse else None
