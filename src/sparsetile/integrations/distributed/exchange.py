@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from sparsetile.integrations.distributed import shards
 from sparsetile.integrations.distributed.plan import ContextPlan
@@ -16,29 +17,12 @@ from sparsetile.ops.attention.call import Call
 Selector = Callable[[Tensor, Tensor], BlockMask]
 
 
-def _all_to_all(flat: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-    result = flat.new_empty(sum(received))
-    dist.all_to_all_single(result, flat.contiguous(), received, sent, group)
-    return result
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.way_back = received, sent, group
-        return _all_to_all(flat, sent, received, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _all_to_all(grad, *ctx.way_back), None, None, None
-
-
 def _trade(x: Tensor, rows: Sequence[int], widths: Sequence[int], group: dist.ProcessGroup) -> list[Tensor]:
     """Sends process r its `rows[r]` rows of x `(sum(rows), B, widths[own], D)`, and returns what each one sent here."""
     own, batch, dim = dist.get_rank(group), x.shape[1], x.shape[3]
     sent = [count * batch * widths[own] * dim for count in rows]
     received = [rows[own] * batch * width * dim for width in widths]
-    parts = _AllToAll.apply(x.flatten(), sent, received, group).split(received)
+    parts = all_to_all_single_autograd(x.contiguous().flatten(), received, sent, group).split(received)
     return [part.view(rows[own], batch, width, dim) for part, width in zip(parts, widths, strict=True)]
 
 
@@ -52,7 +36,7 @@ def _to_heads(x: Tensor, hands: Sequence[Sequence[int]], tokens: Sequence[int], 
 def _to_tokens(x: Tensor, plan: ContextPlan) -> Tensor:
     """From `(B, all queries, own heads, D)` to `(B, own queries, all heads, D)`."""
     parts = _trade(x.transpose(0, 1), plan.tokens_q, [len(hand) for hand in plan.heads], plan.group)
-    by_head = {}
+    by_head: dict[int, Tensor] = {}
     for hand, part in zip(plan.heads, parts, strict=True):
         by_head.update(zip(hand, part.transpose(0, 1).unbind(2), strict=True))
     if not by_head:

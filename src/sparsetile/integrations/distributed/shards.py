@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ _SHARD_OFFSET = 2**40
 
 def cut_options(call: Call, cut: Callable[[Tensor, int | None, int | None], Tensor]) -> Call:
     """Replaces each tensor option by `cut(option, its batch dimension, its head dimension)`."""
-    parts = {}
+    parts: dict[str, Any] = {}
     for name, (batch_dim, head_dim) in _OPTION_DIMS.items():
         option = getattr(call, name)
         if option is not None:
