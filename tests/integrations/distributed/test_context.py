@@ -1,5 +1,10 @@
 """Context parallelism on ordinary tensors. Each `check_` function runs in every process of a group."""
 
+import contextlib
+import io
+import os
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -202,6 +207,21 @@ def check_never_waits():
 @pytest.mark.gpu
 def test_a_planned_call_never_waits_for_the_gpu(groups):
     groups["nccl1"].run(check_never_waits)
+
+
+def check_example():
+    """Returns what it prints. It borrows these processes, in place of torchrun's."""
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE=str(dist.get_world_size())),
+        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(Path(__file__).parents[3] / "examples" / "context_parallel.py"), run_name="__main__")
+    return printed.getvalue()
+
+
+def test_the_example_balances_two_processes(groups):
+    assert groups["gloo2"].run(check_example)[0].count("1000 tokens, 50% of the work") == 2
 
 
 def check_refusals():

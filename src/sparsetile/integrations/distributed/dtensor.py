@@ -1,5 +1,6 @@
 """Attention on DTensors. The placements of q say how the work is split, and everything else is brought into line."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -112,7 +113,7 @@ def _check_mesh(call: Call, mesh: DeviceMesh) -> None:
 
 
 def _local_call(call: Call, split: _Split, dims: Dims) -> Call:
-    heads, kv_heads = call.q.shape[-2], call.k.shape[-2]
+    heads, kv_heads = (operator.index(x.shape[-2]) for x in (call.q, call.k))  # Numbers, even under torch.compile
     if heads == kv_heads or kv_heads % split.parts("heads") == 0:
         k, v = (split.local(x, dims) for x in (call.k, call.v))
     else:  # The shards of q cut through groups, so each takes the key heads that it reads from a whole copy.

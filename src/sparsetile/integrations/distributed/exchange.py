@@ -1,5 +1,6 @@
 """The all-to-alls between "my tokens of all heads" and "all tokens of my heads", and the attention between them."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,11 +34,11 @@ def _to_heads(x: Tensor, hands: Sequence[Sequence[int]], tokens: Sequence[int], 
     return torch.cat(parts, 2).permute(1, 2, 0, 3)
 
 
-def _to_tokens(x: Tensor, plan: ContextPlan) -> Tensor:
+def _to_tokens(x: Tensor, hands: Sequence[Sequence[int]], plan: ContextPlan) -> Tensor:
     """From `(B, all queries, own heads, D)` to `(B, own queries, all heads, D)`."""
-    parts = _trade(x.transpose(0, 1), plan.tokens_q, [len(hand) for hand in plan.heads], plan.group)
+    parts = _trade(x.transpose(0, 1), plan.tokens_q, [len(hand) for hand in hands], plan.group)
     by_head: dict[int, Tensor] = {}
-    for hand, part in zip(plan.heads, parts, strict=True):
+    for hand, part in zip(hands, parts, strict=True):
         by_head.update(zip(hand, part.transpose(0, 1).unbind(2), strict=True))
     if not by_head:
         return parts[0].transpose(0, 1)
@@ -50,11 +51,12 @@ def attend(call: Call, plan: ContextPlan, with_lse: bool, select: Selector | Non
     `call` has this process's tokens of q, k and v, and the lengths and options of the whole sequence.
     """
     rank, heads = dist.get_rank(plan.group), call.q.shape[2]
-    group_size = heads // call.k.shape[2] if heads else 1
-    own = plan.heads[rank]
-    key_hands = [sorted({head // group_size for head in hand}) for hand in plan.heads]
+    # `operator.index` keeps torch.compile from treating these as symbols.
+    group_size = operator.index(heads // call.k.shape[2]) if heads else 1
+    hands = [[operator.index(head) for head in hand] for hand in plan.heads]
+    own, key_hands = hands[rank], [sorted({head // group_size for head in hand}) for hand in hands]
     repeats = [key_hands[rank].index(head) for head in shards.key_heads(own, group_size)]
-    q = _to_heads(call.q, plan.heads, plan.tokens_q, plan.group)
+    q = _to_heads(call.q, hands, plan.tokens_q, plan.group)
     k, v = (shards.pick(_to_heads(x, key_hands, plan.tokens_k, plan.group), 2, repeats) for x in (call.k, call.v))
 
     def own_heads(option: Tensor, _: int | None, dim: int | None) -> Tensor:
@@ -71,5 +73,5 @@ def attend(call: Call, plan: ContextPlan, with_lse: bool, select: Selector | Non
         )
         local = local._replace(keep=keep, block_q=block_q, block_k=block_k)
     out, lse = operators.attend(local)
-    out = _to_tokens(out, plan)
-    return out, _to_tokens(lse.mT[..., None], plan)[..., 0].mT.contiguous() if with_lse else None
+    out = _to_tokens(out, hands, plan)
+    return out, _to_tokens(lse.mT[..., None], hands, plan)[..., 0].mT.contiguous() if with_lse else None

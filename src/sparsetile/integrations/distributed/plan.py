@@ -1,5 +1,6 @@
 """Which tokens each process holds, and which heads it computes."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -60,7 +61,7 @@ def _deal(work: tuple[float, ...], group_size: int, ranks: int) -> dealing.Hands
 def make_plan(
     group: dist.ProcessGroup, tokens_q: Sequence[int], tokens_k: Sequence[int], work: Sequence[float], kv_heads: int
 ) -> ContextPlan:
-    hands = _deal(tuple(work), len(work) // kv_heads if work else 1, len(tokens_q))
+    hands = _deal(tuple(work), len(work) // operator.index(kv_heads) if work else 1, len(tokens_q))
     total = sum(work) or 1
     loads = tuple(sum([work[head] for head in hand]) / total for hand in hands)
     return ContextPlan(group, tuple(tokens_q), tuple(tokens_k), hands, loads)
