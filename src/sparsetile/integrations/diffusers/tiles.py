@@ -1,0 +1,84 @@
+"""Orders a video's tokens so that each block of them is a small 3-D box, which makes a 3-D window block-sparse.
+
+The frames are cut into slabs and each slab's rows into bands. The order sweeps along a band column by column, turns,
+and sweeps back along the next, so every run of tokens is compact. Any grid works, without padding.
+"""
+
+import functools
+import itertools
+import math
+import operator
+
+import torch
+from torch import Tensor
+
+Grid = tuple[int, int, int]
+"""Tokens along frames, rows and columns."""
+
+Reach = tuple[int, int, int]
+"""How far a window extends to either side along each of them."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _near_share(size: int, parts: int, distance: int) -> float:
+    """Cuts an axis into parts: the share of its pairs of places whose parts come within `distance` of each other."""
+    spans = list(itertools.pairwise(-(-size * part // parts) for part in range(parts + 1)))
+    return sum((b - a) * (d - c) for a, b in spans for c, d in spans if max(c - b, a - d) < distance) / size**2
+
+
+@functools.lru_cache(maxsize=256)
+def _best_cuts(grid: Grid, reach: Reach | None, block_size: int) -> tuple[int, int]:
+    """The numbers of slabs and bands at which a window keeps the fewest blocks; then, the one nearest to cubes."""
+    frames, rows, columns = grid
+
+    def cost(cuts: tuple[int, int]) -> tuple[float, float]:
+        slabs, bands = cuts
+        depth, height = frames / slabs, rows / bands
+        width = block_size / (depth * height)
+        if not 1 <= width <= columns:  # A block would not fill one column of a band, or not fit in the band.
+            return 2, abs(width - columns)
+        if reach is None:
+            return 0, depth + height + width
+        across = _near_share(frames, slabs, reach[0]) * _near_share(rows, bands, reach[1])
+        if frames % slabs or rows % bands or width % 1 or columns % width:
+            # Blocks then start anywhere in a column, and those at a turn lie in two bands.
+            wider = _near_share(rows, bands, reach[1] + math.ceil(height)) / _near_share(rows, bands, reach[1])
+            along = (1 - max(1 - (reach[2] + width) / columns, 0) ** 2) * (1 + width / columns * (wider - 1))
+        else:
+            along = _near_share(columns, int(columns // width), reach[2])
+        return across * along, depth + height + width
+
+    return min(itertools.product(range(1, frames + 1), range(1, rows + 1)), key=cost)
+
+
+@torch.compiler.assume_constant_result
+def _cuts(grid: Grid, reach: Reach | None, block_size: int) -> tuple[int, int]:
+    return _best_cuts(grid, reach, block_size)
+
+
+def _numbers(sizes: Grid) -> Grid:
+    """Under torch.compile these may be symbols, which this fixes at their present values."""
+    return operator.index(sizes[0]), operator.index(sizes[1]), operator.index(sizes[2])
+
+
+def _places(tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
+    return tokens // (grid[1] * grid[2]), tokens // grid[2] % grid[1], tokens % grid[2]
+
+
+def tile_order(grid: Grid, reach: Reach | None, block_size: int, device: torch.device) -> Tensor:
+    """The model's index of each token, in the new order."""
+    frames, rows, columns = grid = _numbers(grid)
+    slabs, bands = _cuts(grid, reach and _numbers(reach), operator.index(block_size))
+    frame, row, column = _places(torch.arange(frames * rows * columns, device=device), grid)
+    slab, band = frame * slabs // frames, row * bands // rows
+    sweep = slab * bands + torch.where(slab % 2 == 0, band, bands - 1 - band)
+    return (sweep * columns + torch.where(sweep % 2 == 0, column, columns - 1 - column)).argsort(stable=True)
+
+
+def window_blocks(order: Tensor, grid: Grid, reach: Reach, block_size: int) -> Tensor:
+    """bool `(blocks, blocks)`: the pairs whose bounding boxes come within `reach` of each other."""
+    blocks = torch.cat((order, order[-1:].expand(-len(order) % block_size))).view(-1, block_size)
+    near = torch.ones(len(blocks), len(blocks), dtype=torch.bool, device=order.device)
+    for place, distance in zip(_places(blocks, grid), reach, strict=True):
+        near = near & (place.amin(1)[:, None] - place.amax(1) <= distance)
+    return near & near.T

@@ -1,0 +1,163 @@
+"""Installs the processor on a Wan transformer, and takes it off again."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from sparsetile.integrations.diffusers.layout import LayoutHooks
+from sparsetile.integrations.diffusers.processor import WanProcessor
+from sparsetile.integrations.diffusers.tiles import Reach
+from sparsetile.ops.attention.block_mask import block_pair
+from sparsetile.ops.attention.scalars import check_count, check_finite, check_int
+from sparsetile.ops.attention.selection.api import make_call
+
+_METHODS = ("antidiagonal", "pooled", "window")
+_ATTRIBUTE = "_sparsetile_attention"
+_WHOLE_AXIS = 2**30
+
+
+class SparseAttention:
+    """What `sparse_attention` returns. As a context manager it removes itself at the end."""
+
+    def __init__(self, transformer: Any, processors: list[WanProcessor], hooks: LayoutHooks) -> None:
+        self._transformer, self._processors = transformer, processors
+        self._hooks = [transformer.rope.register_forward_hook(hooks.after_rope)]
+        if hooks.dense_above is not None:
+            self._hooks.append(transformer.register_forward_pre_hook(hooks.before_transformer, with_kwargs=True))
+        blocks = list(enumerate(transformer.blocks))
+        if hasattr(transformer, "vace_blocks"):  # A control block goes with the layer that it feeds.
+            blocks += zip(transformer.config.vace_layers, transformer.vace_blocks, strict=True)
+        self._originals = [(block.attn1, block.attn1.processor) for _, block in blocks]
+        for index, block in blocks:
+            block.attn1.set_processor(processors[index])
+        setattr(transformer, _ATTRIBUTE, self)
+
+    @property
+    def density(self) -> float | None:
+        """The share of blocks that the sparse layers kept, or None before their first eager call. Waits for the GPU."""
+        counts = self._counts().values()
+        return sum(kept for kept, _ in counts) / sum(total for _, total in counts) if counts else None
+
+    @property
+    def layer_densities(self) -> dict[int, float]:
+        """The same for each sparse layer."""
+        return {index: kept / total for index, (kept, total) in self._counts().items()}
+
+    def reset(self) -> None:
+        """Forget the calls so far."""
+        for processor in self._processors:
+            processor.reset()
+
+    def remove(self) -> None:
+        """Give the transformer back the processors that it had. The densities stay readable."""
+        if getattr(self._transformer, _ATTRIBUTE, None) is not self:
+            return
+        delattr(self._transformer, _ATTRIBUTE)
+        for hook in self._hooks:
+            hook.remove()
+        for attention, original in self._originals:
+            if isinstance(attention.processor, WanProcessor):
+                attention.set_processor(original)
+
+    def _counts(self) -> dict[int, tuple[int, int]]:
+        counted = ((index, p.kept_blocks, p.all_blocks) for index, p in enumerate(self._processors))
+        return {index: (int(kept), total) for index, kept, total in counted if kept is not None and total}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        density = self.density
+        kept = "no eager call yet" if density is None else f"kept {density:.1%} of the blocks"
+        return f"SparseAttention({kept} in {sum(p.sparse for p in self._processors)} of {len(self._processors)} layers)"
+
+
+def sparse_attention(
+    transformer: nn.Module,
+    method: str = "antidiagonal",
+    *,
+    window: Sequence[int | None] | None = None,
+    top_p: float | Sequence[float] | Tensor | None = None,
+    top_k: int | None = None,
+    stride: int | None = None,
+    layers: Iterable[int] | None = None,
+    dense_above: float | None = None,
+    block_size: int = 128,
+) -> SparseAttention:
+    """Make a Wan transformer's self-attention block-sparse, in place of any earlier setting. Cross-attention stays.
+
+    Args:
+        method: "antidiagonal" or "pooled" select blocks in every call. "window" keeps the window alone.
+        window: How many `(frames, rows, columns)` of tokens a token sees at least, to either side; None is the whole
+            axis. With selection, these blocks are kept as well.
+        top_p: With `top_k` and `stride`, as for `sparsetile.select_blocks`.
+        layers: The layers to make sparse; negative numbers count from the end. The default is all.
+        dense_above: Steps with a higher timestep keep every block. Wan's timesteps fall from 1000 to 0.
+        block_size: Tokens in a block: 16, 32 or a multiple of 64.
+    """
+    model = _wan_transformer(transformer)
+    if method not in _METHODS:
+        raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
+    if method == "window" and window is None:
+        raise ValueError("method='window' needs window=(frames, rows, columns)")
+    block_size = block_pair(check_int("block_size", block_size))[0]
+    selection = _selection(method, model.config.num_attention_heads, top_p=top_p, top_k=top_k, stride=stride)
+    chosen = _layers(layers, len(model.blocks))
+    dense_above = None if dense_above is None else check_finite("dense_above", dense_above)
+    hooks = LayoutHooks(None if window is None else _reach(window), block_size, dense_above)
+    if earlier := getattr(model, _ATTRIBUTE, None):
+        earlier.remove()
+    return SparseAttention(model, [WanProcessor(sparse, block_size, selection) for sparse in chosen], hooks)
+
+
+def _wan_transformer(transformer: nn.Module) -> Any:
+    from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
+
+    model = getattr(transformer, "_orig_mod", transformer)  # The wrapper of torch.compile
+    if not isinstance(model, (WanTransformer3DModel, WanVACETransformer3DModel)):
+        raise TypeError(
+            "transformer must be a WanTransformer3DModel or WanVACETransformer3DModel, such as pipeline.transformer; "
+            f"got {type(model).__name__}"
+        )
+    return model
+
+
+def _selection(method: str, heads: int, **options: Any) -> dict[str, Any] | None:
+    """The checked keywords of `select_blocks`."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if method == "window":
+        if given:
+            raise ValueError(f"{' and '.join(given)} would have no effect with method='window'")
+        return None
+    if isinstance(given.get("top_p"), Tensor):  # Numbers serve on whatever device the layers move to.
+        given["top_p"] = given["top_p"].tolist()
+    sample = torch.empty(1, 0, heads, 8, device="cpu")
+    make_call(sample, sample, method, **given)
+    return {"method": method, **given}
+
+
+def _reach(window: Sequence[int | None]) -> Reach:
+    if not isinstance(window, (tuple, list)) or len(window) != 3:
+        raise TypeError(f"window must be (frames, rows, columns), each an int or None; got {window!r}")
+    frames, rows, columns = (
+        _WHOLE_AXIS if size is None else min(check_count("each size in window", size), _WHOLE_AXIS) for size in window
+    )
+    return frames, rows, columns
+
+
+def _layers(layers: Iterable[int] | None, count: int) -> list[bool]:
+    if layers is None:
+        return [True] * count
+    if not isinstance(layers, Iterable):
+        raise TypeError(f"layers must be a list or range of layer numbers, got {type(layers).__name__}")
+    chosen = [False] * count
+    for layer in layers:
+        if not -count <= (index := check_int("each entry of layers", layer)) < count:
+            raise ValueError(f"layers must be from {-count} to {count - 1}, got {index}")
+        chosen[index] = True
+    return chosen
