@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
 from sparsetile.ops.attention.call import TENSOR_FIELDS, Backend, Call, Gradients
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.runtime.checks import checks_values, is_plain, needs_gradient
 
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
@@ -38,19 +38,21 @@ SUBCLASSES: dict[type, Callable[[Call], tuple[Tensor, Tensor]]] = {}
 """What takes over the calls whose q is of a given tensor subclass. Integrations add to it."""
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time."""
+def attend(call: Call, shortcut: Callable[[Call], tuple[Tensor, Tensor]] | None = None) -> tuple[Tensor, Tensor]:
+    """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time.
+
+    `shortcut` runs the forward pass of a call that is known to be eager, on the back end that it is known to take.
+    """
     inputs: tuple[Any, ...] = call[:_DIFFERENTIABLE]
-    if not is_plain(*inputs) or call.q.is_meta:
+    if shortcut is None and (not is_plain(*inputs) or call.q.is_meta):
         if type(call.q) in SUBCLASSES:
             return SUBCLASSES[type(call.q)](call)
         if hasattr(type(call.q), "device_mesh"):
             raise TypeError("q is a DTensor; call sparsetile.integrations.distributed.register() first")
         _refuse_tangents(inputs)
         return _ATTENTION(*call)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-        return _Eager.apply(*inputs, call)
-    return _forward(call)
+    forward = shortcut or _forward
+    return _Eager.apply(*inputs, call, forward) if needs_gradient(*inputs) else forward(call)
 
 
 def _refuse_tangents(inputs: tuple[Any, ...]) -> None:
@@ -64,14 +66,14 @@ def _refuse_tangents(inputs: tuple[Any, ...]) -> None:
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        call = inputs[-1]
-        output = _forward(call)
+        call, forward = inputs[-2:]
+        output = forward(call)
         _save(ctx, call, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_differentiate(ctx, grad_out, grad_lse)[:_DIFFERENTIABLE], None
+        return *_differentiate(ctx, grad_out, grad_lse)[:_DIFFERENTIABLE], None, None
 
 
 def backend_name(call: Call) -> str:
@@ -91,7 +93,7 @@ def has_pairs(call: Call) -> bool:
     return bool(call.max_seqlen_q and call.max_seqlen_k and call.q.numel() and call.k.numel() and call.batch)
 
 
-def _ready(call: Call) -> Call:
+def ready(call: Call) -> Call:
     """Gives the mask the layout that `Call` promises."""
     keep = call.keep
     if keep is None or keep.is_contiguous() or keep.stride()[2:] == (keep.shape[3], 1):
@@ -113,7 +115,7 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
     if (call.cu_seqlens_q is not None or call.sinks is not None) and checks_values(call.q):
         _check_values(call)
     backend = _BACKENDS[backend_name(call)]
-    return backend.forward(_ready(call)) if has_pairs(call) else _forward_without_keys(call)
+    return backend.forward(ready(call)) if has_pairs(call) else _forward_without_keys(call)
 
 
 def _forward_without_keys(call: Call) -> tuple[Tensor, Tensor]:
@@ -137,7 +139,7 @@ def _backward(
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
     if has_pairs(call):
         backend = _BACKENDS[backend_name(call)]
-        grads = backend.backward(_ready(call), out.contiguous(), lse.contiguous(), grad_out, grad_lse, bias_grad)
+        grads = backend.backward(ready(call), out.contiguous(), lse.contiguous(), grad_out, grad_lse, bias_grad)
     else:
         grads = Gradients(*(t.zero_() for t in _backward_shapes(out, lse, grad_out, grad_lse, bias_grad, *fields)))
         if grad_lse is not None:
