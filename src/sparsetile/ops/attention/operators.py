@@ -34,6 +34,9 @@ _library.define(
 _ATTENTION = torch.ops.sparsetile.attention.default
 _ATTENTION_BACKWARD = torch.ops.sparsetile.attention_backward.default
 
+SUBCLASSES: dict[type, Callable[[Call], tuple[Tensor, Tensor]]] = {}
+"""What takes over the calls whose q is of a given tensor subclass. Integrations add to it."""
+
 
 def attend(call: Call, shortcut: Callable[[Call], tuple[Tensor, Tensor]] | None = None) -> tuple[Tensor, Tensor]:
     """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time.
@@ -42,6 +45,10 @@ def attend(call: Call, shortcut: Callable[[Call], tuple[Tensor, Tensor]] | None 
     """
     inputs: tuple[Any, ...] = call[:_DIFFERENTIABLE]
     if shortcut is None and (not is_plain(*inputs) or call.q.is_meta):
+        if type(call.q) in SUBCLASSES:
+            return SUBCLASSES[type(call.q)](call)
+        if hasattr(type(call.q), "device_mesh"):
+            raise TypeError("q is a DTensor; call sparsetile.integrations.distributed.register() first")
         _refuse_tangents(inputs)
         return _ATTENTION(*call)
     forward = shortcut or _forward
