@@ -41,6 +41,17 @@ class Kernel:
             )
         )
 
+    def resident_clusters(self, device: int, size: int) -> int:
+        """How many clusters run at once, of the `size` that the source declares. They cannot span the card's groups of
+        multiprocessors, so this is less than a division would give."""
+        cuda = driver.api()
+        shape = cuda.CUlaunchConfig()
+        shape.gridDimX, shape.gridDimY, shape.gridDimZ = size * driver.card(device).multiprocessors, 1, 1
+        shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.threads, 1, 1
+        shape.sharedMemBytes = self.shared_bytes
+        with driver.on_device(device):
+            return driver.checked(cuda.cuOccupancyMaxActiveClusters(self._load(device), shape))
+
     def _load(self, device: int) -> Any:
         with self._loading:
             if device not in self._functions:

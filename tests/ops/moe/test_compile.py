@@ -7,7 +7,14 @@ import torch
 
 from sparsetile import QuantizedExperts
 from sparsetile.ops.moe import smoothquant
-from sparsetile.ops.moe.hopper.launch import MAX_HIDDEN, Variant, chunk_size, kernel_for
+from sparsetile.ops.moe.hopper.launch import (
+    MAX_HIDDEN,
+    Variant,
+    chunk_size,
+    kernel_by_expert,
+    kernel_by_token,
+    table_slice,
+)
 from sparsetile.ops.moe.portable import layer
 from sparsetile.runtime import compiler
 from tests.ops.attention.portable.offline import SHARED_BYTES, assert_fit, compile_in_subprocess
@@ -18,19 +25,38 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by th
 DTYPES = torch.float16, torch.bfloat16, torch.float32
 
 
-@pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
+needs_nvrtc = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
+
+
+def assert_clean(kernel):
+    _, log = compiler.compile_program(kernel.program, "sm_90a")
+    assert "warning" not in log and set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
+    assert kernel.shared_bytes + sum(map(int, re.findall(r"(\d+) bytes smem", log))) <= SHARED_BYTES[90]
+
+
+@needs_nvrtc
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("hidden", [1, 8, 1536, 4095, 4096, 7168, 17049, MAX_HIDDEN - 1, MAX_HIDDEN])
 def test_the_hopper_kernel_fits_registers_and_shared_memory(hidden, fp8):
     dtype = DTYPES[2 * fp8 if hidden % 2 else 1 + fp8 if hidden > 4096 else fp8]
-    kernel = kernel_for(Variant(hidden, dtype, fp8, wide_ids=fp8, aligned=hidden % 8 == 0))
-    _, log = compiler.compile_program(kernel.program, "sm_90a")
-    assert "warning" not in log and set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
-    assert kernel.shared_bytes + int(re.search(r"(\d+) bytes smem", log)[1]) <= SHARED_BYTES[90]
+    assert_clean(kernel_by_expert(Variant(hidden, dtype, fp8, wide_ids=fp8, aligned=hidden % 8 == 0)))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("hidden", "experts"), [(1, 1), (4096, 32), (4095, 56), (8191, 56), (1536, 112)])
+def test_the_kernel_with_a_table_fits_too(hidden, experts):
+    variant = Variant(hidden, DTYPES[hidden % 3], experts > 32, experts > 32, hidden % 8 == 0)
+    assert_clean(kernel_by_token(variant, table_slice(5000, 4, experts, hidden), experts))
+
+
+def test_a_table_that_does_not_fit_or_pay_is_not_used():
+    assert not any(
+        table_slice(*sizes) for sizes in [(5000, 4, 113, 512), (5000, 4, 8, 8193), (5000, 33, 40, 8), (9, 4, 8, 8)]
+    )
 
 
 def test_chunks_fit_the_hopper_kernels_list():
-    capacity = dict(kernel_for(Variant(8, torch.float16, False, False, True)).program.defines)["MAX_CHUNK"]
+    capacity = dict(kernel_by_expert(Variant(8, torch.float16, False, False, True)).program.defines)["MAX_CHUNK"]
     sizes = [chunk_size(slots, experts, 132, 16) for slots in (1, 9999, 2**30) for experts in (1, 256, 10**5)]
     assert min(sizes) == 1 and max(sizes) == capacity
 

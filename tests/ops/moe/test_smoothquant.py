@@ -153,6 +153,30 @@ def test_long_runs_of_rows_match_and_repeat(backend, device, hidden, experts):
     assert all(same_bytes(moe_smoothquant(x, smooth, ids), first) for _ in range(50))
 
 
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    ("hidden", "stride", "experts", "dtype"),
+    [(1, 1, 2, INT8), (1025, 1027, 56, FP8), (1154, 1155, 9, INT8), (2056, 2064, 100, FP8), (8191, 8191, 3, INT8)],
+    ids=str,
+)
+def test_many_tokens_of_few_experts(backend, device, hidden, stride, experts, dtype):
+    """These keep `smooth` in a cluster's shared memory."""
+    check_strided(device, 1100, hidden, stride, 0 if stride % 8 == 0 else 3, dtype, experts)
+
+
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("source", "hidden"), [(torch.float32, 4096), (torch.bfloat16, 4096), (torch.float32, 4095)])
+def test_both_hopper_kernels_give_the_same_bits(backend, device, source, hidden):
+    x, smooth, ids = routed(1500, hidden, 32, 5, device, source)
+    x[0], x[1], x[2, 3000], x[3, 5], ids = 0, 1e-38, torch.nan, torch.inf, ids.long()
+    ids[4], ids[5, 1] = -1, 2**32
+    many, few = moe_smoothquant(x, smooth, ids), moe_smoothquant(x[:500], smooth, ids[:500])
+    for ours, expected in zip(many, few, strict=True):
+        torch.testing.assert_close(
+            ours.unflatten(0, (5, -1))[:, :500].flatten(0, 1), expected, rtol=0, atol=0, equal_nan=True
+        )
+
+
 @pytest.mark.gpu
 def test_rows_too_long_for_the_hopper_kernel(device):
     inputs = routed(3, 40001, 4, 2, device)

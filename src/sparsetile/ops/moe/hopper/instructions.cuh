@@ -37,3 +37,14 @@ DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
+
+// Starts a copy of BYTES, or without `present` writes zeros.
+template <int BYTES> DEV void copy_async(u32 to, const void* from, bool present) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
+}
+DEV void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

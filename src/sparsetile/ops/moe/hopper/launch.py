@@ -1,4 +1,4 @@
-"""Chooses the smooth-quant kernel's shape, and launches it."""
+"""Chooses a smooth-quant kernel and its shape, and launches it."""
 
 import functools
 from pathlib import Path
@@ -20,13 +20,21 @@ _MAX_CHUNK = 4096
 _MAX_BLOCKS = 2**31 - 1
 _RING_BYTES = 200 * 1024
 _BLOCKS_A_MULTIPROCESSOR = 4  # Small calls are cut into shorter runs of rows until there are this many.
+_TABLE_BYTES = 224 * 1024
+_LARGEST_CLUSTER = 8
+_MOST_SLOTS = 32  # of a token in by_token.cu, where each lane holds one id
+_TOKENS_FOR_A_TABLE = 1024  # Fewer do not repay loading it.
 
 
 class Tuning(NamedTuple):
+    # by_expert.cu
     columns: int = 32  # that a thread holds; a multiple of 8
     stages: int = 4  # rows of x in flight in a block
     rows: int = 16  # that a block expects, if tokens are spread evenly over the experts
     streaming: bool = True  # whether q leaves L2 first, so that x stays for its other experts
+    # by_token.cu
+    warps: int = 16
+    streaming_by_token: bool = False
 
 
 DEFAULT = Tuning()
@@ -40,6 +48,10 @@ class Variant(NamedTuple):
     fp8: bool
     wide_ids: bool
     aligned: bool  # whether every row can be read and written 8 values at a time
+
+    def program(self, source: str, **more: int) -> Program:
+        defines = {"HIDDEN": self.hidden, "INPUT": _INPUTS[self.dtype], "FP8": self.fp8, "WIDE_IDS": self.wide_ids}
+        return Program(Path(__file__).with_name(source), tuple((defines | {"ALIGNED": self.aligned} | more).items()))
 
 
 def unsupported(call: QuantCall) -> str | None:
@@ -59,25 +71,34 @@ def _round_up(value: int, unit: int) -> int:
 
 
 @functools.cache
-def kernel_for(variant: Variant, tuning: Tuning = DEFAULT) -> Kernel:
+def kernel_by_expert(variant: Variant, tuning: Tuning = DEFAULT) -> Kernel:
     threads = _round_up(-(-variant.hidden // tuning.columns), 32)
     slack = 0 if variant.aligned else 32  # A row is moved as the whole 16-byte units that it touches.
     stage_bytes = _round_up(variant.hidden * variant.dtype.itemsize + slack, 128)
     stages = min(tuning.stages, _RING_BYTES // stage_bytes)
-    defines = {
-        "HIDDEN": variant.hidden,
-        "INPUT": _INPUTS[variant.dtype],
-        "FP8": variant.fp8,
-        "WIDE_IDS": variant.wide_ids,
-        "ALIGNED": variant.aligned,
-        "THREADS": threads,
-        "STAGES": stages,
-        "STAGE_BYTES": stage_bytes,
-        "MAX_CHUNK": _MAX_CHUNK,
-        "STREAMING": tuning.streaming,
-    }
-    program = Program(Path(__file__).with_name("smoothquant.cu"), tuple(defines.items()))
+    ring = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "MAX_CHUNK": _MAX_CHUNK}
+    program = variant.program("by_expert.cu", THREADS=threads, **ring, STREAMING=tuning.streaming)
     return Kernel(program, "smoothquant", threads, stages * stage_bytes + (slack and variant.hidden + slack))
+
+
+def table_slice(tokens: int, topk: int, experts: int, hidden: int) -> int:
+    """The columns that a block of by_token.cu keeps, or 0 where by_expert.cu is the kernel to run."""
+    if tokens < _TOKENS_FOR_A_TABLE or not 1 < topk <= _MOST_SLOTS:
+        return 0
+    fitting = (n for n in (1024, 512) if 4 * n * experts <= _TABLE_BYTES and hidden <= _LARGEST_CLUSTER * n)
+    return next(fitting, 0)
+
+
+@functools.cache
+def kernel_by_token(variant: Variant, columns: int, experts: int, tuning: Tuning = DEFAULT) -> Kernel:
+    threads = 32 * tuning.warps
+    program = variant.program("by_token.cu", THREADS=threads, RUNS=columns // 128, STREAMING=tuning.streaming_by_token)
+    return Kernel(program, "smoothquant", threads, 4 * columns * experts)
+
+
+@functools.cache
+def _resident_blocks(kernel: Kernel, device: int, size: int) -> int:
+    return driver.card(device).multiprocessors if size == 1 else size * kernel.resident_clusters(device, size)
 
 
 def chunk_size(slots: int, experts: int, multiprocessors: int, rows: int) -> int:
@@ -104,4 +125,9 @@ def smoothquant(call: QuantCall, tuning: Tuning = DEFAULT) -> None:
     }
     ragged = (values["x"] | values["x_stride"] | values["smooth"]) % 16 or (values["q"] | q.stride(0) | hidden) % 8
     variant = Variant(hidden, x.dtype, q.dtype != torch.int8, ids.dtype == torch.int64, not ragged)
-    kernel_for(variant, tuning).launch(device, -(-tokens * topk // values["chunk"]) * experts, values)
+    if columns := table_slice(tokens, topk, experts, hidden):
+        kernel = kernel_by_token(variant, columns, experts, tuning)
+        blocks = _resident_blocks(kernel, device, -(-hidden // columns))
+    else:
+        kernel, blocks = kernel_by_expert(variant, tuning), -(-tokens * topk // values["chunk"]) * experts
+    kernel.launch(device, blocks, values)

@@ -3,15 +3,9 @@
 // A thread holds RUNS runs of RUN neighbouring columns. Aligned rows move in runs of 8. Other rows move value by value
 // through shared memory, where each lies at the same offset from a 16-byte boundary as it does in global memory.
 #pragma once
-#include "instructions.cuh"
+#include "rounding.cuh"
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-
-enum Input { FP16, BF16, FP32 };
-constexpr int VALUE_BYTES = INPUT == FP32 ? 4 : 2;
 constexpr int RUN = ALIGNED ? 8 : 1, RUNS = (HIDDEN + RUN * THREADS - 1) / (RUN * THREADS);
-constexpr float LARGEST = FP8 ? 448 : 127;
 
 struct Row { float at[RUNS][RUN]; };
 
@@ -20,11 +14,6 @@ template <class T> struct alignas(sizeof(T) * RUN < 16 ? sizeof(T) * RUN : 16) R
 DEV int column_of(int run) { return (run * THREADS + threadIdx.x) * RUN; }
 // Only the last run can pass the row's end.
 DEV bool exists(int run) { return (run + 1) * THREADS * RUN <= HIDDEN || column_of(run) < HIDDEN; }
-
-template <class T> DEV void store(T* to, T value) {
-  if (STREAMING) __stcs(to, value);
-  else *to = value;
-}
 
 DEV Run<float> read_floats(const void* row, int run) {
   return *(const Run<float>*)((const float*)row + column_of(run));
@@ -37,14 +26,9 @@ DEV Run<float> read_input(const u8* row, int run) {
   if constexpr (ALIGNED) {
     const uint4 loaded = *(const uint4*)from;
     const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-    UNROLL for (int i = 0; i < RUN; i++) {
-      const u32 pair = pairs[i / 2];
-      values.at[i] = INPUT == FP16 ? from_half(i % 2 ? pair >> 16 : pair)
-                                   : __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
-    }
+    UNROLL for (int i = 0; i < RUN; i++) values.at[i] = from_16_bits(pairs[i / 2], i % 2);
   } else {
-    const u16 bits = *(const u16*)from;
-    values.at[0] = INPUT == FP16 ? from_half(bits) : __uint_as_float((u32)bits << 16);
+    values.at[0] = from_16_bits(*(const u16*)from, 0);
   }
   return values;
 }
@@ -66,27 +50,6 @@ DEV Row smoothed(const u8* row, const Row& smooth) {
     UNROLL for (int i = 0; i < RUN; i++) y.at[run][i] = multiply(x.at[i], smooth.at[run][i]);
   }
   return y;
-}
-
-// The bits of this thread's largest magnitude. As integers they order like the floats, with NaN on top.
-DEV u32 peak_of(const Row& y) {
-  float peaks[2] = {};  // Two chains halve the latency.
-  UNROLL for (int i = 0; i < RUNS * RUN; i++) peaks[i % 2] = raise_peak(peaks[i % 2], y.at[i / RUN][i % RUN]);
-  return max(__float_as_uint(peaks[0]), __float_as_uint(peaks[1]));
-}
-
-// Adding 1.5 x 2^23 rounds to an integer, ties to even, and leaves its two's complement in the low byte. A conversion
-// instruction would run at an eighth of the rate.
-DEV u32 to_int8(float y, float inverse) { return __float_as_uint(multiply_add(y, inverse, 12582912.0f)); }
-
-// Two quantised values, in the low bytes.
-DEV u32 quantize_pair(float low, float high, float inverse) {
-  if (FP8) return to_fp8_pair(multiply(low, inverse), multiply(high, inverse));
-  return __byte_perm(to_int8(low, inverse), to_int8(high, inverse), 0x40);
-}
-
-DEV u32 quantize_four(const float* y, float inverse) {
-  return __byte_perm(quantize_pair(y[0], y[1], inverse), quantize_pair(y[2], y[3], inverse), 0x5410);
 }
 
 DEV void write_aligned(u8* to, const Row& y, float inverse) {

@@ -1,5 +1,6 @@
 // Hands each warp's result to all the warps of its team, in this block and in the rest of its cluster.
 #pragma once
+#include "cluster.cuh"
 #include "pipeline.cuh"
 
 #if CLUSTER > 1
@@ -17,18 +18,10 @@ DEV void join_team() {
   if (threadIdx.x == 0) {
     barrier_init(shared_address(&delivered), 1);
     barrier_expect(shared_address(&delivered), sizeof warp_values);
-    // Orders the barrier's initialisation before the arrival below, and so before any delivery.
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    fence_barrier_init();
   }
   __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-}
-
-// Where the block with this rank in the cluster keeps a shared variable.
-DEV u32 address_in(u32 rank, const void* variable) {
-  u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(variable)), "r"(rank));
-  return address;
 }
 
 // Every thread calls this once, with a value that is the same in all of a warp. Returns the values of all the warps.
@@ -40,11 +33,7 @@ DEV const float2* exchange(float2 value, int warp) {
   }
   __syncwarp();
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // All blocks have joined.
-  if (const u32 rank = lane_index(); rank < CLUSTER) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
-                 ::"r"(address_in(rank, warp_values + warp)), "f"(value.x), "f"(value.y),
-                 "r"(address_in(rank, &delivered)) : "memory");
-  }
+  if (const u32 rank = lane_index(); rank < CLUSTER) send(rank, warp_values + warp, value, &delivered);
   __syncwarp();
   // This also keeps the block alive until every write to its memory has landed.
   barrier_wait(shared_address(&delivered), 0);

@@ -4,6 +4,7 @@
 // With SPLITS, the blocks of a cluster take the same tile and a part of the steps each, and the first adds the parts in
 // a fixed order.
 #include "cluster.cuh"
+#include "loads.cuh"
 #include "pipeline.cuh"
 #include "staged_store.cuh"
 #include "wgmma_sparse.cuh"
@@ -131,7 +132,7 @@ DEV void add_splits(Sum (&sums)[SUMS], Shared& shared, int rank) {
   if (rank > 0) return;
   UNROLL for (int other = 1; other < SPLITS; other++)
     UNROLL for (int i = 0; i < SUMS; i += 4) {
-      const FourSums part{load_from(other, shared_address(mine + i / 4 * CONSUMERS))};
+      const FourSums part{load_from(other, mine + i / 4 * CONSUMERS)};
       UNROLL for (int j = 0; j < 4; j++) sums[i + j] += part.sums[j];
     }
 }
@@ -163,7 +164,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS || PRECISE ? 1 
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x == 0) {
     shared.barriers.init(1, 4 * GROUPS);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    fence_barrier_init();
     fence_async_proxy();
   }
   __syncthreads();  // The barriers exist before anything signals them.

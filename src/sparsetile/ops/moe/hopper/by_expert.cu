@@ -1,24 +1,11 @@
-// MoE smooth-quant. A block serves one expert within one chunk of the slots (token, k).
+// MoE smooth-quant for any number of experts. A block serves one expert within one chunk of the slots (token, k).
 //
 // It keeps the expert's smooth row in registers, so an output byte costs L2 two bytes of x and not four of smooth. The
 // copy engine keeps STAGES rows of x on their way. The blocks of a chunk are neighbours in the grid and run together,
 // so that a token comes from DRAM once and from L2 for its other experts.
 #include "rows.cuh"
 
-struct Params {
-  const u8* x;
-  const float* smooth;
-  const void* ids;
-  u8* q;
-  float* scales;
-  i64 x_stride, q_stride;  // in bytes
-  int tokens, topk, experts;
-  int chunk;  // slots, at most MAX_CHUNK
-};
-
 constexpr int WARPS = THREADS / 32, IDS_IN_FLIGHT = 8;
-constexpr u32 INFINITE_BITS = 0x7f800000;
-constexpr float SMALLEST_PEAK = LARGEST * 0x1p-126f;  // Below it the scale would be subnormal.
 
 // What a stage holds: the output row, and where x's row begins.
 struct alignas(8) Staged { int row, offset; };
@@ -40,12 +27,9 @@ DEV int output_row(const Params& p, u32 slot) { return slot % p.topk * p.tokens 
 // Lists this block's slots. Those with invalid ids are dealt out in turn, because padding can make them the majority.
 DEV void find_slots(const Params& p, Shared& shared) {
   const int first = first_slot(p), expert = own_expert(p), count = min(p.chunk, p.tokens * p.topk - first);
-  const auto id_at = [&](int i) -> u64 {
-    return WIDE_IDS ? __ldg((const i64*)p.ids + first + i) : __ldg((const int*)p.ids + first + i);
-  };
   NO_UNROLL for (int start = threadIdx.x; start < count; start += IDS_IN_FLIGHT * THREADS) {
     u64 ids[IDS_IN_FLIGHT];
-    UNROLL for (int j = 0; j < IDS_IN_FLIGHT; j++) ids[j] = id_at(min(start + j * THREADS, count - 1));
+    UNROLL for (int j = 0; j < IDS_IN_FLIGHT; j++) ids[j] = id_of(p, first + min(start + j * THREADS, count - 1));
     UNROLL for (int j = 0; j < IDS_IN_FLIGHT; j++) {
       const u32 i = start + j * THREADS;
       if (i >= count) break;
@@ -73,14 +57,12 @@ DEV u32 block_peak(u32 own, u32* peaks) {
   return __reduce_max_sync(ALL_LANES, peaks[min(lane_index(), WARPS - 1)]);
 }
 
-DEV void write_row(const Params& p, int row, const Row& y, u32 peak_bits) {
-  const float peak = __uint_as_float(peak_bits);
-  const bool tiny = peak_bits < __float_as_uint(SMALLEST_PEAK);
+DEV void write_row(const Params& p, int row, const Row& y, Peak peak) {
   u8* to = p.q + row * p.q_stride;
-  if (tiny || peak_bits >= INFINITE_BITS) write_zeros(to);
-  else if constexpr (ALIGNED) write_aligned(to, y, divide(LARGEST, peak));
-  else write_ragged(to, y, divide(LARGEST, peak), stages + STAGES * STAGE_BYTES);
-  if (threadIdx.x == THREADS - 1) p.scales[row] = tiny ? 0 : divide(peak, LARGEST);
+  if (peak.gives_zeros()) write_zeros(to);
+  else if constexpr (ALIGNED) write_aligned(to, y, peak.inverse());
+  else write_ragged(to, y, peak.inverse(), stages + STAGES * STAGE_BYTES);
+  if (threadIdx.x == THREADS - 1) p.scales[row] = peak.scale();
 }
 
 DEV void quantize_valid(const Params& p, Shared& shared, u32 count) {
@@ -91,7 +73,7 @@ DEV void quantize_valid(const Params& p, Shared& shared, u32 count) {
     barrier_wait(shared_address(shared.full + stage), n / STAGES % 2);
     const Staged staged = shared.staged[stage];
     const Row y = smoothed(stages + stage * STAGE_BYTES + (ALIGNED ? 0 : staged.offset), smooth);
-    const u32 peak = block_peak(peak_of(y), shared.peaks[n % 2]);
+    const Peak peak{block_peak(peak_of(y.at), shared.peaks[n % 2])};
     if (threadIdx.x == 0 && n + STAGES < count) fetch(p, shared, n + STAGES);
     __syncwarp();
     write_row(p, staged.row, y, peak);

@@ -1,0 +1,66 @@
+// What both smooth-quant kernels are given, and how they turn values into bytes.
+#pragma once
+#include "instructions.cuh"
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+
+struct Params {
+  const u8* x;
+  const float* smooth;
+  const void* ids;
+  u8* q;
+  float* scales;
+  i64 x_stride, q_stride;  // in bytes
+  int tokens, topk, experts;
+  int chunk;  // of by_expert.cu: slots, at most MAX_CHUNK
+};
+
+enum Input { FP16, BF16, FP32 };
+constexpr int VALUE_BYTES = INPUT == FP32 ? 4 : 2;
+constexpr float LARGEST = FP8 ? 448 : 127;
+
+// An id that is negative comes out larger than any expert's.
+DEV u64 id_of(const Params& p, int slot) {
+  return WIDE_IDS ? __ldg((const i64*)p.ids + slot) : __ldg((const int*)p.ids + slot);
+}
+
+DEV float from_16_bits(u32 pair, int half) {
+  return INPUT == FP16 ? from_half(half ? pair >> 16 : pair) : __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
+}
+
+// A row's largest magnitude. As integers these bits order like the floats, with NaN on top.
+struct Peak {
+  u32 bits;
+
+  DEV bool tiny() const { return bits < __float_as_uint(LARGEST * 0x1p-126f); }  // The scale would be subnormal.
+  DEV bool gives_zeros() const { return tiny() || bits >= 0x7f800000; }
+  DEV float inverse() const { return divide(LARGEST, __uint_as_float(bits)); }
+  DEV float scale() const { return tiny() ? 0 : divide(__uint_as_float(bits), LARGEST); }
+};
+
+// The bits of the largest of a thread's magnitudes.
+template <int M, int N> DEV u32 peak_of(const float (&y)[M][N]) {
+  float peaks[2] = {};  // Two chains halve the latency.
+  UNROLL for (int i = 0; i < M * N; i++) peaks[i % 2] = raise_peak(peaks[i % 2], y[i / N][i % N]);
+  return max(__float_as_uint(peaks[0]), __float_as_uint(peaks[1]));
+}
+
+// Adding 1.5 x 2^23 rounds to an integer, ties to even, and leaves its two's complement in the low byte. A conversion
+// instruction would run at an eighth of the rate.
+DEV u32 to_int8(float y, float inverse) { return __float_as_uint(multiply_add(y, inverse, 12582912.0f)); }
+
+// Two quantised values, in the low bytes.
+DEV u32 quantize_pair(float low, float high, float inverse) {
+  if (FP8) return to_fp8_pair(multiply(low, inverse), multiply(high, inverse));
+  return __byte_perm(to_int8(low, inverse), to_int8(high, inverse), 0x40);
+}
+
+DEV u32 quantize_four(const float* y, float inverse) {
+  return __byte_perm(quantize_pair(y[0], y[1], inverse), quantize_pair(y[2], y[3], inverse), 0x5410);
+}
+
+template <class T> DEV void store(T* to, T value) {
+  if (STREAMING) __stcs(to, value);
+  else *to = value;
+}

@@ -1,0 +1,33 @@
+// Thread blocks of a cluster, which reach one another's shared memory.
+#pragma once
+#include "base.cuh"
+
+// Orders all that every thread of the cluster did before it, shared memory included, before all that follows.
+DEV void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Orders this thread's initialisation of barriers before its next arrival at the cluster's, and so before any signal.
+DEV void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Where the block with this rank keeps a shared variable.
+DEV u32 address_in(u32 rank, const void* variable) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(variable)), "r"(rank));
+  return address;
+}
+
+DEV uint4 load_from(u32 rank, const uint4* variable) {
+  uint4 v;
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address_in(rank, variable)) : "memory");
+  return v;
+}
+
+// Writes a variable of the block with this rank, and counts its bytes at that block's barrier.
+DEV void send(u32 rank, const u32* variable, u32 value, const u64* barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+               ::"r"(address_in(rank, variable)), "r"(value), "r"(address_in(rank, barrier)) : "memory");
+}
+DEV void send(u32 rank, const float2* variable, float2 value, const u64* barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+               ::"r"(address_in(rank, variable)), "f"(value.x), "f"(value.y), "r"(address_in(rank, barrier)) : "memory");
+}
