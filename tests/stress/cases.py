@@ -1,0 +1,239 @@
+"""One random case of each operation, held against that operation's oracle."""
+
+from itertools import accumulate
+
+import torch
+
+import sparsetile
+from sparsetile import BlockMask
+from tests.ops.attention.cache.caches import Scene
+from tests.ops.attention.oracle import check_attention
+from tests.ops.attention.selection import scenes
+from tests.ops.moe import oracle as moe
+from tests.ops.moe import test_experts
+from tests.ops.softmax import oracle as softmax_oracle
+from tests.ops.sparse24 import oracle as sparse
+from tests.poison import poison_free_memory
+from tests.stress.drawing import KERNELS, PORTABLE
+
+
+def _head_dims(d):
+    if d.backend == "hopper":
+        widest = d.pick("widest", (64, 128), KERNELS)
+        return d.pick("dim", range(widest - 56, widest + 1, 8)), d.pick("dim_v", range(8, widest + 1, 8))
+    return d.pick("dims", ((64, 64), (128, 128), (31, 59), (192, 128), (1, 8), (72, 256)), PORTABLE)
+
+
+def _block_mask(d, batch, heads, queries, keys):
+    sides = (64, 128, 128, 192, 256) if d.backend == "hopper" else (16, 32, 64, 128, 192)
+    if d.pick("masked", (True, True, False), PORTABLE):
+        block = d.pick("block_q", sides, PORTABLE), d.pick("block_k", sides, PORTABLE)
+        planes = d.pick("mask batch", (1, batch)), d.pick("mask heads", (1, heads), PORTABLE)
+        keep = d.flags(*planes, -(-queries // block[0]), -(-keys // block[1]), share=d.pick("share", (0.2, 0.6, 0.9)))
+        return BlockMask(d.guards.place("block_mask", keep), block)
+    return None
+
+
+def _attention_options(d, batch, heads, queries, keys):
+    """Those that the cache's function has too."""
+    options = {"causal": d.flag("causal"), "block_mask": _block_mask(d, batch, heads, queries, keys)}
+    options["scale"] = d.pick("scale", (None, None, 0.05, -0.1))
+    window = d.pick("window", (None, "shared", "for each head"), PORTABLE)
+    if window:
+        left, sinks = (
+            d.note(name, [d.random.randint(low, keys) for _ in range(heads)])
+            for name, low in (("left", -1), ("sinks", 0))
+        )
+        left, sinks = (x[0] if window == "shared" else d.guards.place("window", d.ints(x)) for x in (left, sinks))
+        options |= {"window": (left, d.pick("right", (None, 0, 37))), "sink_tokens": sinks}
+    if d.pick("softcap", (False, False, True), KERNELS):
+        options["softcap"] = 3.0
+    if d.pick("alibi", (False, False, True), KERNELS):
+        options["alibi_slopes"] = d.guards.place("alibi_slopes", d.randn(batch, heads).abs() / 32)
+    if d.flag("sink_logits", PORTABLE):
+        options["sink_logits"] = d.guards.place("sink_logits", d.randn(heads))
+    return options
+
+
+def attention(d, packed=False):
+    longest, most = (100, 2) if d.interpreted else (700, 3) if d.device.type == "cuda" else (300, 3)
+    dtype, (dim, dim_v) = d.floats(fp32=d.backend != "hopper"), _head_dims(d)
+    batch, key_heads = d.pick("batch", range(1, most + 1)), d.pick("key heads", range(1, most))
+    heads = key_heads * d.pick("group", range(1, most + 1))
+    if packed:
+        lengths, spare = [d.lengths(side, batch, longest) for side in ("queries", "keys")], d.pick("spare", (0, 3))
+        queries, keys = (max(side) + d.pick("overestimate", (0, 0, 70)) for side in lengths)
+        bounds = [d.guards.place("cu_seqlens", d.ints([0, *accumulate(side)])) for side in lengths]
+        packing, (rows, columns) = (*bounds, queries, keys), [(sum(side) + spare,) for side in lengths]
+    else:
+        queries, keys = d.length("queries", longest), d.length("keys", longest)
+        packing, rows, columns = (), (batch, queries), (batch, keys)
+    shapes = {"q": (*rows, heads, dim), "k": (*columns, key_heads, dim), "v": (*columns, key_heads, dim_v)}
+    inputs = [d.lay_out(name, d.randn(*shape, dtype=dtype)) for name, shape in shapes.items()]
+    options = _attention_options(d, batch, heads, queries, keys)
+    if d.pick("dropout", (False, False, True), KERNELS):
+        options |= {"dropout": 0.17, "seed_offset": torch.randint(2**62, (2,))}
+    if d.backend != "hopper" and (bias := d.pick("bias", (None, None, "float", "bool"), PORTABLE)):
+        full = {"batch": batch, "heads": heads, "queries": queries}
+        shape = [size if d.flag(f"bias has {name}", PORTABLE) else 1 for name, size in full.items()]
+        options["bias"] = d.lay_out(
+            "bias", d.flags(*shape, keys) if bias == "bool" else d.randn(*shape, keys, dtype=dtype)
+        )
+    options |= {"through_lse": d.flag("through_lse", PORTABLE), "deterministic": d.flag("deterministic")}
+    check_attention(*inputs, *packing, **options)
+
+
+def attention_varlen(d):
+    attention(d, packed=True)
+
+
+def attention_with_cache(d):
+    batch, capacity = d.pick("batch", (1, 2, 3)), d.pick("capacity", (192, 576))
+    most = d.pick("most queries", (1, 4, 40), PORTABLE)
+    queries = d.note("queries", [most, *(d.random.randint(0, most) for _ in range(batch - 1))])
+    lengths = d.note("lengths", [d.length("length", capacity - 40, least=0) for _ in range(batch)])
+    heads, page_size = (
+        d.pick("heads", ((2, 2), (3, 1), (8, 2)), PORTABLE),
+        d.pick("page", (0, 0, 16, 48, 192), PORTABLE),
+    )
+    rows = d.random.sample(range(batch + 2), batch) if not page_size and d.flag("rows", PORTABLE) else None
+    starts = [d.random.randint(0, length) for length in lengths] if d.flag("starts", PORTABLE) else None
+    scene = Scene(
+        d.device, lengths, capacity, queries if d.flag("packed", PORTABLE) else most, d.pick("new", (None, 0, 3), PORTABLE),
+        heads=heads, dims=_head_dims(d), dtype=d.floats(), page_size=page_size, rows=rows, starts=starts,
+    )  # fmt: skip
+    scene.q, scene.cache_seqlens = d.lay_out("q", scene.q), d.guards.place("cache_seqlens", scene.cache_seqlens)
+    scene.caches = [d.lay_out(f"{name}_cache", x, written=True) for name, x in zip("kv", scene.caches, strict=True)]
+    for name, value in scene.keywords.items():
+        if isinstance(value, torch.Tensor):
+            scene.keywords[name] = d.lay_out(name, value) if name in ("k", "v") else d.guards.place(name, value)
+    scene.check(**_attention_options(d, batch, heads[0], most, capacity))
+
+
+def select_blocks(d):
+    sides, longest = (16, 32, 64, 128, 192), 300 if d.interpreted else 900
+    options = {"method": d.pick("method", ("antidiagonal", "pooled"), PORTABLE), "causal": d.flag("causal", PORTABLE)}
+    options["block_size"] = d.pick("block_q", sides, PORTABLE), d.pick("block_k", sides, PORTABLE)
+    options |= {"stride": d.pick("stride", (8, 16), PORTABLE), "top_k": d.pick("top_k", (None, 1, 6))}
+    options["top_p"] = d.pick("top_p", (None, 0.3, 0.7, 1.0))
+    shape = {"heads": d.pick("heads", ((1, 1), (2, 2), (3, 1))), "dim": d.pick("dim", (8, 64, 111, 128), PORTABLE)}
+    shape["dtype"], batch = d.floats(), d.pick("batch", (1, 2))
+    if d.flag("packed", PORTABLE):
+        lengths = (d.lengths(side, batch + 1, longest) for side in ("queries", "keys"))
+        q, k, packing = scenes.draw_packed(d.device, *lengths, spare=d.pick("spare", (0, 3)), **shape)
+    else:
+        lengths = (d.length(side, longest, least=0) for side in ("queries", "keys"))
+        (q, k), packing = scenes.draw(d.device, *lengths, batch=batch, **shape), None
+    scenes.check(d.lay_out("q", q), d.lay_out("k", k), packing, **options)
+
+
+def softmax(d):
+    widest = d.pick("widest", (8, 128, 1024, 4096, 32768, 65536), KERNELS)
+    width = d.random.randint(widest // 2 + 1, widest)
+    width += -width % d.pick("width unit", (1, 8), KERNELS)
+    leading = [d.random.randint(1, 2 if widest > 1024 else 5) for _ in range(d.pick("rank", (2, 3, 4), PORTABLE) - 1)]
+    shape, dtype, inplace = d.note("shape", (*leading, width)), d.floats(), d.flag("inplace")
+    options = {"scale": d.pick("scale", (1.0, 0.125, -1.5))}
+    if d.flag("causal", PORTABLE):
+        options |= {"causal": True, "causal_offset": d.pick("offset", (None, 0, -1, width // 2))}
+    mask = d.pick("mask", (None, "bool", "float", "fp32", "key_mask"), KERNELS)
+    if mask == "key_mask":
+        options["key_mask"] = d.guards.place("key_mask", d.flags(shape[0], width))
+    elif mask:
+        sizes = d.note("mask shape", [*(d.random.choice([1, size]) for size in leading), width])
+        values = (
+            d.flags(*sizes) if mask == "bool" else d.randn(*sizes, dtype=dtype if mask == "float" else torch.float32)
+        )
+        options["mask"] = d.lay_out("mask", values, unaligned=("shifted by one",))
+    x, grad = 3 * d.randn(*shape, dtype=dtype), d.randn(*shape, dtype=dtype)
+    poison_free_memory(d.device)
+    probs = sparsetile.softmax(d.lay_out("x", x, written=inplace), inplace=inplace, **options)
+    softmax_oracle.assert_forward(probs, x, **options)
+    arguments = d.lay_out("grad", grad, written=inplace), d.lay_out("probs", probs)
+    result = sparsetile.softmax_backward(*arguments, scale=options["scale"], inplace=inplace)
+    softmax_oracle.assert_backward(result, grad, probs, options["scale"])
+
+
+def _expert_ids(d, tokens, topk, experts):
+    """Duplicates, and now and then an id just outside the range."""
+    ids = torch.randint(experts, (tokens, topk))
+    ids = torch.where(torch.rand(ids.shape) < 0.1, d.pick("invalid id", (-1, experts)), ids)
+    return d.lay_out("topk_ids", ids.to(d.device, d.pick("ids dtype", (torch.int32, torch.int64), KERNELS)))
+
+
+def moe_smoothquant(d):
+    hidden, experts = d.pick("hidden", (13, 256, 1095, 2048, 4096, 17134), KERNELS), d.pick("experts", (1, 4, 32, 60))
+    tokens, topk = d.length("tokens", 12 if d.interpreted else 200, least=0), d.pick("topk", (1, 2, 5, 8))
+    if d.device.type == "cuda" and hidden <= 4096:  # From 1,024 tokens Hopper has a second kernel.
+        tokens += d.pick("more tokens", (0, 1024))
+    x, smooth, _ = moe.routed(tokens, hidden, experts, topk, d.device, d.floats())
+    x, smooth, ids = d.lay_out("x", x), d.lay_out("smooth", smooth), _expert_ids(d, tokens, topk, experts)
+    dtype, out = d.pick("quantised", (moe.INT8, moe.FP8), KERNELS), None
+    if d.flag("out"):
+        q, scales = torch.ones(tokens * topk, hidden, device=d.device).to(dtype), d.randn(tokens * topk)
+        out = d.lay_out("q", q, written=True), d.lay_out("scales", scales, written=True)
+    poison_free_memory(d.device)
+    result = sparsetile.moe_smoothquant(x, smooth, ids, dtype=dtype, out=out)
+    moe.assert_quantized(out or result, x, smooth, ids, dtype)
+
+
+def quantized_experts(d):
+    sizes = d.pick("sizes", ((4, 256, 128), (3, 141, 75), (9, 128, 320)), PORTABLE)
+    has_fp8 = d.device.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
+    options = {"dtype": d.pick("quantised", (moe.INT8, moe.FP8)[: 1 + has_fp8], PORTABLE)}
+    options["activation"] = d.pick("activation", tuple(moe.ACTIVATIONS), PORTABLE)
+    layer = test_experts.build(d.device, sizes, **options)
+    for name, buffer in layer.named_buffers():
+        setattr(layer, name, d.guards.place(name, buffer))
+    tokens = d.length("tokens", 24 if d.interpreted else 300, least=15)  # The check takes a median over them.
+    topk = d.pick("topk", (1, 2, 3), PORTABLE)
+    x, _, weights = test_experts.inputs(layer, tokens, topk, d.floats())
+    test_experts.check(layer, d.lay_out("x", x), _expert_ids(d, tokens, topk, sizes[0]), d.lay_out("weights", weights))
+
+
+def _sparse_operands(d):
+    dtype = d.pick("dtype", sparse.DTYPES, KERNELS)
+    rows, tokens, columns = d.length("rows", 600), d.length("tokens", 300), d.length("columns", 2100)
+    if d.flag("whole vectors"):  # Other sizes are padded in a copy.
+        rows, tokens, columns = (size + -size % 16 for size in (rows, tokens, columns))
+    dense, x = (
+        sparse.draw_2_4(rows, columns, dtype, d.device),
+        sparse.draw(tokens, columns, dtype=dtype, device=d.device),
+    )
+    return dense, sparsetile.compress_2_4(dense), x
+
+
+def sparse_linear(d):
+    dense, weight, x = _sparse_operands(d)
+    options = {"activation": d.pick("activation", tuple(sparse.ACTIVATIONS), KERNELS)}
+    if d.flag("bias"):
+        options["bias"] = d.lay_out(
+            "bias", d.randn(len(dense), dtype=d.pick("bias dtype", (sparse.F16, torch.float32)))
+        )
+    if d.flag("scales", KERNELS):
+        unit = 0.005 if x.dtype == sparse.INT8 else 0.5
+        for name, count in (("x_scale", len(x)), ("weight_scale", len(dense))):
+            options[name] = d.lay_out(name, unit * d.randn(count).abs())
+    outputs = (sparse.BF16, torch.float32) + (sparse.F16,) * (x.dtype != sparse.INT8)  # int8 sums overflow fp16.
+    out_dtype = d.pick("out_dtype", outputs, KERNELS)
+    poison_free_memory(d.device)
+    out = sparsetile.sparse_linear(
+        d.lay_out("x", x), weight, out_dtype=out_dtype, fast_accum=d.flag("fast", KERNELS), **options
+    )
+    assert out.dtype == out_dtype and out.is_contiguous()
+    sparse.assert_matches(out, sparse.linear(x, dense, **options), sparse.summing_error(x.dtype))
+
+
+def sparse_matmul(d):
+    dense, weight, x = _sparse_operands(d)
+    b = d.lay_out("b", x).T if d.flag("column-major") else d.lay_out("b", x.T)
+    dtype = {sparse.INT8: torch.int32, sparse.FP8: sparse.BF16}.get(x.dtype, x.dtype)
+    c = (8 * d.randn(len(dense), len(x))).to(dtype)
+    alpha, beta = d.pick("alpha", (1, -2)), d.pick("beta", (0, 3), KERNELS)
+    expected, target = alpha * sparse.linear(x, dense).T + beta * c.double(), d.pick("out", (None, "c", "its own"))
+    c = d.lay_out("c", c, written=target == "c")
+    out = d.lay_out("out", c, written=True, unaligned=("transposed", "shifted by one")) if target == "its own" else None
+    out = c if target == "c" else out
+    poison_free_memory(d.device)
+    result = sparsetile.sparse_matmul(weight, b, c=c, alpha=alpha, beta=beta, out=out, out_dtype=dtype)
+    sparse.assert_matches(result if out is None else out, expected, sparse.summing_error(x.dtype))
