@@ -24,6 +24,16 @@ def _strides(shape, layout):
     return strides
 
 
+@contextlib.contextmanager
+def replacing_allocators(wrap):
+    """Wraps the functions that the library allocates with. A dispatch mode would turn off its eager paths."""
+    makers = [(torch.Tensor, name) for name in ("new_empty", "new_zeros", "new_full")] + [(torch, "empty_like")]
+    with contextlib.ExitStack() as stack:
+        for owner, name in makers:
+            stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
+        yield
+
+
 class Guards:
     def __init__(self):
         self._buffers = []  # the name, the bytes, the tensor in them, and the bytes as they must stay or None
@@ -43,11 +53,10 @@ class Guards:
         self._buffers.append((name, buffer, tensor.detach(), None if written else buffer.clone()))
         return tensor
 
-    @contextlib.contextmanager
     def allocating(self):
-        """Results and workspaces get bands too. A dispatch mode would turn off the library's eager paths."""
+        """A context in which results and workspaces get bands too."""
 
-        def guarded(function, filled):
+        def guarded(function):
             def allocate(*arguments, **keywords):
                 like = function(*arguments, **keywords)
                 if type(like) is not torch.Tensor or like.is_meta or like.requires_grad:
@@ -55,15 +64,11 @@ class Guards:
                 buffer, tensor = self._allocate(like.shape, like.stride(), like.dtype, like.device)
                 name = f"{function.__name__}{tuple(like.shape)} in {like.dtype}"
                 self._buffers.append((name, buffer, tensor.detach(), None))
-                return tensor.copy_(like) if filled else tensor
+                return tensor if "empty" in function.__name__ else tensor.copy_(like)
 
             return allocate
 
-        makers = [(torch.Tensor, name) for name in ("new_empty", "new_zeros", "new_full")] + [(torch, "empty_like")]
-        with contextlib.ExitStack() as stack:
-            for owner, name in makers:
-                stack.enter_context(mock.patch.object(owner, name, guarded(getattr(owner, name), "empty" not in name)))
-            yield
+        return replacing_allocators(guarded)
 
     def check(self):
         for name, buffer, tensor, before in self._buffers:

@@ -1,0 +1,191 @@
+"""Calls that between them launch every kernel. Each function builds its inputs and returns the call, which gives a
+tuple of tensors that repeat bit for bit, never waits for the GPU, and may run on several streams at once."""
+
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import sparsetile
+from sparsetile import BlockMask
+from sparsetile.compat.block_sparse_attn import block_sparse_attn_func
+from tests.ops.moe.oracle import FP8, INT8, float_weights
+from tests.ops.sparse24.oracle import draw, draw_2_4
+from tests.stress.guards import Guards
+
+
+class Inputs(NamedTuple):
+    device: torch.device
+    copies: int = 1  # multiplies the heads, rows or tokens
+    wild: int | None = None  # picks the out-of-range values that replace some lengths and indices
+    guards: Guards | None = None
+
+    def hold(self, values, written=False):
+        values = values.to(self.device)
+        return self.guards.place(f"{tuple(values.shape)}", values, written=written) if self.guards else values
+
+    def randn(self, *shape, dtype=torch.float16, written=False):
+        return self.hold(torch.randn(shape).to(dtype), written)
+
+    def indices(self, values, end, dtype=torch.int32):
+        """`end` is the first value that is too large."""
+        values = torch.as_tensor(values).to(dtype).contiguous()
+        if self.wild is not None:
+            limits = torch.iinfo(dtype)
+            bad = torch.tensor([end, limits.max, -1, end + 1000, limits.min, -(10**6), 2**30], dtype=dtype)
+            places = torch.arange(self.wild % 2, values.numel(), 2)
+            values.view(-1)[places] = bad[(places // 2 + self.wild // 2) % len(bad)]
+        return self.hold(values)
+
+
+def _both_passes(function, *inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = function(*leaves)
+    return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
+
+
+def _packed(make, queries, keys, dim):
+    heads = 2 * make.copies
+    tensors = make.randn(queries, heads, dim), *(make.randn(keys, heads // 2, dim) for _ in "kv")
+    return tensors, [make.indices([0, 30, 30, total - 3], total + 1) for total in (queries, keys)]
+
+
+def packed_attention(make, block=128, dim=128, queries=150, keys=200, deterministic=True, **options):
+    tensors, bounds = _packed(make, queries, keys, dim)
+    rows, columns = -(-queries // block), -(-keys // block)
+    indices = make.indices(torch.arange(columns).expand(3, 2 * make.copies, rows, -1), columns)
+    counts = make.indices(torch.full(indices.shape[:-1], columns), columns + 1)
+    left, sinks = (make.indices([keys, 70] * make.copies, keys + 1) for _ in range(2))
+
+    def attend(*qkv):
+        mask = BlockMask.from_indices(indices, counts, key_blocks=columns, block_size=block)
+        limits = {"block_mask": mask, "window": (left, None), "sink_tokens": sinks, "deterministic": deterministic}
+        return sparsetile.attention_varlen(*qkv, *bounds, queries, keys, **limits, **options)
+
+    results = partial(_both_passes, attend, *tensors)
+    return results if deterministic else lambda: _without_dq(*results())
+
+
+def _without_dq(out, dq, dk, dv):
+    """Outside the deterministic mode, its sums may come in any order."""
+    return out, dk, dv
+
+
+def attention_with_options(make):
+    options = {"softcap": 3.0, "alibi_slopes": make.randn(2 * make.copies, dtype=torch.float32).abs() / 32}
+    return packed_attention(make, 64, 56, dropout=0.2, seed_offset=make.hold(torch.tensor([7, 9])), **options)
+
+
+def long_dense_attention(make):
+    q, k, v = (make.randn(1, tokens, make.copies, 64) for tokens in (1601, 300, 300))
+    return lambda: sparsetile.attention(q, k, v, return_lse=True)
+
+
+def attention_with_bias(make):
+    tensors = *(make.randn(2, 50, make.copies, 40) for _ in "qkv"), make.randn(make.copies, 50, 50)
+    return partial(_both_passes, lambda *x: sparsetile.attention(*x[:3], bias=x[3], deterministic=True), *tensors)
+
+
+def head_patterns(make):
+    tensors, bounds = _packed(make, 150, 200, 128)
+    types, streaming = make.indices([1, -1] * make.copies, 3 * make.copies), make.indices([1] * 4 * make.copies, 3)
+    base = make.hold(torch.rand(3, make.copies, 2, 2) < 0.8)
+    return lambda: (block_sparse_attn_func(*tensors, *bounds, types, streaming, base, 150, 200, is_causal=True),)
+
+
+def paged_decoding(make):
+    """Few sequences of a large capacity, so that the keys are split."""
+    heads, pages = make.copies, 64
+    q, k, v = (make.randn(2, 1, count, 64) for count in (4 * heads, heads, heads))
+    caches = [make.randn(pages, 16, heads, 64, written=True) for _ in "kv"]
+    lengths, table = make.indices([500, 37], 513), make.indices(torch.randperm(pages).view(2, -1), pages)
+    return lambda: sparsetile.attention_with_cache(q, *caches, lengths, k=k, v=v, block_table=table, return_lse=True)
+
+
+def packed_prefill(make):
+    (q, k, v), (bounds, _) = _packed(make, 70, 70, 64)
+    caches = [make.randn(4, 160, make.copies, 64, written=True) for _ in "kv"]
+    lengths, starts = make.indices([100, 0, 17], 161, torch.int64), make.indices([5, 0, 17], 161)
+    options = {"cache_rows": make.indices([3, 0, 1], 4), "cache_starts": starts, "causal": True, "return_lse": True}
+    return partial(
+        sparsetile.attention_with_cache, q, *caches, lengths, k=k, v=v, cu_seqlens_q=bounds, max_seqlen_q=40, **options
+    )
+
+
+def selection(make, method):
+    (q, k, _), bounds = _packed(make, 150, 500, 64)
+    packing = {"cu_seqlens_q": bounds[0], "cu_seqlens_k": bounds[1], "max_seqlen_q": 120, "max_seqlen_k": 470}
+    return lambda: (sparsetile.select_blocks(q, k, method=method, causal=True, block_size=64, **packing).keep,)
+
+
+def softmax(make, width):
+    x, mask = make.randn(make.copies, 7, width), make.hold(torch.rand(7, width) < 0.8)
+    return partial(_both_passes, partial(sparsetile.softmax, mask=mask, causal=True), x)
+
+
+def smoothquant(make, tokens, hidden, dtype=INT8, ids_dtype=torch.int32):
+    tokens *= make.copies
+    x, smooth = make.randn(tokens, hidden), make.randn(8, hidden, dtype=torch.float32)
+    ids = make.indices(torch.randint(8, (tokens, 3)), 8, ids_dtype)
+    return partial(sparsetile.moe_smoothquant, x, smooth, ids, dtype=dtype)
+
+
+def experts(make):
+    layer, tokens = sparsetile.QuantizedExperts.from_float(*float_weights(4, 256, 128), None), 9 * make.copies
+    ids = make.indices(torch.randint(4, (tokens, 2)), 4, torch.int64)
+    inputs, layer = (make.randn(tokens, 256), ids, make.randn(tokens, 2)), layer.to(make.device)
+    return lambda: (layer(*inputs),)
+
+
+def sparse_product(make, tokens, dtype=torch.float16, row_major=False):
+    weight = sparsetile.compress_2_4(draw_2_4(200 * make.copies, 2064, dtype)).to(make.device)
+    x = make.hold(draw(2064, tokens, dtype=dtype) if row_major else draw(tokens, 2064, dtype=dtype))
+    return lambda: (sparsetile.sparse_matmul(weight, x) if row_major else sparsetile.sparse_linear(x, weight),)
+
+
+def quantized_sparse_layer(make):
+    linear = torch.nn.Linear(528, 72 * make.copies).requires_grad_(False)
+    sparsetile.prune_2_4(linear.weight, inplace=True)
+    layer, x = sparsetile.SparseLinear.from_dense(linear, dtype=INT8).to(make.device), make.randn(70, 528)
+    return lambda: (layer(x),)
+
+
+BOTH, HOPPER, PORTABLE = ("hopper", "portable"), ("hopper",), ("portable",)
+WITH_INDICES = {
+    "packed-attention": (BOTH, packed_attention),
+    "attention-with-options": (BOTH, attention_with_options),
+    "fused-backward": (HOPPER, partial(packed_attention, dim=64, queries=700, keys=900, deterministic=False)),
+    "head-patterns": (HOPPER, head_patterns),
+    "paged-decoding": (PORTABLE, paged_decoding),
+    "packed-prefill": (PORTABLE, packed_prefill),
+    "antidiagonal-selection": (PORTABLE, partial(selection, method="antidiagonal")),
+    "pooled-selection": (PORTABLE, partial(selection, method="pooled")),
+    "smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=1096)),
+    "ragged-smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=313, dtype=FP8, ids_dtype=torch.int64)),
+    "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),
+    "experts": (PORTABLE, experts),
+}
+CALLS = WITH_INDICES | {
+    "long-dense-attention": (HOPPER, long_dense_attention),
+    "attention-with-bias": (PORTABLE, attention_with_bias),
+    "narrow-softmax": (BOTH, partial(softmax, width=33)),
+    "softmax": (BOTH, partial(softmax, width=2048)),
+    "wide-softmax": (BOTH, partial(softmax, width=40001)),
+    "sparse-few-tokens": (BOTH, partial(sparse_product, tokens=5)),
+    "sparse-many-tokens": (BOTH, partial(sparse_product, tokens=601)),
+    "sparse-row-major": (BOTH, partial(sparse_product, tokens=136, row_major=True)),
+    "sparse-int8-layer": (BOTH, quantized_sparse_layer),
+}
+
+
+def each_of(calls):
+    """Parametrises a test by `backend` and `build`."""
+    found = [pytest.param(b, build, id=f"{name}-{b}") for name, (backends, build) in calls.items() for b in backends]
+    return pytest.mark.parametrize(("backend", "build"), found, indirect=["backend"])
+
+
+def differs(results, expected):
+    """A bool on the device, so that asking does not wait for it."""
+    pairs = zip(results, expected, strict=True)
+    return torch.stack([(a.flatten().view(torch.uint8) != b.flatten().view(torch.uint8)).any() for a, b in pairs]).any()

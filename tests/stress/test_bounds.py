@@ -1,0 +1,94 @@
+"""No kernel leaves its tensors, whatever lengths and indices it is given. `make sanitize` runs the `bare` tests."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparsetile
+from sparsetile.runtime import compiler, driver
+from sparsetile.runtime.kernel import Kernel
+from sparsetile.runtime.tensor_map import TensorMapLayout
+from tests.stress.calls import CALLS, WITH_INDICES, Inputs, differs, each_of
+from tests.stress.guards import Guards
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
+
+SOURCE = Path(sparsetile.__file__).parent
+WILD = range(14)  # Every bad value, at the even places and at the odd ones.
+
+
+def wildness(build):
+    """Valid values come last too, to show that the others left nothing behind."""
+    return [None, *WILD, None] if any(build is found for _, found in WITH_INDICES.values()) else [None, None]
+
+
+def run(build, device, wild, guards=None):
+    torch.manual_seed(0)
+    return build(Inputs(device, wild=wild, guards=guards))()
+
+
+def run_guarded(build, device, wild):
+    guards = Guards()
+    with guards.allocating():
+        results = run(build, device, wild, guards)
+    guards.check()
+    assert wild is not None or not any(x.float().isnan().any() for x in results)
+    return results
+
+
+@pytest.mark.gpu
+@each_of(CALLS)
+@pytest.mark.parametrize("runner", [run, run_guarded], ids=["bare", "guarded"])
+def test_kernels_stay_within_their_tensors(backend, build, device, runner):
+    first, *_, last = [runner(build, device, wild) for wild in wildness(build)]
+    assert not differs(last, first)
+
+
+def triton_kernels():
+    """The Triton functions that return nothing and that no other calls."""
+    nodes = [node for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+    jitted = [
+        n
+        for n in nodes
+        if isinstance(n, ast.FunctionDef) and "triton.jit" in "".join(map(ast.unparse, n.decorator_list))
+    ]
+    used = {node.id for function in jitted for node in ast.walk(function) if isinstance(node, ast.Name)}
+    return {function.name for function in jitted if ast.unparse(function.returns) == "None"} - used
+
+
+def cuda_kernels():
+    pattern = re.compile(r"void\b.*?(\w+)\(\s*const __grid_constant__")
+    found = {path: pattern.findall(path.read_text(encoding="utf-8")) for path in SOURCE.rglob("*.cu")}
+    assert all(found.values()), found
+    return {(path, name) for path, names in found.items() for name in names}
+
+
+@pytest.fixture
+def pretended_card(launches, monkeypatch):
+    """Values go unchecked, as on a GPU. Triton's kernels run in its interpreter, and the others are only listed."""
+    if torch.cuda.is_available() or compiler.unavailable():
+        pytest.skip("needs NVRTC, and Triton's interpreter, which is off beside a card")
+    monkeypatch.setattr(driver, "is_capturing", lambda stream: False)
+    monkeypatch.setattr(TensorMapLayout, "at", lambda layout, address: b"")
+    monkeypatch.setattr(Kernel, "resident_clusters", lambda kernel, device, size: 132 // size)
+    return launches
+
+
+def test_the_calls_launch_every_kernel(pretended_card, device, monkeypatch):
+    interpreter, started = pytest.importorskip("triton.runtime.interpreter"), set()
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda self, *_, **__: started.add(self.fn.__name__))
+    for backends, build in CALLS.values():
+        for backend in backends:
+            with sparsetile.use_backend(backend):
+                run(build, device, None)
+    assert started == triton_kernels()
+    assert {(kernel.program.path, kernel.name) for kernel, _, _ in pretended_card} == cuda_kernels()
+
+
+@each_of({name: (("portable",), build) for name, (backends, build) in WITH_INDICES.items() if "portable" in backends})
+@pytest.mark.parametrize("wild", [1, 2])
+def test_interpreted_kernels_write_only_their_tensors(pretended_card, backend, build, device, wild):
+    run_guarded(build, device, wild)
