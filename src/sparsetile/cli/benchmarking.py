@@ -13,7 +13,8 @@ from sparsetile.bench.limits import Limits
 from sparsetile.bench.results import Report, describe
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.options import Reporting
-from sparsetile.cli.terminal import INTERRUPTED, complain, console, progress
+from sparsetile.cli.terminal import INTERRUPTED, complain, console
+from sparsetile.runtime.progress import progress
 from sparsetile.runtime.backends import forced_backend
 
 _SWEEP_BUDGET_MS = 25.0

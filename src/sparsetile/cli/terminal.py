@@ -1,9 +1,6 @@
 """Output that suits both a terminal and a log."""
 
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,7 +8,6 @@ if TYPE_CHECKING:
 
 INTERRUPTED = 130
 _PIPED_WIDTH = 120
-_SECONDS_BETWEEN_LOG_LINES = 5.0
 
 
 def complain(message: str) -> None:
@@ -22,27 +18,3 @@ def console() -> "Console":
     from rich.console import Console
 
     return Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, highlight=False, markup=False)
-
-
-@contextmanager
-def progress(total: int) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call with the name of each step as it starts. Shown on stderr."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = (BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    live = sys.stderr.isatty()
-    # A thread that refreshed the bar would disturb the host's timings.
-    bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, disable=not live)
-    task, started, logged_at = bar.add_task("", total=total), 0, -float("inf")
-
-    def starting(name: str) -> None:
-        nonlocal started, logged_at
-        bar.update(task, description=name, completed=started, refresh=True)
-        started += 1
-        if not live and time.monotonic() - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
-            print(f"[{started}/{total}] {name}", file=sys.stderr, flush=True)
-            logged_at = time.monotonic()
-
-    with bar:
-        yield starting
