@@ -12,6 +12,8 @@ from sparsetile.ops.sparse24.api import sparse_linear, sparse_matmul
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import is_2_4, prune_2_4
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
+from sparsetile.pruning.api import sparsify
+from sparsetile.pruning.checkpoints.api import load_sparse, save_sparse
 from sparsetile.runtime.backends import use_backend
 
 __version__ = "0.1.0"
@@ -28,12 +30,15 @@ __all__ = [
     "dropout_mask",
     "dropout_state",
     "is_2_4",
+    "load_sparse",
     "merge_attention",
     "moe_smoothquant",
     "prune_2_4",
+    "save_sparse",
     "softmax",
     "softmax_backward",
     "sparse_linear",
     "sparse_matmul",
+    "sparsify",
     "use_backend",
 ]

@@ -11,6 +11,7 @@ from sparsetile.bench.errors import one_line
 from sparsetile.cli.bench import bench
 from sparsetile.cli.bench_moe import moe, moe_smoothquant
 from sparsetile.cli.bench_softmax import softmax
+from sparsetile.cli.prune import prune
 from sparsetile.cli.sparse_gemm import sparse_gemm, tune
 from sparsetile.cli.terminal import INTERRUPTED, complain
 
@@ -21,6 +22,7 @@ bench.command("sparse-gemm")(sparse_gemm)
 app.command("tune")(tune)
 bench.command("moe-smoothquant")(moe_smoothquant)
 bench.command("moe")(moe)
+app.command("prune")(prune)
 
 
 @app.callback(invoke_without_command=True)

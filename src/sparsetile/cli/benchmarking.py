@@ -14,8 +14,8 @@ from sparsetile.bench.results import Report, describe
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.options import Reporting
 from sparsetile.cli.terminal import INTERRUPTED, complain, console
-from sparsetile.runtime.progress import progress
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.progress import progress
 
 _SWEEP_BUDGET_MS = 25.0
 

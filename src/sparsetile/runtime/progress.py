@@ -9,8 +9,11 @@ _SECONDS_BETWEEN_LOG_LINES = 5.0
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call with the name of each step as it starts. Shown on stderr."""
+def progress(total: int) -> Iterator[Callable[..., None]]:
+    """Yields a function to call with the name of each step as it starts. Shown on stderr.
+
+    With `counts=False`, the function only says what is going on.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -20,10 +23,10 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
     bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, disable=not live)
     task, started, logged_at = bar.add_task("", total=total), 0, -float("inf")
 
-    def starting(name: str) -> None:
+    def starting(name: str, counts: bool = True) -> None:
         nonlocal started, logged_at
         bar.update(task, description=name, completed=started, refresh=True)
-        started += 1
+        started += counts
         if not live and time.monotonic() - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
             print(f"[{started}/{total}] {name}", file=sys.stderr, flush=True)
             logged_at = time.monotonic()

@@ -1,0 +1,1 @@
+"""Prunes whole models to 2:4, and saves and loads them."""

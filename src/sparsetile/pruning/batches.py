@@ -1,0 +1,55 @@
+"""Calibration batches, as calls of a model."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    real: Tensor | None
+    """`(batch, tokens)`, False for padding. None if there is none."""
+
+    def tokens_of(self, x: Tensor) -> Tensor:
+        """A layer's input as `(tokens, columns)`, without the padding if it is laid out as the mask is."""
+        rows = x.reshape(-1, x.shape[-1])
+        if self.real is not None and x.shape[:-1] in (self.real.shape, (self.real.numel(),)):
+            return rows[self.real.flatten().to(x.device)]
+        return rows
+
+
+def as_batches(model: nn.Module, calibration: Any) -> list[Batch]:
+    """Each is on the device of the model's first parameter."""
+    if isinstance(calibration, (Tensor, Mapping)):
+        calibration = [calibration]
+    if isinstance(calibration, (str, bytes)) or not isinstance(calibration, Iterable):
+        raise TypeError(f"calibration must hold batches of the model's inputs, got {type(calibration).__name__}")
+    device = next(model.parameters()).device
+    # A cache would hold every layer's keys and values, and would grow each time that a block is run again.
+    fixed = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    two_sequences = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    def as_batch(inputs: Any) -> Batch:
+        if isinstance(inputs, Mapping):
+            kwargs = {name: moved(value) for name, value in inputs.items()}
+            mask = None if two_sequences else kwargs.get("attention_mask")
+            padded = isinstance(mask, Tensor) and mask.dim() == 2 and not mask.is_floating_point() and not mask.all()
+            return Batch((), kwargs | fixed, kwargs["attention_mask"] != 0 if padded else None)
+        args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
+        if not any(isinstance(value, Tensor) for value in args):
+            raise TypeError(
+                "each calibration batch must be a tensor, a tuple of arguments or a dict of keywords, "
+                f"got {type(inputs).__name__} without a tensor; tokenise text first"
+            )
+        return Batch(tuple(map(moved, args)), fixed, None)
+
+    batches = [as_batch(inputs) for inputs in calibration]
+    if not batches:
+        raise ValueError("calibration holds no batches")
+    return batches

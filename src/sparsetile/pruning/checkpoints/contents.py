@@ -1,0 +1,95 @@
+"""What a checkpoint holds, whichever format it has: compressed layers, and every other tensor."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.sparse24 import saved
+from sparsetile.ops.sparse24.module import SparseLinear
+from sparsetile.ops.sparse24.quantize import LARGEST
+from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
+from sparsetile.pruning.checkpoints import bitmask, files, native
+from sparsetile.pruning.layers import HALVES
+
+
+@dataclass
+class Contents:
+    layers: dict[str, SparseLinear]
+    tensors: dict[str, Tensor]
+    dtype: torch.dtype
+    """The type that the model is to compute in."""
+    exact: bool
+    """Whether it was saved from a model whose layers were compressed as they should be again."""
+
+
+def read_contents(path: Path, dtype: torch.dtype | None) -> Contents:
+    """`path` is a folder or one safetensors file. `dtype` defaults to the one that most weights have."""
+    exact = (path / native.MANIFEST).is_file()
+    if (path / "config.json").is_file():
+        bitmask.check_config(files.read_json(path / "config.json"))
+    tensors = (
+        native.read(path) if exact else files.read_pretrained(path) if path.is_dir() else files.read_shards([path])
+    )
+    dtype = dtype or _commonest_float(tensors)
+    bitmask.convert(tensors, dtype if dtype in HALVES else torch.bfloat16)
+    suffixes = tuple(f".weight.{key}" for key in saved.KEYS)
+    names = {name.rsplit(".", 2)[0] for name in tensors if name.endswith(suffixes)}
+    names |= {name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")}
+    layers = {name: _take_layer(tensors, name, dtype) for name in sorted(names)}
+    return Contents(layers, tensors, dtype, exact and bool(layers))
+
+
+def _commonest_float(tensors: dict[str, Tensor]) -> torch.dtype:
+    sizes = Counter[torch.dtype]()
+    for tensor in tensors.values():
+        if tensor.dtype in (*HALVES, torch.float32):
+            sizes[tensor.dtype] += tensor.numel()
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def _take_weight(tensors: dict[str, Tensor], name: str) -> SparseWeight:
+    key = f"{name}.weight"
+    if key in tensors and not any(f"{key}.{part}" in tensors for part in saved.KEYS):  # Quantised, and saved dense.
+        try:
+            return compress_2_4(tensors.pop(key))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is quantised, so it has to be an 8-bit 2:4 matrix, but its {error}") from None
+    weight = SparseWeight.from_state_dict(tensors, key + ".")
+    for part in saved.KEYS:
+        del tensors[f"{key}.{part}"]
+    return weight
+
+
+def _take_scale(tensors: dict[str, Tensor], name: str, rows: int) -> Tensor:
+    scale, zero = tensors.pop(f"{name}.weight_scale", None), tensors.pop(f"{name}.weight_zero_point", None)
+    if scale is None:
+        raise ValueError(f"{name} has an 8-bit weight, and {name}.weight_scale is missing")
+    if not scale.is_floating_point() or scale.shape not in ((), (1,), (1, 1), (rows,), (rows, 1)):
+        raise ValueError(f"{name}.weight_scale must have one float, or one for each row, got {tuple(scale.shape)}")
+    if not scale.float().isfinite().all():
+        raise ValueError(f"{name}.weight_scale holds NaN or infinity")
+    if zero is not None and zero.float().any():
+        raise ValueError(f"{name} has zero points, and only symmetric quantisation is supported")
+    for static in ("input_scale", "input_zero_point"):  # A SparseLinear finds a scale for each token instead.
+        tensors.pop(f"{name}.{static}", None)
+    return scale.float().reshape(-1).expand(rows).clone()
+
+
+def _take_layer(tensors: dict[str, Tensor], name: str, dtype: torch.dtype) -> SparseLinear:
+    """Removes a layer's entries from `tensors`."""
+    weight = _take_weight(tensors, name)
+    rows, eight_bit = weight.shape[0], weight.dtype in LARGEST
+    if not eight_bit and dtype not in HALVES:
+        raise ValueError(f"{name} cannot compute in {dtype}; pass dtype=torch.bfloat16 or torch.float16")
+    layer = SparseLinear(0, 0, False, "cpu", weight.dtype)
+    layer.packed, (layer.out_features, layer.in_features) = weight._packed, weight.shape
+    if eight_bit:
+        layer.weight_scale = _take_scale(tensors, name, rows)
+    if (bias := tensors.pop(f"{name}.bias", None)) is not None:
+        if bias.shape != (rows,) or not bias.is_floating_point():
+            raise ValueError(f"{name}.bias must be {rows} floats, got {tuple(bias.shape)} in {bias.dtype}")
+        layer.bias = torch.nn.Parameter(bias.to(torch.float32 if eight_bit else dtype, copy=True))
+    return layer if eight_bit else layer.to(dtype)

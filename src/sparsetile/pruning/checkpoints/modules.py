@@ -1,0 +1,104 @@
+"""Puts a checkpoint's contents into a model that already exists."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from sparsetile.ops.sparse24.module import SparseLinear
+from sparsetile.ops.sparse24.pruning import first_crowded_group
+from sparsetile.pruning.checkpoints.contents import Contents
+from sparsetile.pruning.layers import HALVES, compressed, is_linear, matrix, survey, swap
+
+
+def check_names(missing: Collection[str], unexpected: Collection[str]) -> None:
+    def listed(names: Collection[str]) -> str:
+        return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+    problems = [f"it lacks {listed(missing)}"] if missing else []
+    problems += [f"the model has no place for {listed(unexpected)}"] if unexpected else []
+    if problems:
+        raise ValueError(", and ".join(problems))
+
+
+def check_shapes(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
+    for name in sorted(tensors.keys() & wanted.keys()):
+        got, want = tensors[name], wanted[name]
+        if got.shape != want.shape or got.is_floating_point() != want.is_floating_point():
+            shapes = f"{tuple(got.shape)} in {got.dtype}, and the model's is {tuple(want.shape)} in {want.dtype}"
+            raise ValueError(f"{name} is {shapes}")
+
+
+def places(model: nn.Module, layers: Mapping[str, SparseLinear]) -> dict[str, nn.Module]:
+    """The model's layer for each compressed one whose name it has. Raises ValueError unless they are alike."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    found = {name: modules[name] for name in layers if name in modules}
+    for name, module in found.items():
+        if not is_linear(module) and not isinstance(module, SparseLinear):
+            raise ValueError(f"{name} is compressed, and the model's is a {type(module).__name__}, not a linear layer")
+        shape = module.weight.shape if isinstance(module, SparseLinear) else matrix(module).shape
+        if shape != layers[name].weight.shape:
+            raise ValueError(f"{name} is {tuple(layers[name].weight.shape)}, and the model's is {tuple(shape)}")
+        if (module.bias is None) != (layers[name].bias is None):
+            check_names(*([[f"{name}.bias"], []] if layers[name].bias is None else [[], [f"{name}.bias"]]))
+    return found
+
+
+def already_2_4(model: nn.Module, weights: Mapping[str, Tensor], required: bool) -> list[str]:
+    """The dense layers that `weights` make 2:4. If they are `required`, having none is an error."""
+    layers = {name: layer for name, layer in survey(model)[0].items() if f"{name}.weight" in weights}
+    crowded = {name: first_crowded_group(matrix(layer, weights[f"{name}.weight"])) for name, layer in layers.items()}
+    names = [name for name, place in crowded.items() if place is None]
+    if required and not names:
+        name, place = next(iter(crowded.items()), ("", None))
+        example = f" ({name} is not, in row {place[0]} from column {place[1]})" if place else ""
+        raise ValueError(f"none of its linear layers is 2:4{example}; prune it with sparsify or `sparsetile prune`")
+    return names
+
+
+def compress_layers(model: nn.Module, names: list[str]) -> None:
+    for name in names:
+        layer = model.get_submodule(name)
+        if matrix(layer).dtype in HALVES:  # transformers keeps some layers of a 16-bit model in float32.
+            swap(model, {layer: compressed(layer)})
+
+
+def check_dtype(contents: Contents, names: list[str]) -> None:
+    if names and contents.dtype not in HALVES:
+        raise ValueError(f"{names[0]} cannot compute in {contents.dtype}; pass dtype=torch.bfloat16 or torch.float16")
+
+
+def fill(model: nn.Module, contents: Contents) -> None:
+    """Everything is checked before the model is changed."""
+    found = places(model, contents.layers)
+    replaced = set(found.values())
+    inside = tuple(f"{name}." for name, module in model.named_modules(remove_duplicate=False) if module in replaced)
+    wanted = {name: value for name, value in model.state_dict(keep_vars=True).items() if not name.startswith(inside)}
+    if any(tensor.is_meta for tensor in (*wanted.values(), *model.buffers())):
+        raise ValueError("the model is on the meta device; build it on a real one")
+    tensors, aliases = dict(contents.tensors), defaultdict(list)
+    for name, tensor in wanted.items():
+        aliases[id(tensor)].append(name)
+    for names in aliases.values():  # A tied weight may be saved under one of its names only.
+        if present := [name for name in names if name in tensors]:
+            tensors |= {name: tensors[present[0]] for name in names if name not in present}
+    check_names(wanted.keys() - tensors.keys(), tensors.keys() - wanted.keys() | contents.layers.keys() - found.keys())
+    check_shapes(tensors, wanted)
+    sparse = [] if contents.exact else already_2_4(model, tensors, required=not found)
+    check_dtype(contents, sparse)
+
+    def device_of(module: nn.Module) -> torch.device:
+        return module.weight.device  # type: ignore[return-value]
+
+    swap(model, {old: contents.layers[name].to(device_of(old)) for name, old in found.items()})
+    _cast(model, contents)
+    model.load_state_dict(tensors, strict=False)
+    compress_layers(model, sparse)
+
+
+def _cast(model: nn.Module, contents: Contents) -> None:
+    """Casts what the checkpoint fills. An 8-bit layer's bias and scales stay as they were saved."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in contents.tensors and tensor.is_floating_point():
+            tensor.data = tensor.data.to(contents.dtype)
