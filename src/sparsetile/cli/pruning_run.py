@@ -57,7 +57,7 @@ def _read_texts(texts: Texts, method: Method) -> tuple[str | None, str | None]:
     if text is not None and held_out is None:
         cut = round(len(text) * (1 - _HELD_OUT))
         text, held_out = text[:cut], text[cut:]
-    elif text == held_out is not None and method != Method.magnitude:
+    elif text is not None and text == held_out and method != Method.magnitude:
         raise ValueError(
             "--eval-text is the calibration text, which flatters the result; leave it out to hold some out"
         )
@@ -74,7 +74,7 @@ def _load(source: str, dtype: torch.dtype | None, needs_tokenizer: bool) -> tupl
         contents = read_contents(path, dtype)
         if contents.layers:
             raise ValueError("it is already compressed; sparsetile.load_sparse opens it")
-        if contents.dtype not in HALVES:
+        if contents.main_dtype() not in HALVES:
             print("The model is float32, and is converted to bfloat16.")
             contents.dtype = torch.bfloat16
         model: Any = pretrained.build(path, contents)

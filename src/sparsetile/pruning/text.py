@@ -30,7 +30,11 @@ def read_text(path: Path, *, field: str | None = None, encoding: str | None = No
     try:
         content = _normalised(_decode(_read_bytes(path), encoding))
         if field or _JSON_SUFFIXES & {suffix.lower() for suffix in path.suffixes} or _STARTS_AS_JSON.match(content):
-            texts = (_normalised(_text_of(record, field, place)) for place, record in _records(content))
+            records = list(_records(content))
+            names = {name for _, record in records if isinstance(record, dict) for name in record}
+            if field is None and len(names) == 1:
+                field = names.pop()
+            texts = (_normalised(_text_of(record, field, place)) for place, record in records)
             # JSON can spell half of a surrogate pair, which no tokenizer takes.
             content = _SURROGATE.sub("\ufffd", "\n\n".join(filter(None, map(str.strip, texts))))
         if not content.strip():
@@ -115,7 +119,5 @@ def _choose_field(record: dict[str, Any], field: str | None, place: str) -> str:
     for name in _USUAL_FIELDS if field is None else (field,):
         if name in record or name.lower() in by_lower_case:
             return name if name in record else by_lower_case[name.lower()]
-    if field is None and len(record) == 1:
-        return next(iter(record))
     has = ", ".join(map(repr, record)) or "none"
     raise ValueError(f"{place} has no field {field or 'text'!r}; choose one with --field. Its fields are: {has}")

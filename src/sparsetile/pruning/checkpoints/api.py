@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from sparsetile.pruning.checkpoints import files, modules, native, pretrained
-from sparsetile.pruning.checkpoints.contents import read_contents
+from sparsetile.pruning.checkpoints.contents import check_half, read_contents
 from sparsetile.pruning.checkpoints.output import new_folder
 from sparsetile.pruning.layers import HALVES
 
@@ -78,6 +78,7 @@ def load_sparse(
             model = pretrained.build(path, contents, attn_implementation)
             if not contents.exact:
                 names = modules.already_2_4(model, dict(model.named_parameters()), required=not contents.layers)
-                modules.check_dtype(contents, names)
+                if names:
+                    check_half(names[0], contents.main_dtype())
                 modules.compress_layers(model, names)
     return (model if device is None else model.to(device)).eval()

@@ -32,15 +32,14 @@ def check_config(config: dict[str, Any]) -> None:
         raise ValueError("its activations need the transforms in its transform_config, which are not supported")
 
 
-def convert(tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
-    """Rewrites each bitmask matrix as the entries that a `SparseLinear` saves. float32 values become `dtype`."""
+def convert(tensors: dict[str, Tensor]) -> None:
+    """Rewrites each bitmask matrix as the entries that a `SparseLinear` saves."""
     layers = {name.rpartition(".")[0] for name in tensors if name.endswith((".compressed", ".bitmask"))}
     for layer in sorted(layers):
         if missing := [part for part in _PARTS if f"{layer}.{part}" not in tensors]:
             raise ValueError(f"{layer}.{missing[0]} is missing")
         shape, values, mask = (tensors.pop(f"{layer}.{part}") for part in _PARTS)
         rows, columns = _check_sizes(layer, shape, values, mask)
-        values = values if values.dtype in DTYPES else values.to(dtype)
         entries = saved.header(rows, columns, values.device), values, _positions(layer, mask, columns)
         tensors.update({f"{layer}.weight.{key}": entry for key, entry in zip(saved.KEYS, entries, strict=True)})
 
@@ -52,7 +51,7 @@ def _check_sizes(layer: str, shape: Tensor, values: Tensor, mask: Tensor) -> tup
     if rows < 1 or columns < 1 or columns % 4:
         raise ValueError(f"{layer}.shape must be positive, with columns in fours, got {rows} x {columns}")
     for part, tensor, size, dtypes in (
-        ("compressed", values, (rows, columns // 2), (*DTYPES, torch.float32)),
+        ("compressed", values, (rows, columns // 2), DTYPES),
         ("bitmask", mask, (rows, ceil_div(columns, 8)), (torch.uint8,)),
     ):
         if tensor.shape != size or tensor.dtype not in dtypes:

@@ -19,35 +19,56 @@ from sparsetile.pruning.layers import HALVES
 class Contents:
     layers: dict[str, SparseLinear]
     tensors: dict[str, Tensor]
-    dtype: torch.dtype
-    """The type that the model is to compute in."""
+    dtype: torch.dtype | None
+    """The type that was asked for, if any."""
     exact: bool
     """Whether it was saved from a model whose layers were compressed as they should be again."""
 
+    def main_dtype(self) -> torch.dtype:
+        """The type that was asked for, or else the one that most weights have."""
+        sizes = Counter({torch.float32: 0})
+        weights: list[Tensor | SparseWeight] = [
+            *self.tensors.values(),
+            *(layer.weight for layer in self.layers.values()),
+        ]
+        for weight in weights:
+            if weight.dtype in (*HALVES, torch.float32):
+                sizes[weight.dtype] += weight.shape.numel()
+        return self.dtype or sizes.most_common(1)[0][0]
+
+
+def check_half(name: str, dtype: torch.dtype | None) -> None:
+    if dtype not in HALVES:
+        raise ValueError(f"{name} cannot be compressed in float32; pass dtype=torch.bfloat16 or torch.float16")
+
+
+def cast_layers(layers: dict[str, SparseLinear], dtype: torch.dtype) -> None:
+    """8-bit layers take any float type as they are."""
+    for name, layer in layers.items():
+        if layer.weight_scale is None:
+            check_half(name, dtype)
+            layer.to(dtype)
+
 
 def read_contents(path: Path, dtype: torch.dtype | None) -> Contents:
-    """`path` is a folder or one safetensors file. `dtype` defaults to the one that most weights have."""
+    """`path` is a folder or one safetensors file."""
     exact = (path / native.MANIFEST).is_file()
     if (path / "config.json").is_file():
         bitmask.check_config(files.read_json(path / "config.json"))
     tensors = (
         native.read(path) if exact else files.read_pretrained(path) if path.is_dir() else files.read_shards([path])
     )
-    dtype = dtype or _commonest_float(tensors)
-    bitmask.convert(tensors, dtype if dtype in HALVES else torch.bfloat16)
+    for name in [name for name in tensors if name.endswith(".compressed") and tensors[name].dtype == torch.float32]:
+        check_half(name, dtype)
+        tensors[name] = tensors[name].to(dtype)
+    bitmask.convert(tensors)
     suffixes = tuple(f".weight.{key}" for key in saved.KEYS)
     names = {name.rsplit(".", 2)[0] for name in tensors if name.endswith(suffixes)}
     names |= {name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")}
-    layers = {name: _take_layer(tensors, name, dtype) for name in sorted(names)}
+    layers = {name: _take_layer(tensors, name) for name in sorted(names)}
+    if dtype is not None:
+        cast_layers(layers, dtype)
     return Contents(layers, tensors, dtype, exact and bool(layers))
-
-
-def _commonest_float(tensors: dict[str, Tensor]) -> torch.dtype:
-    sizes = Counter[torch.dtype]()
-    for tensor in tensors.values():
-        if tensor.dtype in (*HALVES, torch.float32):
-            sizes[tensor.dtype] += tensor.numel()
-    return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
 def _take_weight(tensors: dict[str, Tensor], name: str) -> SparseWeight:
@@ -78,12 +99,10 @@ def _take_scale(tensors: dict[str, Tensor], name: str, rows: int) -> Tensor:
     return scale.float().reshape(-1).expand(rows).clone()
 
 
-def _take_layer(tensors: dict[str, Tensor], name: str, dtype: torch.dtype) -> SparseLinear:
+def _take_layer(tensors: dict[str, Tensor], name: str) -> SparseLinear:
     """Removes a layer's entries from `tensors`."""
     weight = _take_weight(tensors, name)
     rows, eight_bit = weight.shape[0], weight.dtype in LARGEST
-    if not eight_bit and dtype not in HALVES:
-        raise ValueError(f"{name} cannot compute in {dtype}; pass dtype=torch.bfloat16 or torch.float16")
     layer = SparseLinear(0, 0, False, "cpu", weight.dtype)
     layer.packed, (layer.out_features, layer.in_features) = weight._packed, weight.shape
     if eight_bit:
@@ -91,5 +110,5 @@ def _take_layer(tensors: dict[str, Tensor], name: str, dtype: torch.dtype) -> Sp
     if (bias := tensors.pop(f"{name}.bias", None)) is not None:
         if bias.shape != (rows,) or not bias.is_floating_point():
             raise ValueError(f"{name}.bias must be {rows} floats, got {tuple(bias.shape)} in {bias.dtype}")
-        layer.bias = torch.nn.Parameter(bias.to(torch.float32 if eight_bit else dtype, copy=True))
-    return layer if eight_bit else layer.to(dtype)
+        layer.bias = torch.nn.Parameter(bias.to(torch.float32 if eight_bit else weight.dtype, copy=True))
+    return layer

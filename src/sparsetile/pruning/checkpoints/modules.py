@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import first_crowded_group
-from sparsetile.pruning.checkpoints.contents import Contents
+from sparsetile.pruning.checkpoints.contents import Contents, check_half
 from sparsetile.pruning.layers import HALVES, compressed, is_linear, matrix, survey, swap
 
 
@@ -22,10 +22,15 @@ def check_names(missing: Collection[str], unexpected: Collection[str]) -> None:
         raise ValueError(", and ".join(problems))
 
 
+def _kind(tensor: Tensor) -> tuple[bool, bool]:
+    """8-bit floats are a kind of their own: without their scales they are not the weights."""
+    return tensor.is_floating_point(), tensor.is_floating_point() and tensor.element_size() == 1
+
+
 def check_shapes(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
     for name in sorted(tensors.keys() & wanted.keys()):
         got, want = tensors[name], wanted[name]
-        if got.shape != want.shape or got.is_floating_point() != want.is_floating_point():
+        if got.shape != want.shape or _kind(got) != _kind(want):
             shapes = f"{tuple(got.shape)} in {got.dtype}, and the model's is {tuple(want.shape)} in {want.dtype}"
             raise ValueError(f"{name} is {shapes}")
 
@@ -41,7 +46,7 @@ def places(model: nn.Module, layers: Mapping[str, SparseLinear]) -> dict[str, nn
         if shape != layers[name].weight.shape:
             raise ValueError(f"{name} is {tuple(layers[name].weight.shape)}, and the model's is {tuple(shape)}")
         if (module.bias is None) != (layers[name].bias is None):
-            check_names(*([[f"{name}.bias"], []] if layers[name].bias is None else [[], [f"{name}.bias"]]))
+            raise ValueError(f"{name} has a bias in {'it' if module.bias is None else 'the model'} only")
     return found
 
 
@@ -58,15 +63,9 @@ def already_2_4(model: nn.Module, weights: Mapping[str, Tensor], required: bool)
 
 
 def compress_layers(model: nn.Module, names: list[str]) -> None:
-    for name in names:
-        layer = model.get_submodule(name)
-        if matrix(layer).dtype in HALVES:  # transformers keeps some layers of a 16-bit model in float32.
-            swap(model, {layer: compressed(layer)})
-
-
-def check_dtype(contents: Contents, names: list[str]) -> None:
-    if names and contents.dtype not in HALVES:
-        raise ValueError(f"{names[0]} cannot compute in {contents.dtype}; pass dtype=torch.bfloat16 or torch.float16")
+    """Those in float32 stay dense: transformers keeps a few layers of some 16-bit models that way."""
+    layers = map(model.get_submodule, names)
+    swap(model, {layer: compressed(layer) for layer in layers if matrix(layer).dtype in HALVES})
 
 
 def fill(model: nn.Module, contents: Contents) -> None:
@@ -86,19 +85,15 @@ def fill(model: nn.Module, contents: Contents) -> None:
     check_names(wanted.keys() - tensors.keys(), tensors.keys() - wanted.keys() | contents.layers.keys() - found.keys())
     check_shapes(tensors, wanted)
     sparse = [] if contents.exact else already_2_4(model, tensors, required=not found)
-    check_dtype(contents, sparse)
+    for name in sparse:
+        check_half(name, contents.dtype or tensors[f"{name}.weight"].dtype)
 
     def device_of(module: nn.Module) -> torch.device:
         return module.weight.device  # type: ignore[return-value]
 
     swap(model, {old: contents.layers[name].to(device_of(old)) for name, old in found.items()})
-    _cast(model, contents)
+    for name, tensor in wanted.items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(contents.dtype or tensors[name].dtype)
     model.load_state_dict(tensors, strict=False)
     compress_layers(model, sparse)
-
-
-def _cast(model: nn.Module, contents: Contents) -> None:
-    """Casts what the checkpoint fills. An 8-bit layer's bias and scales stay as they were saved."""
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if name in contents.tensors and tensor.is_floating_point():
-            tensor.data = tensor.data.to(contents.dtype)

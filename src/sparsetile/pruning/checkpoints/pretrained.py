@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsetile.pruning.checkpoints import files, native
-from sparsetile.pruning.checkpoints.contents import Contents
+from sparsetile.pruning.checkpoints.contents import Contents, cast_layers
 from sparsetile.pruning.checkpoints.modules import check_names, check_shapes, places
 from sparsetile.pruning.layers import swap
 
@@ -61,14 +61,14 @@ def _read_config(folder: Path, tensors: int) -> tuple[Any, Any]:
     return config, kind
 
 
-def _dense_entries(skeleton: nn.Module, contents: Contents) -> tuple[dict[str, Tensor], list[str]]:
+def _dense_entries(skeleton: nn.Module, contents: Contents, dtype: torch.dtype) -> tuple[dict[str, Tensor], list[str]]:
     """What transformers is to load, and the compressed layers whose names the model has."""
     found, tensors = places(skeleton, contents.layers), dict(contents.tensors)
     for name, layer in contents.layers.items():
         if layer.bias is not None:
             tensors[f"{name}.bias"] = layer.bias.detach()
         if name in found:  # One zero stands for the weight, until the layer is swapped.
-            tensors[f"{name}.weight"] = torch.zeros((), dtype=contents.dtype).expand(found[name].weight.shape)  # type: ignore[arg-type]
+            tensors[f"{name}.weight"] = torch.zeros((), dtype=dtype).expand(found[name].weight.shape)  # type: ignore[arg-type]
         elif layer.weight_scale is None:  # transformers renames or fuses some weights as it loads them.
             tensors[f"{name}.weight"] = layer.weight.to_dense()
         else:
@@ -82,7 +82,9 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
     config, kind = _read_config(folder, len(contents.tensors) + len(contents.layers))
     with _blaming("config.json describes no model that can be built"), torch.device("meta"):
         skeleton = kind(copy.deepcopy(config))
-    tensors, found = _dense_entries(skeleton, contents)
+    dtype = contents.main_dtype()
+    cast_layers(contents.layers, dtype)
+    tensors, found = _dense_entries(skeleton, contents, dtype)
     check_shapes(tensors, skeleton.state_dict())
     # transformers allocates whatever is missing before it reports it.
     if sum(weight.numel() for weight in skeleton.parameters()) > sum(tensor.numel() for tensor in tensors.values()):
@@ -90,7 +92,7 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
     options = {"attn_implementation": attn_implementation} if attn_implementation else {}
     with _blaming("transformers could not load it"):
         model, report = kind.from_pretrained(
-            None, config=config, state_dict=tensors, dtype=contents.dtype, output_loading_info=True, **options
+            None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, **options
         )
     check_names(report["missing_keys"], report["unexpected_keys"])
     swap(model, {model.get_submodule(name): contents.layers[name] for name in found})
@@ -98,6 +100,7 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
     if (folder / "generation_config.json").is_file():
         with _blaming("generation_config.json is damaged"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    model.name_or_path = model.config.name_or_path = str(folder)
     return model.eval()
 
 

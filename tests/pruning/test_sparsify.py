@@ -1,0 +1,241 @@
+"""Whole models: which layers are pruned, on which inputs, and what is left."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from sparsetile import SparseLinear, sparsify
+from tests.processes import run_python
+from tests.pruning import oracle
+from tests.pruning.models import assert_same_state, language_model, mlp, sparse_names, tokens
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x, other=None, notes=None):
+        if notes is not None:
+            notes.append(x)
+            other = sum(notes)
+        return x.add_(self.down(self.up(x if other is None else x + other).relu()))
+
+
+class Pair(Block):
+    def forward(self, x, other):
+        return super().forward(x, other), x.sin()
+
+
+class Stack(nn.Module):
+    """Four blocks, wired in the ways that running them by themselves could get wrong."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        self.wiring, self.calls = wiring, 0
+        self.blocks = nn.ModuleList((Pair if wiring == "two streams" else Block)() for _ in range(4))
+
+    def forward(self, x):
+        self.calls += 1
+        blocks, other, notes, first = list(self.blocks), None, [], x[0, 0].item()
+        x = x.clone()
+        if self.wiring == "reversed":
+            blocks.reverse()
+        if self.wiring == "twice":
+            blocks *= 2
+        if self.wiring == "depends on the batch" and first < 0:
+            del blocks[1]
+        for block in blocks:
+            if self.wiring == "two streams":
+                x, other = block(x, other)
+            elif self.wiring == "mutable argument":
+                x = block(x, notes=notes)
+            elif self.wiring == "keywords":
+                x = block(x=x, other=torch.full((8,), first))
+            elif self.wiring == "state":
+                block.up.bias.data.fill_(first)
+                x = block(x)
+            else:
+                x = block(x).tanh() if self.wiring == "work between" else block(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        *("plain", "reversed", "keywords", "twice", "work between"),
+        *("two streams", "mutable argument", "depends on the batch", "state"),
+    ],
+)
+def test_each_block_is_calibrated_on_what_the_pruned_ones_give(wiring):
+    model, batches = Stack(wiring), torch.randn(3, 20, 8)
+    batches[:, 0, 0] = torch.tensor([1.0, 2.0, -1.0])
+    order = range(4)[::-1] if wiring == "reversed" else range(4)
+    stages = [[f"blocks.{n}.up", f"blocks.{n}.down"] for n in order]
+    expected = oracle.prune_in_stages(model, stages, batches, oracle.sparsegpt)
+    report = sparsify(model, "sparsegpt", calibration=iter(batches), compress=False, progress=False)
+    assert report.pruned == [name for stage in stages for name in stage]
+    for name in report.pruned:
+        torch.testing.assert_close(
+            model.get_submodule(name).weight, expected.get_submodule(name).weight, atol=1e-3, rtol=0
+        )
+    if wiring in ("plain", "reversed", "keywords"):
+        assert model.calls == 1 + len(batches)  # However deep it is.
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+def test_language_models_match_whole_passes_without_making_them(kind):
+    model, batches, calls = language_model(kind, torch.float32), tokens(), []
+    names = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
+    stages = [[name for name in names if f".{n}." in name] for n in range(2)]
+    expected = oracle.prune_in_stages(model, stages, batches, oracle.sparsegpt)
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    report = sparsify(model, "sparsegpt", calibration=batches, compress=False, progress=False)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-3, rtol=0)
+    assert len(calls) == 1 + len(batches)
+    assert report.dense == {"lm_head": "the output layer"}
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "mixtral"])
+def test_the_swapped_model_computes_what_the_pruned_one_does(device, kind):
+    model, batches = language_model(kind, torch.float16).to(device), tokens()
+    dense, ids = copy.deepcopy(model), batches[0].to(device)
+    sparsify(dense, "wanda", calibration=batches, compress=False, progress=False)
+    report = sparsify(model, "wanda", calibration=batches, progress=False)
+    assert sorted(sparse_names(model)) == sorted(report.pruned) != []
+    torch.testing.assert_close(model(ids).logits, dense(ids).logits, atol=2e-2, rtol=0)
+    assert model.generate(ids[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 15)
+
+
+def test_padding_is_not_calibrated_on():
+    model, ids = language_model(dtype=torch.float32), tokens()[0]
+    other, mask = copy.deepcopy(model), torch.ones_like(ids)
+    mask[1, 4:] = 0
+    sparsify(model, "sparsegpt", calibration={"input_ids": ids, "attention_mask": mask}, compress=False, progress=False)
+    sparsify(other, "sparsegpt", calibration=[ids[:1], ids[1:, :4]], compress=False, progress=False)
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_pytorchs_own_encoder_still_runs(device):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2).to(device, torch.float16).eval()
+    x, padding = torch.randn(2, 5, 16).to(device, torch.float16), torch.arange(10, device=device).view(2, 5) > 7
+    dense = copy.deepcopy(model)
+    sparsify(dense, "wanda", calibration=x, compress=False, progress=False)
+    report = sparsify(model, "wanda", calibration=x, progress=False)
+    assert len(report.pruned) == 4 and list(report.dense) == [f"layers.{n}.self_attn.out_proj" for n in range(2)]
+    with torch.no_grad():
+        got, expected = (m(x, src_key_padding_mask=padding)[~padding] for m in (model, dense))
+    torch.testing.assert_close(got, expected, atol=2e-2, rtol=0)
+
+
+def test_layers_that_cannot_be_swapped_are_reported():
+    class Custom(nn.Linear):
+        pass
+
+    layers = {name: nn.Linear(8, 8) for name in ("a", "tied", "hooked", "router", "b1", "b10", "twice")}
+    model = nn.ModuleDict(layers | {"custom": Custom(8, 8), "embed": nn.Embedding(8, 8), "again": layers["twice"]})
+    model.bfloat16()
+    model.tied.weight = model.embed.weight
+    model.hooked.register_forward_hook(lambda *_: None)
+    before = copy.deepcopy(model)
+    report = sparsify(model, "magnitude", skip="b1", progress=False)
+    assert report.pruned == ["a", "b10", "twice"] and model.again is model.twice
+    assert list(report.dense) == ["tied", "hooked", "router", "b1", "custom"]
+    assert all(torch.equal(model[name].weight, before[name].weight) for name in report.dense)
+    assert report.share == 3 * 64 / (8 * 72)
+    assert "Left dense: b1 (skipped)." in str(report)
+
+
+def test_a_layer_that_is_never_called_stays_dense():
+    model = Block().bfloat16()
+    model.spare = nn.Linear(8, 8).bfloat16()
+    weight = model.spare.weight.clone()
+    with pytest.warns(UserWarning, match="not reached by calibration.*spare"):
+        report = sparsify(model, "wanda", calibration=torch.randn(5, 8).bfloat16(), progress=False)
+    assert report.pruned == ["up", "down"] and torch.equal(model.spare.weight, weight)
+
+
+@pytest.mark.parametrize("quantize", [torch.int8, torch.float8_e4m3fn])
+def test_a_float32_model_can_be_quantised(quantize):
+    model, x = mlp(torch.float32), torch.randn(50, 12)
+    expected = oracle.prune_in_stages(model, [["0"], ["2"]], [x], oracle.wanda)(x)
+    sparsify(model, "wanda", calibration=[(x,)], quantize=quantize, progress=False)
+    assert model[0].weight.dtype == quantize
+    assert (model(x) - expected).norm() < 0.06 * expected.norm()
+
+
+def test_modes_are_restored_and_dense_weights_freed(capsys):
+    model = nn.Sequential(*mlp(), nn.BatchNorm1d(8, dtype=torch.bfloat16))
+    model[2].eval()
+    weight = weakref.ref(model[0].weight)
+    sparsify(model, "wanda", calibration=torch.randn(9, 12).bfloat16())
+    assert [module.training for module in model] == [True, True, False, True, True]
+    assert model[4].num_batches_tracked == 0 and weight() is None
+    assert "/2]" in capsys.readouterr().err
+
+
+def test_an_interrupted_call_can_be_repeated():
+    def interrupt(*_):
+        if isinstance(model.blocks[1].up, SparseLinear):
+            raise KeyboardInterrupt
+
+    model, x = Stack("plain").bfloat16(), torch.randn(20, 8).bfloat16()
+    with model.blocks[2].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        sparsify(model, "wanda", calibration=x, progress=False)
+    assert model.training and not any(module._forward_pre_hooks for module in model.modules())
+    assert len(sparsify(model, "wanda", calibration=x, progress=False).pruned) == 4
+    assert len(sparse_names(model)) == 8
+
+
+X = torch.ones(3, 12, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"method": "random"}, ValueError, "magnitude, wanda, sparsegpt"),
+        ({}, ValueError, "needs calibration"),
+        ({"calibration": []}, ValueError, "no batches"),
+        ({"calibration": "text.txt"}, TypeError, "batches of the model's inputs"),
+        ({"calibration": ["some text"]}, TypeError, "tokenise"),
+        ({"calibration": [X, X * torch.nan]}, ValueError, "NaN"),
+        ({"calibration": X, "skip": ["7"]}, ValueError, "matches no linear layer"),
+        ({"calibration": X, "skip": ["*"]}, ValueError, "no dense linear layer"),
+        ({"calibration": X, "quantize": torch.int32}, TypeError, "quantize must be"),
+        ({"calibration": X, "quantize": torch.int8, "compress": False}, ValueError, "compress=True"),
+    ],
+)
+def test_bad_arguments_change_nothing(options, error, message):
+    model = mlp()
+    before = copy.deepcopy(model)
+    with pytest.raises(error, match=message):
+        sparsify(model, **{"method": "sparsegpt", "progress": False} | options)
+    assert_same_state(model, before)
+
+
+def test_unsuitable_models_are_refused():
+    broken = mlp()
+    broken[2].weight.data[0, 0] = torch.inf
+    for model, message in [
+        (mlp(torch.float32), r"model\.to\(torch\.bfloat16\)"),
+        (mlp().to("meta"), "meta device"),
+        (nn.Linear(4, 4), "nn.Sequential"),
+        (broken, "weight of 2 holds NaN or infinity"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            sparsify(model, "magnitude")
+        assert not sparse_names(model)
+
+
+def test_pruning_imports_no_optional_package():
+    code = """
+import sys, torch, sparsetile
+sparsetile.sparsify(torch.nn.Sequential(torch.nn.Linear(4, 4)).half(), "magnitude", progress=False)
+print([name for name in ("transformers", "safetensors", "huggingface_hub") if name in sys.modules])
+"""
+    assert run_python(code) == "[]\n"
