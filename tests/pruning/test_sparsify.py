@@ -151,12 +151,13 @@ def test_layers_that_cannot_be_swapped_are_reported():
     assert "Left dense: b1 (skipped)." in str(report)
 
 
-def test_a_layer_that_is_never_called_stays_dense():
+@pytest.mark.parametrize("method", ["magnitude", "wanda"])
+def test_a_layer_that_is_never_called_stays_dense(method):
     model = Block().bfloat16()
     model.spare = nn.Linear(8, 8).bfloat16()
     weight = model.spare.weight.clone()
     with pytest.warns(UserWarning, match="not reached by calibration.*spare"):
-        report = sparsify(model, "wanda", calibration=torch.randn(5, 8).bfloat16(), progress=False)
+        report = sparsify(model, method, calibration=torch.randn(5, 8).bfloat16(), progress=False)
     assert report.pruned == ["up", "down"] and torch.equal(model.spare.weight, weight)
 
 

@@ -150,7 +150,9 @@ def run_prune(pruning: Pruning, texts: Texts) -> None:
     if evaluation is not None:
         before = _measure(model, evaluation, "before")
         print(f"Perplexity before: {before:.2f}", flush=True)
-    batches = None if calibration is None else calibration.split(max(1, _LENGTH // length))
+    if calibration is None:  # Any tokens show which layers the model calls, and so which of them can be swapped.
+        calibration = torch.arange(min(length, 8))[None]
+    batches = calibration.split(max(1, _LENGTH // length))
     report = sparsify(model, pruning.method.value, calibration=batches, skip=skip, quantize=_DTYPES[pruning.quantize])
     print(report, flush=True)
     if evaluation is None:

@@ -54,9 +54,11 @@ def sparsify(
     """Prune a model's linear layers to 2:4 in place, and swap each for a `SparseLinear`.
 
     `method` is `"magnitude"`, `"wanda"` or `"sparsegpt"`. The last two need `calibration`: batches of inputs, each a
-    tensor, a tuple of arguments or a dict of keywords. `skip` names modules to leave dense, by any part of their
-    dotted names, with `*` as a wildcard. `quantize` stores the weights as int8 or float8_e4m3fn. With `compress=False`
-    the layers stay what they are, with zeros in their weights.
+    tensor, a tuple of arguments or a dict of keywords. Layers that it never calls stay dense, with any method.
+
+    `skip` names modules to leave dense, by any part of their dotted names, with `*` as a wildcard. `quantize` stores
+    the weights as int8 or float8_e4m3fn. With `compress=False` the layers stay what they are, with zeros in their
+    weights.
     """
     _check_options(model, method, quantize, compress)
     layers, dense = choose_layers(model, [skip] if isinstance(skip, str) else list(skip))
@@ -64,7 +66,7 @@ def sparsify(
     kind = METHODS[method]
     if kind is not Magnitude and calibration is None:
         raise ValueError(f"method {method!r} needs calibration: batches of inputs like those that the model will get")
-    batches = [] if kind is Magnitude else as_batches(model, calibration)
+    batches = [] if calibration is None else as_batches(model, calibration)
     parameters = sum(weight.numel() for weight in model.parameters())
     sizes = {name: matrix(layer).numel() for name, layer in layers.items()}
     pruned: list[str] = []
