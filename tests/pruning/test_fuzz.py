@@ -1,4 +1,7 @@
-"""A damaged checkpoint gives a ValueError that names it, or a model that runs. Set FUZZ_CASES for a longer search."""
+"""A damaged checkpoint gives a ValueError that names it, or a model that runs.
+
+Set SPARSETILE_FUZZ_CASES for a longer search.
+"""
 
 import json
 import os
@@ -11,7 +14,7 @@ from sparsetile import load_sparse, save_sparse, sparsify
 from tests.pruning.models import assert_same_state, edit_tensors, language_model, save_as_bitmask, tokens
 
 pytest.importorskip("safetensors")
-CASES = int(os.environ.get("FUZZ_CASES", "80"))
+CASES = int(os.environ.get("SPARSETILE_FUZZ_CASES", "80"))
 ODD_VALUES = [None, True, -1, 0, 3, 2**40, 0.5, "", "..", "a\0", [], [[]], {}, {"a": 1}]
 
 

@@ -125,8 +125,9 @@ def test_pytorchs_own_encoder_still_runs(device):
     model = nn.TransformerEncoder(layer, 2).to(device, torch.float16).eval()
     x, padding = torch.randn(2, 5, 16).to(device, torch.float16), torch.arange(10, device=device).view(2, 5) > 7
     dense = copy.deepcopy(model)
-    sparsify(dense, "wanda", calibration=x, compress=False, progress=False)
-    report = sparsify(model, "wanda", calibration=x, progress=False)
+    sparsify(dense, "wanda", calibration=[(x, None, padding)], compress=False, progress=False)
+    report = sparsify(model, "wanda", calibration=[(x, None, padding)], progress=False)
+    assert torch.backends.mha.get_fastpath_enabled()
     assert len(report.pruned) == 4 and list(report.dense) == [f"layers.{n}.self_attn.out_proj" for n in range(2)]
     with torch.no_grad():
         got, expected = (m(x, src_key_padding_mask=padding)[~padding] for m in (model, dense))

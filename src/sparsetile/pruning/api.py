@@ -135,11 +135,14 @@ def _silent(text: str, counts: bool = True) -> None:
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {name: module.training for name, module in model.named_modules()}
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # It would pass nested tensors between nn.Transformer's layers.
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for name, training in modes.items():
             model.get_submodule(name).training = training
 
