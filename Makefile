@@ -14,6 +14,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'import sys, importlinter.cli; sys.exit(importlinter.cli.lint_imports(no_cache=True, no_logo=True))'
 
 # The GPU is hidden, so that this means the same on every machine: Triton's kernels run in its interpreter.
 test: lint

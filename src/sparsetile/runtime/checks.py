@@ -1,11 +1,13 @@
-"""When the values held in tensors can be read, and when they are checked."""
+"""What surrounds a call: whether it is traced, cast or differentiated, and whether its values are checked."""
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sparsetile.runtime import environment
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_CAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def checks_values(tensor: Tensor) -> bool:
@@ -21,6 +23,25 @@ def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in eager code: no compiler, tracer, transform or subclass is watching."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     return _ORDINARY.issuperset(map(type, tensors))
+
+
+def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
+    """PyTorch would silently take a registered operator's forward-mode derivative to be zero."""
+    if forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise NotImplementedError(f"sparsetile's {operation} has no forward-mode derivative; use backward")
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Casts as autocast casts the inputs of a matrix product."""
+    first = tensors[0]
+    if not torch._C._is_any_autocast_enabled() or not isinstance(first, Tensor) or first.is_meta:
+        return tensors
+    if not torch.is_autocast_enabled(first.device.type):
+        return tensors
+    dtype = torch.get_autocast_dtype(first.device.type)
+    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in _CAST else t for t in tensors)

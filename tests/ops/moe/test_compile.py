@@ -17,7 +17,7 @@ from sparsetile.ops.moe.hopper.launch import (
 )
 from sparsetile.ops.moe.portable import layer
 from sparsetile.runtime import compiler
-from tests.ops.attention.portable.offline import SHARED_BYTES, assert_fit, compile_in_subprocess
+from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess
 from tests.ops.moe.oracle import FP8, INT8
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")

@@ -10,8 +10,8 @@ from sparsetile.integrations.diffusers.layout import LayoutHooks
 from sparsetile.integrations.diffusers.processor import WanProcessor
 from sparsetile.integrations.diffusers.tiles import Reach
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.ops.attention.scalars import check_count, check_finite, check_int
 from sparsetile.ops.attention.selection.api import make_call
+from sparsetile.runtime.scalars import check_count, check_finite, check_int
 
 _METHODS = ("antidiagonal", "pooled", "window")
 _ATTRIBUTE = "_sparsetile_attention"

@@ -15,7 +15,8 @@ from sparsetile.ops.attention.api import make_call
 from sparsetile.ops.attention.arguments import Window
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import Call
-from sparsetile.ops.attention.scalars import check_finite
+from sparsetile.runtime.checks import autocast
+from sparsetile.runtime.scalars import check_finite
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SHARED_SIZES = ("batch size", "number of query heads", "number of key heads", "head dim", "value dim", "dtype")
@@ -85,7 +86,7 @@ def plan_context(
 def _checked(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     if any(isinstance(x, DTensor) for x in (q, k, v)):
         raise TypeError("q, k and v must be ordinary tensors; give DTensors to sparsetile.attention, after register()")
-    q, k, v = arguments.autocast(q, k, v)
+    q, k, v = autocast(q, k, v)
     arguments.check_qkv(q, k, v, packed=False)
     return q, k, v
 

@@ -13,6 +13,7 @@ from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.dropout import call_state, check_probability
 from sparsetile.ops.attention.shortcut import Shortcut, find_shortcut, mask_parts, shortcut_key
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.checks import autocast
 from sparsetile.runtime.repeats import remember
 
 Packing = tuple[Tensor, Tensor, int, int]
@@ -151,7 +152,7 @@ def make_call(
     precision: str | None = None,
     deterministic: bool = False,
 ) -> Call:
-    q, k, v = arguments.autocast(q, k, v)
+    q, k, v = autocast(q, k, v)
     arguments.check_qkv(q, k, v, packed=packing is not None)
     device, shape = q.device, q.shape
     heads = shape[-2]

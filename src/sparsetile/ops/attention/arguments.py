@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import PRECISIONS, UNBOUNDED
-from sparsetile.ops.attention.scalars import check_count, check_finite, check_int
 from sparsetile.runtime import environment
+from sparsetile.runtime.scalars import check_count, check_finite, check_int
 
 MAX_HEAD_DIM = 256
 MAX_TOKENS = 2**29
@@ -28,17 +28,6 @@ def check_tensor(name: str, tensor: Tensor, device: torch.device, dtypes: tuple[
         raise ValueError(f"{name} must be on {device} like q, got {tensor.device}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one; attention_varlen takes sequences")
-
-
-def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Casts as autocast casts the inputs of a matrix product."""
-    first = tensors[0]
-    if not torch._C._is_any_autocast_enabled() or not isinstance(first, Tensor) or first.is_meta:
-        return tensors
-    if not torch.is_autocast_enabled(first.device.type):
-        return tensors
-    dtype = torch.get_autocast_dtype(first.device.type)
-    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in _FLOATS[:3] else t for t in tensors)
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:

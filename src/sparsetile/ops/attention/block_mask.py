@@ -11,8 +11,8 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 
 from sparsetile.ops.attention import flex
-from sparsetile.ops.attention.scalars import check_count, check_int, is_integer
 from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.runtime.scalars import check_count, check_int, is_integer
 
 _SHADES = "·░▒▓█"
 _DRAWN_BLOCKS = 32

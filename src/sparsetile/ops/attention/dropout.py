@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.scalars import check_count, check_finite
+from sparsetile.runtime.scalars import check_count, check_finite
 
 ROUNDS = 7
 _WORD = 0xFFFFFFFF

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from sparsetile.ops.attention import arguments
 from sparsetile.ops.attention.call import SINKS_ONLY, UNBOUNDED
-from sparsetile.ops.attention.scalars import check_count
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.checks import checks_values, is_plain
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import address, layout_of
+from sparsetile.runtime.scalars import check_count
 
 BLOCK = 128
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
 from sparsetile.ops.attention.call import TENSOR_FIELDS, Backend, Call, Gradients
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import checks_values, is_plain, needs_gradient
+from sparsetile.runtime.checks import checks_values, is_plain, needs_gradient, refuse_tangents
 
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
@@ -49,18 +48,10 @@ def attend(call: Call, shortcut: Callable[[Call], tuple[Tensor, Tensor]] | None 
             return SUBCLASSES[type(call.q)](call)
         if hasattr(type(call.q), "device_mesh"):
             raise TypeError("q is a DTensor; call sparsetile.integrations.distributed.register() first")
-        _refuse_tangents(inputs)
+        refuse_tangents("attention", *inputs)
         return _ATTENTION(*call)
     forward = shortcut or _forward
     return _Eager.apply(*inputs, call, forward) if needs_gradient(*inputs) else forward(call)
-
-
-def _refuse_tangents(inputs: tuple[Any, ...]) -> None:
-    """PyTorch would silently take the operator's forward-mode derivative to be zero."""
-    if forward_ad._current_level >= 0 and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs
-    ):
-        raise NotImplementedError("sparsetile's attention has no forward-mode derivative; use backward")
 
 
 class _Eager(torch.autograd.Function):

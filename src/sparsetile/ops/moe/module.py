@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.arguments import autocast
-from sparsetile.ops.attention.scalars import check_finite, check_int
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.checks import autocast
+from sparsetile.runtime.scalars import check_finite, check_int
 
 from . import experts as operator
 from . import storage

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.scalars import check_finite, check_int
 from sparsetile.ops.softmax import operators
 from sparsetile.ops.softmax.call import Call
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.scalars import check_finite, check_int
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MASKS = (torch.bool, *_FLOATS)

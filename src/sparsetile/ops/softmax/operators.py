@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from sparsetile.ops.softmax import hopper, portable, torch_backend
 from sparsetile.ops.softmax.call import Backend, Call
 from sparsetile.ops.softmax.layout import may_overlap_itself
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import is_plain
+from sparsetile.runtime.checks import is_plain, refuse_tangents
 
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
@@ -34,7 +33,7 @@ def apply(call: Call, inplace: bool = False) -> Tensor:
             return _run(call, inplace)
         if call.probs is None and (not inplace or _autograd_allows_writing(x)):
             return _Eager.apply(x, other, call, inplace)
-    _refuse_tangents(x, other)
+    refuse_tangents("softmax", x, other)
     if not inplace:
         return _dispatch(call)
     if recorded:  # The derivative of a backward call needs the gradient that is about to be replaced.
@@ -58,14 +57,6 @@ def _dispatch_in_place(call: Call) -> None:
         _OPERATORS.softmax_.default(call.x, call.mask, call.scale, call.causal_offset, call.backend)
     else:
         _OPERATORS.softmax_backward_.default(call.x, call.probs, call.scale, call.backend)
-
-
-def _refuse_tangents(x: Tensor, other: Tensor | None) -> None:
-    """PyTorch would silently take the operator's forward-mode derivative to be zero."""
-    if forward_ad._current_level >= 0:
-        for tensor in (x, other):
-            if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
-                raise NotImplementedError("sparsetile's softmax has no forward-mode derivative; use backward")
 
 
 def _autograd_allows_writing(x: Tensor) -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from sparsetile.ops.sparse24 import layout, torch_backend
 from sparsetile.ops.sparse24.call import TENSOR_FIELDS, Call
@@ -12,7 +11,7 @@ from sparsetile.ops.sparse24.cuda import hopper, portable, quantizer
 from sparsetile.ops.sparse24.cuda.launch import Launch
 from sparsetile.ops.sparse24.quantize import quantize_rows
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import is_plain, needs_gradient
+from sparsetile.runtime.checks import is_plain, needs_gradient, refuse_tangents
 
 _BACKENDS: dict[str, Any] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
@@ -44,10 +43,7 @@ def multiply(call: Call, out: Tensor | None = None) -> tuple[Tensor, Launch | No
         if can_write_directly(out, call.x, call.c):
             torch.autograd.graph.increment_version(out)
             return _compute(call, out)
-    if forward_ad._current_level >= 0 and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise NotImplementedError("sparsetile's 2:4 product has no forward-mode derivative; use backward")
+    refuse_tangents("2:4 product", *tensors)
     result = _PRODUCT(*call)
     return result if out is None else out.copy_(result), None
 

@@ -6,7 +6,7 @@ import torch
 from sparsetile.ops.attention.cache import triton_backend
 from sparsetile.ops.attention.cache.call import CacheCall
 from sparsetile.ops.attention.call import UNBOUNDED
-from tests.ops.attention.portable.offline import assert_fit, compile_in_subprocess
+from tests.offline_triton import assert_fit, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 

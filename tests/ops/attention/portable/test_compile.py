@@ -5,7 +5,7 @@ import torch
 
 from sparsetile.ops.attention import portable
 from sparsetile.ops.attention.call import UNBOUNDED, Call
-from tests.ops.attention.portable.offline import assert_fit, assert_one_swizzle, compile_in_subprocess
+from tests.offline_triton import assert_fit, assert_one_swizzle, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 

@@ -6,7 +6,7 @@ import torch
 from sparsetile.ops.attention.selection import portable
 from sparsetile.ops.attention.selection.api import make_call
 from sparsetile.ops.attention.selection.portable import plan
-from tests.ops.attention.portable.offline import assert_fit, compile_in_subprocess
+from tests.offline_triton import assert_fit, compile_in_subprocess
 from tests.ops.attention.selection.scenes import both_methods
 
 offline = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")

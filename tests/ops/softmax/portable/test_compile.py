@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparsetile.ops.softmax.call import Call
-from tests.ops.attention.portable.offline import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
+from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
 
 pytest.importorskip("triton")
 

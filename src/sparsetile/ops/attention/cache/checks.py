@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetile.runtime.scalars import check_count
+
 from .. import arguments
-from ..scalars import check_count
 from .call import CacheCall
 
 PAGE_MULTIPLE = 16

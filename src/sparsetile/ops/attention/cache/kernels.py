@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.runtime.triton_launch import reveal
+
 from ..portable.block_lists import Lists
-from ..portable.launch import View, reveal
+from ..portable.launch import View
 from ..portable.problem import find_span, row_offset
 from ..portable.rules import Rules, head_rules
 from ..portable.scores import HIDDEN, Softmax, absorb, finish_softmax, score, start_softmax

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from sparsetile.runtime.backends import choose
 from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.runtime.triton_support import unsupported_tensor
 
 from ..arguments import sum_dtype
-from ..portable.support import unsupported_tensor, unsupported_tiles
+from ..portable.tiling import unsupported_tiles
 from . import torch_backend
 from .call import CacheCall
 from .checks import check_values

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..portable.support import card_of
+from sparsetile.runtime.triton_support import card_of
+
 from ..portable.tiling import Tiling, choose_tiling, family, padded
 from .call import CacheCall
 

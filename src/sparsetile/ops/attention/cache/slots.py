@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..portable.launch import View, reveal
+from sparsetile.runtime.triton_launch import reveal
+
+from ..portable.launch import View
 from ..portable.problem import Span, find_span, locate
 from ..portable.tiles import Plane, load_rows, select_plane, store_rows
 from ..portable.walk import clamp

@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from sparsetile.runtime.triton_launch import conceal, launch
+
 from ..portable.block_lists import list_blocks
-from ..portable.launch import alignment, conceal, launch, make_spec, view
+from ..portable.launch import alignment, make_spec, view
 from ..portable.problem import Side
 from ..portable.rules import make_rules
 from ..portable.tiling import Tiling

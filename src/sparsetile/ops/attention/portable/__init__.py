@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from sparsetile.runtime.triton_support import unsupported_tensor
+
 from ..call import Call, Gradients
-from .support import unsupported_tensor, unsupported_tiles
+from .tiling import unsupported_tiles
 
 
 def unsupported(call: Call) -> str | None:

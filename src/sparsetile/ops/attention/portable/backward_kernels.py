@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.runtime.triton_launch import reveal
+
 from .block_lists import Lists
-from .launch import View, reveal
+from .launch import View
 from .philox import Stream, kept_tile, open_stream
 from .problem import Problem, find_span, locate, row_offset
 from .rules import HeadRules, Rules, head_rules

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import broadcast_strides, conceal, launch, reveal
+from sparsetile.runtime.triton_launch import conceal, launch, reveal
+
+from .launch import broadcast_strides
 
 _CHUNK = tl.constexpr(256)
 

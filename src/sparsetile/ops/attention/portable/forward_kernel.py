@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from sparsetile.runtime.triton_launch import reveal
+
 from .block_lists import Lists
-from .launch import View, reveal
+from .launch import View
 from .philox import kept_tile, open_stream
 from .problem import Problem, find_span, locate, row_offset
 from .rules import head_rules

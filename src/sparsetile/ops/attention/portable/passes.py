@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetile.runtime.triton_launch import conceal, launch
+from sparsetile.runtime.triton_support import card_of
+
 from ..call import Call, Gradients
 from ..dropout import threshold
 from .backward_kernels import Upstream, bias_gradient, key_gradients, query_gradients
 from .block_lists import list_blocks
 from .forward_kernel import attend
-from .launch import Spec, alignment, broadcast_strides, conceal, launch, make_spec, view
+from .launch import Spec, alignment, broadcast_strides, make_spec, view
 from .philox import Dropout
 from .problem import Problem, Side
 from .rules import make_rules
-from .support import card_of
 from .tiling import Tiling, choose_tiling
 
 _BIAS_PROGRAMS_PER_PROCESSOR = 4

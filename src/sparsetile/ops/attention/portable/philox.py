@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.runtime.triton_launch import reveal
+
 from .. import dropout
-from .launch import reveal
 
 _ROUNDS = tl.constexpr(dropout.ROUNDS)
 

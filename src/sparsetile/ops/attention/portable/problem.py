@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import reveal
+from sparsetile.runtime.triton_launch import reveal
+
 from .walk import clamp
 
 

@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsetile.runtime.triton_launch import conceal, reveal
+
 from ..call import SINKS_ONLY
-from .launch import broadcast_strides, conceal, reveal
+from .launch import broadcast_strides
 from .walk import Window, clamp
 
 FAR = tl.constexpr(2**30 - 1)

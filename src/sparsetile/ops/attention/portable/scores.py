@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.runtime.triton_launch import reveal
+
 from . import launch
-from .launch import reveal
 from .rules import HeadRules, Rules
 from .tiles import operand, product
 from .walk import Window

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import View, reveal
+from sparsetile.runtime.triton_launch import reveal
+
+from .launch import View
 
 
 class Plane(NamedTuple):

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
+_MAX_PROGRAMS = 2**31 - 1
+
 
 class Tiling(NamedTuple):
     """A program holds `own` tokens of one side, and walks over the other side `step` tokens at a time."""
@@ -70,3 +72,10 @@ def choose_tiling(
     if family(capability) == "hopper" and (tf32 or padded(min(dims)) < 64):
         fitted = min(fitted, 32)
     return Tiling(fitted, math.gcd(step, blocks[1]), max(4, warps * fitted // own), stages)
+
+
+def unsupported_tiles(planes: int, longest: int) -> str | None:
+    """Whether the grid could overflow, with `planes` pairs of sequence and head in tiles of the smallest size."""
+    if planes * (longest // 16 + 1) > _MAX_PROGRAMS:
+        return "2**31 or more tiles (sequences x heads x maximum length / 16)"
+    return None

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.runtime.triton_launch import reveal
+
 from .block_lists import Lists
-from .launch import reveal
 
 
 class Window(NamedTuple):

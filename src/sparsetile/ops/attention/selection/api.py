@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.checks import autocast
 
 from .. import arguments
 from ..block_mask import BlockMask, block_pair
@@ -72,7 +73,7 @@ def make_call(
     max_seqlen_k: int | None = None,
 ) -> SelectionCall:
     packed = checks.is_packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    q, k = arguments.autocast(q, k)
+    q, k = autocast(q, k)
     arguments.check_qkv(q, k, k, packed)
     q, k = q.detach(), k.detach()
     if packed:

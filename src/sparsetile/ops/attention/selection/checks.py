@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparsetile.runtime.scalars import check_finite, check_int
+
 from ..arguments import check_sequence_starts, check_tensor, sum_dtype
-from ..scalars import check_finite, check_int
 from .call import METHODS, NO_CAP, STRIDES, SelectionCall
 
 DEFAULT_TOP_P = 0.9

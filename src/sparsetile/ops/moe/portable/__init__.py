@@ -2,7 +2,7 @@
 
 import torch
 
-from sparsetile.ops.attention.portable.support import card_of, unsupported_tensor
+from sparsetile.runtime.triton_support import card_of, unsupported_tensor
 
 from ..call import ExpertsCall, QuantCall
 

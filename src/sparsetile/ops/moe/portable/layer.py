@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.portable.launch import launch
-from sparsetile.ops.attention.portable.support import card_of
+from sparsetile.runtime.triton_launch import launch
+from sparsetile.runtime.triton_support import card_of
 
 from ..call import ExpertsCall, Projection
 from ..smoothquant import quantize

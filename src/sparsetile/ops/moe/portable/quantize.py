@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.portable.launch import launch
-from sparsetile.ops.attention.portable.support import card_of, triton_mode
+from sparsetile.runtime.triton_launch import launch
+from sparsetile.runtime.triton_support import card_of, triton_mode
 
 from ..call import LARGEST, SMALLEST_SCALE, QuantCall
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from sparsetile.ops.attention.portable.support import unsupported_tensor
 from sparsetile.ops.softmax.call import Call, unsupported_size
+from sparsetile.runtime.triton_support import unsupported_tensor
 
 
 def unsupported(call: Call) -> str | None:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparsetile.ops.attention.portable.launch import conceal, launch
 from sparsetile.ops.softmax.call import Call
 from sparsetile.ops.softmax.layout import Sizes, broadcast_strides, merge_rows, power_of_two
 from sparsetile.ops.softmax.portable import kernels
 from sparsetile.ops.softmax.portable.rows import Operand, Spec
+from sparsetile.runtime.triton_launch import conceal, launch
 
 _VECTOR = 8  # elements
 _WIDEST_HELD = 16384

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.portable.launch import reveal
+from sparsetile.runtime.triton_launch import reveal
 
 
 class Spec(NamedTuple):

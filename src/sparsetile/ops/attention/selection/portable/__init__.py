@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from ...portable.support import unsupported_tensor, unsupported_tiles
+from sparsetile.runtime.triton_support import unsupported_tensor
+
+from ...portable.tiling import unsupported_tiles
 from ..call import SelectionCall
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...portable.launch import reveal
+from sparsetile.runtime.triton_launch import reveal
+
 from ...portable.problem import find_span
 from .work import Work, finite_peak, group_row, keys_seen
 

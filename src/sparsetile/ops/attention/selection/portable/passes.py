@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ...portable.launch import LOG2_E, alignment, conceal, launch, make_spec, view
+from sparsetile.runtime.triton_launch import conceal, launch
+from sparsetile.runtime.triton_support import card_of
+
+from ...portable.launch import LOG2_E, alignment, make_spec, view
 from ...portable.problem import Side
-from ...portable.support import card_of
 from ...portable.tiling import Tiling
 from ..call import SelectionCall
 from .choose_kernel import choose_blocks

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-from ...portable.launch import View, reveal
+from sparsetile.runtime.triton_launch import reveal
+
+from ...portable.launch import View
 from ...portable.problem import Side, find_span
 from ...portable.tiles import load_tile, select_plane
 

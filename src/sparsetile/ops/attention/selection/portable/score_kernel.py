@@ -7,7 +7,9 @@ reverse. The operands are read where they lie. For the pooled estimator they are
 import triton
 import triton.language as tl
 
-from ...portable.launch import View, reveal
+from sparsetile.runtime.triton_launch import reveal
+
+from ...portable.launch import View
 from ...portable.problem import find_span
 from ...portable.tiles import Plane, operand, product, select_plane
 from .work import Work, finite_peak, group_row, keys_seen

@@ -1,4 +1,4 @@
-"""What the back end refuses, and why."""
+"""What the Triton back ends refuse, and why."""
 
 import subprocess
 import sys
@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import sparsetile
-from sparsetile.ops.attention.portable import support
+from sparsetile.ops.attention.portable.tiling import unsupported_tiles
+from sparsetile.runtime import triton_support as support
 
 
 @pytest.mark.parametrize(
@@ -37,15 +38,15 @@ def test_cards(monkeypatch, capability, refused):
 
 
 def test_a_grid_that_would_overflow():
-    assert support.unsupported_tiles(70_000 * 32, 2) is None
-    assert "2**31" in support.unsupported_tiles(70_000 * 32, 140_000)
+    assert unsupported_tiles(70_000 * 32, 2) is None
+    assert "2**31" in unsupported_tiles(70_000 * 32, 140_000)
 
 
 def test_imports_without_triton():
     script = (
         "import sys; sys.modules['triton'] = None\n"
         "from sparsetile.ops.attention import cache, portable\n"
-        "print(portable.support.triton_mode())"
+        "from sparsetile.runtime.triton_support import triton_mode; print(triton_mode())"
     )
     source = Path(sparsetile.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", script], cwd=source, text=True).strip() == "missing"

@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from sparsetile.ops.attention.portable import support
+from sparsetile.runtime import triton_support as support
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TENSOR_MEMORY_COLUMNS = 512
@@ -48,8 +48,8 @@ def compile_in_subprocess(function, capability, *arguments):
     """Run a module-level `function(*arguments)` under `compiling_for`. Returns a record of each launch's kernel."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     request = json.dumps([function.__module__, function.__name__, capability, arguments])
-    command = [sys.executable, "-m", "tests.ops.attention.portable.offline", request]
-    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[4], capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.offline_triton", request]
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     return json.loads(result.stdout.splitlines()[-1])
 

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MAX_PROGRAMS = 2**31 - 1
-
 
 class Card(NamedTuple):
     capability: int  # 90 is sm90
@@ -50,11 +48,4 @@ def unsupported_tensor(q: Tensor, forced: str) -> str | None:
         return "cpu tensors without Triton's interpreter (TRITON_INTERPRET=1)"
     if torch.version.hip or card_of(q.device).capability < 80:
         return "cards other than NVIDIA's sm80 and later"
-    return None
-
-
-def unsupported_tiles(planes: int, longest: int) -> str | None:
-    """Whether the grid could overflow, with `planes` pairs of sequence and head in tiles of the smallest size."""
-    if planes * (longest // 16 + 1) > _MAX_PROGRAMS:
-        return "2**31 or more tiles (sequences x heads x maximum length / 16)"
     return None
