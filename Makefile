@@ -20,10 +20,11 @@ lint: $(SETUP)
 test: lint
 	CUDA_VISIBLE_DEVICES= $(PYTEST)
 
+# A signal cannot interrupt the wait for a kernel that hangs, so timeouts use a thread.
 test-gpu: $(SETUP)
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
-	$(PYTEST) -m "not large"
-	$(PYTHON) -m pytest -q -m large
+	$(PYTEST) --timeout-method thread -m "not large"
+	$(PYTHON) -m pytest -q --timeout 900 --timeout-method thread -m large
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

@@ -109,7 +109,7 @@ def test_unused_tensors_may_be_none_and_scale_applies(device):
 
 def test_all_heads_share_one_attention_call(device, monkeypatch):
     calls, attend = [], operators.attend
-    monkeypatch.setattr(operators, "attend", lambda call: calls.append(call) or attend(call))
+    monkeypatch.setattr(operators, "attend", lambda call, *rest: calls.append(call) or attend(call, *rest))
     bsa.block_sparse_attn_func(*Problem(device, (130,), (130,)).arguments(), deterministic=True)
     assert [(call.keep.shape, call.deterministic) for call in calls] == [((1, 6, 2, 2), True)]
 

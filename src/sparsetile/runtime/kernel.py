@@ -42,13 +42,15 @@ class Kernel:
         )
 
     def resident_clusters(self, device: int, size: int) -> int:
-        """How many clusters run at once, of the `size` that the source declares. They cannot span the card's groups of
-        multiprocessors, so this is less than a division would give."""
+        """How many clusters of the source's `size` run at once. None can span two groups of multiprocessors."""
         cuda = driver.api()
         shape = cuda.CUlaunchConfig()
         shape.gridDimX, shape.gridDimY, shape.gridDimZ = size * driver.card(device).multiprocessors, 1, 1
         shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.threads, 1, 1
-        shape.sharedMemBytes = self.shared_bytes
+        cluster = cuda.CUlaunchAttribute()
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = size, 1, 1
+        shape.sharedMemBytes, shape.attrs, shape.numAttrs = self.shared_bytes, [cluster], 1
         with driver.on_device(device):
             return driver.checked(cuda.cuOccupancyMaxActiveClusters(self._load(device), shape))
 

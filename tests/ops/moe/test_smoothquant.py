@@ -187,10 +187,11 @@ def test_rows_too_long_for_the_hopper_kernel(device):
 
 @pytest.mark.large
 @pytest.mark.parametrize("backend", ["portable", "hopper"], indirect=True)
-def test_more_than_2_31_output_values(backend, device):
+@pytest.mark.parametrize("experts", [32, 256])
+def test_more_than_2_31_output_values(backend, device, experts):
     x = torch.randn(65537, 4096, dtype=torch.float16, device=device)
-    _, smooth, _ = routed(1, 4096, 32, 8, device)
-    ids = torch.randint(32, (65537, 8), dtype=torch.int32, device=device)
+    _, smooth, _ = routed(1, 4096, experts, 8, device)
+    ids = torch.randint(experts, (65537, 8), dtype=torch.int32, device=device)
     q, scales = moe_smoothquant(x, smooth, ids)
     solo = moe_smoothquant(x[-1:], smooth, ids[-1:])
     assert_quantized(solo, x[-1:], smooth, ids[-1:])

@@ -78,6 +78,12 @@ def test_portable_compiles_and_fits(capability):
             assert compiled(kernel, card.architecture)[1] == 0 and kernel.shared_bytes <= shared_limit(card), tiling
 
 
+def test_portable_compiles_for_a_row_major_operand():
+    card = driver.Card((8, 0), 100)
+    tiling = portable_tilings(Shape(1, 512, 8, 2, x_down=True), card)[0]
+    assert compiled(portable.kernel(VARIANTS[2], tiling, Store.ROW_LINES, True, False, card), card.architecture)[1] == 0
+
+
 def test_portable_compiles_with_exact_fp8_sums():
     card = driver.Card((8, 9), 100)
     tiling = portable_tilings(Shape(1, 512, 8, 1, precise=True, fp8=True), card)[0]

@@ -36,6 +36,15 @@ def test_it_follows_the_dense_layer_both_ways(dense, dtype, error, device):
     assert (layer.bias.grad == 5).all() and dense.bias.grad is None
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(INT8, 2e-2), (FP8, 8e-2)])
+def test_aligned_tokens_are_quantised_alike(dtype, error, device):
+    """On a GPU these take one kernel."""
+    linear = nn.Linear(104, 70, device=device, dtype=F16)
+    prune_2_4(linear.weight, inplace=True)
+    x = draw(2, 5, 104, device=device)
+    assert_matches(SparseLinear.from_dense(linear, dtype=dtype)(x), oracle.linear(x, linear.weight, linear.bias), error)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_copies_are_equal_and_separate(dense, dtype, device):
     layer, x = SparseLinear.from_dense(dense, dtype=dtype), input_for(dtype, device)

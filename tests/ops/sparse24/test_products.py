@@ -103,6 +103,22 @@ def test_matmul_accumulates_in_place(dtype, tokens, row_major, device):
     assert same(around, before)
 
 
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "portable")], indirect=True
+)
+def test_repeated_large_products(backend, device):
+    """The later ones skip their checks, and all store whole lines."""
+    held = []  # so that each round has addresses of its own
+    for _ in range(3):
+        weight, x, bias = draw_2_4(4096, 256, F16, device), draw(2, 500, 256, device=device), draw(4096, device=device)
+        sparse, scales = compress_2_4(weight), {"x_scale": torch.rand(2, 500, 1, device=device)}
+        assert_matches(sparse_linear(x, sparse, bias, **scales), oracle.linear(x, weight, bias, **scales))
+        b, c = draw(256, 1000, device=device), draw(4096, 1000, device=device)
+        expected = weight.double() @ b.double() + 2 * c.double()
+        assert_matches(sparse_matmul(sparse, b, c=c, beta=2, out=c), expected)
+        held.append((sparse, x, bias, scales, b, c))
+
+
 def test_beta_zero_does_not_read_c(device):
     a, b = draw_2_4(72, 64, F16, device), draw(64, 72, device=device)
     c = torch.full((72, 72), torch.nan, dtype=F16, device=device).T
