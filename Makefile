@@ -14,15 +14,17 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'import sys, importlinter.cli; sys.exit(importlinter.cli.lint_imports(no_cache=True, no_logo=True))'
 
 # The GPU is hidden, so that this means the same on every machine: Triton's kernels run in its interpreter.
 test: lint
 	CUDA_VISIBLE_DEVICES= $(PYTEST)
 
+# A signal cannot interrupt the wait for a kernel that hangs, so timeouts use a thread.
 test-gpu: $(SETUP)
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
-	$(PYTEST) -m "not large"
-	$(PYTHON) -m pytest -q -m large
+	$(PYTEST) --timeout-method thread -m "not large"
+	$(PYTHON) -m pytest -q --timeout 900 --timeout-method thread -m large
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

@@ -12,6 +12,7 @@ from sparsetile.cli.bench import bench
 from sparsetile.cli.bench_moe import moe, moe_smoothquant
 from sparsetile.cli.bench_selection import select_blocks
 from sparsetile.cli.bench_softmax import softmax
+from sparsetile.cli.prune import prune
 from sparsetile.cli.sparse_gemm import sparse_gemm, tune
 from sparsetile.cli.terminal import INTERRUPTED, complain
 
@@ -23,6 +24,7 @@ bench.command("sparse-gemm")(sparse_gemm)
 app.command("tune")(tune)
 bench.command("moe-smoothquant")(moe_smoothquant)
 bench.command("moe")(moe)
+app.command("prune")(prune)
 
 
 @app.callback(invoke_without_command=True)
