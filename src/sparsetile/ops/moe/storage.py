@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsetile.runtime.saved import unreadable
+
 from .call import ACTIVATIONS, LARGEST
 
 VERSION = 1
@@ -64,6 +66,9 @@ def describe(tensors: Mapping[str, Any]) -> Description:
 
 def check_tensors(tensors: Mapping[str, Tensor], description: Description) -> None:
     """Raises ValueError unless they suit the layer. Some may be absent, as in one shard of a checkpoint."""
+    for name in ("header", *description.layout()):
+        if name in tensors and (problem := unreadable(tensors[name])):
+            raise ValueError(f"its {name} {problem}")
     if "header" in tensors and (activation := _activation_in(tensors["header"])) != description.activation:
         raise ValueError(f"it was saved with activation {activation!r}, and the layer has {description.activation!r}")
     for name, (shape, dtype) in description.layout().items():

@@ -116,6 +116,9 @@ class SparseLinear(nn.Module):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
     ) -> None:
         keys = [f"{prefix}weight.{key}" for key in saved.KEYS]
+        for name in ("bias", "weight_scale"):
+            if getattr(self, name) is not None and prefix + name in state:
+                saved.check_row_values(state, prefix + name, self.out_features, finite=name == "weight_scale")
         if any(key in state for key in keys):
             loaded = SparseWeight.from_state_dict(state, prefix + "weight.")
             self._adopt(loaded, prefix, metadata.get("assign_to_params_buffers", False))

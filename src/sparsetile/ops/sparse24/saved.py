@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, FIRST_TWO, ceil_div, expand, non_zero, offsets, slabs
+from sparsetile.runtime.saved import unreadable
 
 VERSION = 1
 KEYS = ("header", "values", "positions")
@@ -28,8 +29,8 @@ def _damaged(name: str, problem: str) -> NoReturn:
 def _entry(state: Mapping[str, Tensor], name: str) -> Tensor:
     if name not in state:
         _damaged(name, "is missing")
-    if not isinstance(state[name], Tensor):
-        _damaged(name, f"must be a tensor, got {type(state[name]).__name__}")
+    if problem := unreadable(state[name]):
+        _damaged(name, problem)
     return state[name].detach()
 
 
@@ -55,6 +56,17 @@ def _check_content(values: Tensor, positions: Tensor, columns: int, prefix: str)
             _damaged(prefix + "positions", "has a row whose spare last nibble is not 4")
         if columns % 4 and non_zero(expand(values[rows], positions[rows])[:, columns:]).any():
             _damaged(prefix + "values", f"holds a non-zero beyond the {columns} columns")
+
+
+def check_row_values(state: Mapping[str, Tensor], name: str, rows: int, finite: bool) -> None:
+    """A layer's bias or scales, which PyTorch would refuse only after the matrix had been replaced."""
+    found = _entry(state, name)
+    if found.shape != (rows,) or not found.is_floating_point():
+        raise ValueError(
+            f"{name} is {found.dtype} of shape {tuple(found.shape)}, which does not fit this layer's {rows} floats"
+        )
+    if finite and not found.float().isfinite().all():
+        _damaged(name, "holds values that are not finite")
 
 
 def read(state: Mapping[str, Tensor], prefix: str) -> tuple[Tensor, Tensor, int]:
