@@ -10,10 +10,13 @@ import logging
 import os
 import stat
 import tempfile
+import time
 from pathlib import Path
 
 _SUFFIX = ".cubin"
 _DIGEST_BYTES = 32
+_DRAFTS = ".*." + "[0-9a-f]" * 16 + ".tmp"
+_ABANDONED_SECONDS = 3600
 
 _logger = logging.getLogger("sparsetile")
 
@@ -77,11 +80,21 @@ def read(key: str) -> bytes | None:
     return None
 
 
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A writer that is killed leaves its draft. A young one may belong to a writer that is still at work."""
+    with contextlib.suppress(OSError):
+        for draft in folder.glob(_DRAFTS):
+            with contextlib.suppress(OSError):
+                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                    draft.unlink()
+
+
 def write(key: str, content: bytes) -> None:
     folder = writable_directory()
     if folder is None:
         _logger.warning("%s", describe())
         return
+    _remove_abandoned_drafts(folder)
     draft = folder / f".{key}.{os.urandom(8).hex()}.tmp"
     try:
         draft.write_bytes(_digest(key, content) + content)
