@@ -6,6 +6,7 @@ and `type` are reserved.
 """
 
 import functools
+import traceback
 from typing import Any
 
 import torch
@@ -30,8 +31,22 @@ def reveal(sizes: tl.tuple) -> tl.tuple:
 
 def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> None:
     """Every grid has one axis, because the other two stop at 65,535."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    try:
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
+        else:
             kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
-    else:
-        kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
+    except Exception as error:
+        if _failed_to_build(error):
+            raise RuntimeError(
+                "Triton could not build its launcher, which takes a C compiler and Python's headers; install them "
+                f"(on Debian and Ubuntu: apt install gcc python3-dev), or name a compiler in CC. It said: {error}"
+            ) from error
+        raise
+
+
+def _failed_to_build(error: Exception) -> bool:
+    """Slim images have no C compiler. Each way to lack one, or its headers, raises another type of error."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any((f.f_globals.get("__name__"), f.f_code.co_name) == ("triton.runtime.build", "_build") for f in frames)
