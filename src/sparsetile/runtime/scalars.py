@@ -25,10 +25,12 @@ def check_int(name: str, value: int) -> int:
     raise TypeError(f"{name} must be an int, got {type(value).__name__}")
 
 
-def check_count(name: str, value: int) -> int:
+def check_count(name: str, value: int, most: int | None = None) -> int:
     value = check_int(name, value)
     if value < 0:
         raise ValueError(f"{name} must be at least 0, got {value}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} may be at most {most}, got {value}")
     return value
 
 
@@ -36,7 +38,10 @@ def check_finite(name: str, value: float) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-        value = float(value)
+        try:
+            value = float(value)
+        except OverflowError:
+            raise ValueError(f"{name} must be finite in float32, got a number beyond float64") from None
     if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return value

@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.block_mask import BlockMask
-from sparsetile.ops.attention.call import PRECISIONS, UNBOUNDED
+from sparsetile.ops.attention.call import MAX_TOKENS, PRECISIONS, UNBOUNDED
 from sparsetile.runtime import environment
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 
 MAX_HEAD_DIM = 256
-MAX_TOKENS = 2**29
-"""Of one sequence, or of one packed tensor. Positions and window bounds then add up within 32 bits."""
 
 Window = tuple[int | Tensor | None, int | None]
 

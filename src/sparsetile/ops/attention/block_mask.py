@@ -11,6 +11,7 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 
 from sparsetile.ops.attention import flex
+from sparsetile.ops.attention.call import MAX_TOKENS
 from sparsetile.runtime.checks import checks_values, is_plain
 from sparsetile.runtime.scalars import check_count, check_int, is_integer
 
@@ -18,7 +19,7 @@ _SHADES = "·░▒▓█"
 _DRAWN_BLOCKS = 32
 
 
-def block_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
+def block_pair(block_size: int | tuple[int, int], most: int = MAX_TOKENS) -> tuple[int, int]:
     """`block_size` as a checked (query, key) pair."""
     pair = tuple(block_size) if isinstance(block_size, (tuple, list)) else (block_size, block_size)
     if len(pair) != 2:
@@ -27,6 +28,7 @@ def block_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
     for size in sizes:
         if size != 16 and size != 32 and (size <= 0 or size % 64):
             raise ValueError(f"block_size must be 16, 32 or a multiple of 64, got {block_size!r}")
+        check_count("block_size", size, most)
     return sizes
 
 
@@ -84,7 +86,7 @@ class BlockMask:
         `counts (..., rows)` says how many of a row's entries to read; by default all are.
         """
         planes = _as_planes("indices", indices, "n")
-        key_blocks = check_count("key_blocks", key_blocks)
+        key_blocks = check_count("key_blocks", key_blocks, MAX_TOKENS // 16)
         for name, tensor in (("indices", indices), ("counts", indices if counts is None else counts)):
             if not isinstance(tensor, Tensor) or not is_integer(tensor):
                 raise TypeError(f"{name} must be an integer tensor, got {getattr(tensor, 'dtype', type(tensor))}")
@@ -126,7 +128,8 @@ class BlockMask:
         to `attention` as well.
         """
         block_q, block_k = block_pair(block_size)
-        seqlen_q, seqlen_k = check_count("seqlen_q", seqlen_q), check_count("seqlen_k", seqlen_k)
+        seqlen_q = check_count("seqlen_q", seqlen_q, MAX_TOKENS)
+        seqlen_k = check_count("seqlen_k", seqlen_k, MAX_TOKENS)
         sink_blocks, local_blocks = check_count("sink_blocks", sink_blocks), check_count("local_blocks", local_blocks)
         ends = torch.arange(1, (seqlen_q + block_q - 1) // block_q + 1, device=device)[:, None] * block_q
         diagonal = (ends.clamp(max=seqlen_q) - 1 + seqlen_k - seqlen_q) // block_k

@@ -4,6 +4,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+MAX_TOKENS = 2**29
+"""Of one sequence, or of one packed tensor. Positions and window bounds then add up within 32 bits."""
+
 UNBOUNDED = -1
 """A window bound that hides nothing. In `Call.lefts` every negative value but `SINKS_ONLY` means this."""
 

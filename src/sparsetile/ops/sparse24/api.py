@@ -11,6 +11,7 @@ from sparsetile.ops.sparse24.operators import multiply
 from sparsetile.ops.sparse24.shortcut import Attempt
 from sparsetile.ops.sparse24.weight import SparseWeight
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.scalars import check_finite
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _RESULTS = (*FLOATS, torch.int32)
@@ -184,6 +185,7 @@ def sparse_matmul(
     for name, factor in (("alpha", alpha), ("beta", beta)):
         if not isinstance(factor, (int, float)):
             raise TypeError(f"{name} must be a Python number, got {type(factor).__name__}")
+        check_finite(name, factor + 0)  # The sum makes a number of a bool.
     if c is not None:
         _check_term("c", c, a, (rows, b.shape[1]))
     elif beta != 0:

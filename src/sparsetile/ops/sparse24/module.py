@@ -12,6 +12,7 @@ from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, slabs
 from sparsetile.ops.sparse24.pruning import first_crowded_group
 from sparsetile.ops.sparse24.quantize import LARGEST, quantize_rows
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4, zeros
+from sparsetile.runtime.scalars import check_count
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -44,6 +45,8 @@ class SparseLinear(nn.Module):
         super().__init__()
         if dtype not in DTYPES:
             raise TypeError(f"dtype must be {DTYPE_NAMES}, got {dtype}")
+        in_features = check_count("in_features", in_features, saved.LARGEST_SIDE)
+        out_features = check_count("out_features", out_features, saved.LARGEST_SIDE)
         self.in_features, self.out_features, self.weight_dtype = in_features, out_features, dtype
         self.register_buffer("packed", zeros(out_features, in_features, dtype, device)._packed, persistent=False)
         row = torch.zeros(out_features, device=device, dtype=torch.float32 if dtype in LARGEST else dtype)

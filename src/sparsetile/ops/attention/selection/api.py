@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.scalars import check_count
 from sparsetile.runtime.checks import autocast
 
 from .. import arguments
 from ..block_mask import BlockMask, block_pair
+from ..call import MAX_TOKENS
 from . import checks, operator
-from .call import SelectionCall
+from .call import LARGEST_BLOCK, SelectionCall
 
 
 def select_blocks(
@@ -43,7 +45,7 @@ def select_blocks(
         top_k: Keep this many blocks in each row; with `top_p`, at most this many.
         causal: Consider only what causal attention sees. The first block and those on the diagonal are always kept,
             and count first. Pass `causal=True` to `attention` as well.
-        block_size: Tokens in a block, or a (query, key) pair. Each is 16, 32 or a multiple of 64.
+        block_size: Tokens in a block, or a (query, key) pair. Each is 16, 32 or a multiple of 64 up to 16,384.
         stride: 8 or 16. The smaller one samples twice as many scores.
         scale: Multiplies `q . k`, as in `attention`. The default is `D ** -0.5`.
 
@@ -79,10 +81,12 @@ def make_call(
     if packed:
         sequences = arguments.packing(q.device, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)  # type: ignore[arg-type]
     starts_q, starts_k, queries, keys = sequences if packed else (None, None, q.shape[1], k.shape[1])
+    for name, length in (("max_seqlen_q", queries), ("max_seqlen_k", keys)):  # They size the mask.
+        check_count(name, length, MAX_TOKENS)
     top_ps, share = checks.shares(top_p, top_k, q)
     return SelectionCall(
         q, k, starts_q, starts_k, top_ps, queries, keys, checks.cap(top_k), share, checks.estimator(method),
-        arguments.check_causal(causal), *block_pair(block_size), checks.group_size(stride),
+        arguments.check_causal(causal), *block_pair(block_size, LARGEST_BLOCK), checks.group_size(stride),
         arguments.score_scale(scale, q.shape[-1]), arguments.default_precision(q), forced_backend(),
     )  # fmt: skip
 

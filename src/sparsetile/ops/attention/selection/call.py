@@ -6,6 +6,9 @@ from torch import Tensor
 
 METHODS = ("antidiagonal", "pooled")
 STRIDES = (8, 16)
+LARGEST_BLOCK = 2**14
+"""Whole blocks are scored, however short the sequence is."""
+
 NO_CAP = 2**29
 """A `top_k` above the number of blocks in any row."""
 
