@@ -85,3 +85,4 @@ def test_the_limits_themselves_are_accepted(device):
     torch.testing.assert_close(st.attention(ones, ones, ones, block_mask=mask), ones)
     assert streaming(TOKENS, TOKENS).shape[2:] == (TOKENS // 128,) * 2
     assert st.select_blocks(z.q, z.q, block_size=16384).keep.all()
+    assert st.SparseLinear(4, SIDE, device="meta").weight.shape == (SIDE, 4)

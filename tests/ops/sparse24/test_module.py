@@ -145,3 +145,10 @@ def test_a_cuda_graph_replays_on_new_input(dense, dtype, device):
         x.normal_()
         graph.replay()
         assert same(out, layer(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, INT8], ids=str)
+def test_a_new_layer_holds_what_compressing_zeros_gives(dtype, device):
+    layer = SparseLinear(300, 70, device=device, dtype=dtype)
+    zeros = torch.zeros(70, 300, dtype=dtype, device=device)
+    assert same(layer.packed, compress_2_4(zeros)._packed)

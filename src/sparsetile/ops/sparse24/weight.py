@@ -71,7 +71,10 @@ def _assemble(like: Tensor, columns: int, kept: Callable[[slice], tuple[Tensor, 
 
 
 def zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device | str | None) -> SparseWeight:
-    return _assemble_dense(torch.zeros((), dtype=dtype, device=device).expand(rows, columns))
+    """Every fragment is the same, padding included, so only one is packed."""
+    fragment = _assemble_dense(torch.zeros(1, 4, dtype=dtype, device=device))._packed[0, 0]
+    bands, steps, _ = layout.packed_shape(rows, columns, dtype.itemsize)
+    return SparseWeight(fragment.repeat(bands, steps, 1), (rows, columns), dtype)
 
 
 def _assemble_dense(weight: Tensor) -> SparseWeight:
