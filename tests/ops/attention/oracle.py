@@ -169,6 +169,17 @@ def violation(name, actual, exact, plain, dtype, terms=1.0):
     )
 
 
+def _sink_terms(exact, sink_logits, dtype):
+    """A sink's gradient is one sum over all rows, so plain PyTorch's error in it is one sample, and may be near 0.
+
+    Each row adds its sink's weight times `out . grad`, with `out` rounded to `dtype`. This is the size of the fp32 sum
+    whose rounding step is two steps of that noise.
+    """
+    weights = (sink_logits.detach()[:, None] - exact["lse"]).exp().nan_to_num(0, 0, 0).mT
+    squares = (weights * exact["out"].norm(dim=-1)).square().flatten(0, -2).sum(0)
+    return 2 * squares.max().sqrt().item() * torch.finfo(dtype).eps / (16 * torch.finfo(torch.float32).eps)
+
+
 def check_results(results, q, k, v, *packing, **options):
     """Hold each of `results`, named as by `evaluate`, to the rule. `options` are those that `evaluate` was given."""
     dtype = max(q.dtype, PRECISION_DTYPES.get(options.get("precision"), q.dtype), key=lambda t: torch.finfo(t).eps)
@@ -177,10 +188,10 @@ def check_results(results, q, k, v, *packing, **options):
     plain = evaluate(naive_attention, q, k, v, *packing, cast=dtype, **options)
     # dv sums the same rows as the other gradients do, with no cancellation.
     dv_size = exact["dv"].abs().max().item() if "dv" in exact and v.numel() else 1.0
-    faults = [
-        violation(name, actual, exact[name], plain[name], dtype, 1.0 if name in ("out", "lse") else max(dv_size, 1.0))
-        for name, actual in results.items()
-    ]
+    terms = {name: 1.0 if name in ("out", "lse") else max(dv_size, 1.0) for name in results}
+    if "dsink_logits" in results:
+        terms["dsink_logits"] = max(terms["dsink_logits"], _sink_terms(exact, options["sink_logits"], dtype))
+    faults = [violation(name, x, exact[name], plain[name], dtype, terms[name]) for name, x in results.items()]
     empty = (exact["lse"] == -math.inf).transpose(-1, -2)
     if not any(faults):
         faults = [f"{n} is not 0 on empty rows" for n in ("out", "dq") if n in results and results[n][empty].any()]
