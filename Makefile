@@ -5,7 +5,7 @@ PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup --ti
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo lint test test-gpu
+.PHONY: demo lint sanitize stress test test-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m sparsetile demo
@@ -25,6 +25,17 @@ test-gpu: $(SETUP)
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
 	$(PYTEST) --timeout-method thread -m "not large"
 	$(PYTHON) -m pytest -q --timeout 900 --timeout-method thread -m large
+
+stress: export STRESS_CASES ?= 5000
+stress: $(SETUP)
+	$(PYTEST) --timeout-method thread tests/stress/test_differential.py tests/stress/test_saved_layers.py
+
+# The first run compiles the kernels in parallel. Without PyTorch's allocator, memcheck sees where each tensor ends.
+sanitize: $(SETUP)
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
+	$(PYTEST) --timeout-method thread tests/stress/test_bounds.py -k guarded
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --padding 4096 --report-api-errors no \
+		--error-exitcode 1 $(PYTHON) -m pytest -q --timeout 900 --timeout-method thread tests/stress/test_bounds.py -k bare
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

@@ -72,7 +72,8 @@ def attention(d, packed=False):
     inputs = [d.lay_out(name, d.randn(*shape, dtype=dtype)) for name, shape in shapes.items()]
     options = _attention_options(d, batch, heads, queries, keys)
     if d.pick("dropout", (False, False, True), KERNELS):
-        options |= {"dropout": 0.17, "seed_offset": torch.randint(2**62, (2,))}
+        # These scale by a power of two. Else a row with one key has a rounding error that plain PyTorch lacks.
+        options |= {"dropout": d.pick("dropout rate", (0.5, 0.75)), "seed_offset": torch.randint(2**62, (2,))}
     if d.backend != "hopper" and (bias := d.pick("bias", (None, None, "float", "bool"), PORTABLE)):
         full = {"batch": batch, "heads": heads, "queries": queries}
         shape = [size if d.flag(f"bias has {name}", PORTABLE) else 1 for name, size in full.items()]
@@ -98,10 +99,9 @@ def attention_with_cache(d):
     )
     rows = d.random.sample(range(batch + 2), batch) if not page_size and d.flag("rows", PORTABLE) else None
     starts = [d.random.randint(0, length) for length in lengths] if d.flag("starts", PORTABLE) else None
-    scene = Scene(
-        d.device, lengths, capacity, queries if d.flag("packed", PORTABLE) else most, d.pick("new", (None, 0, 3), PORTABLE),
-        heads=heads, dims=_head_dims(d), dtype=d.floats(), page_size=page_size, rows=rows, starts=starts,
-    )  # fmt: skip
+    queries, new = queries if d.flag("packed", PORTABLE) else most, d.pick("new", (None, 0, 3), PORTABLE)
+    sizes = {"heads": heads, "dims": _head_dims(d), "dtype": d.floats(), "page_size": page_size}
+    scene = Scene(d.device, lengths, capacity, queries, new, rows=rows, starts=starts, **sizes)
     scene.q, scene.cache_seqlens = d.lay_out("q", scene.q), d.guards.place("cache_seqlens", scene.cache_seqlens)
     scene.caches = [d.lay_out(f"{name}_cache", x, written=True) for name, x in zip("kv", scene.caches, strict=True)]
     for name, value in scene.keywords.items():

@@ -47,7 +47,7 @@ def test_each_allocation_fails_in_turn(backend, build, device):
 
 @pytest.mark.large
 def test_a_full_card(device):
-    """The calls are new to the process or not, so the driver may run out too, while it loads a kernel."""
+    """The driver may run out too, while it loads a kernel."""
     calls = [build(Inputs(device, copies=48)) for _, build in CALLS.values()]
     hoard, size, refused = [], 2**34, 0
     try:

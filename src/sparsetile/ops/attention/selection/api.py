@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from sparsetile.runtime.backends import forced_backend
-from sparsetile.runtime.scalars import check_count
 from sparsetile.runtime.checks import autocast
+from sparsetile.runtime.scalars import check_count
 
 from .. import arguments
 from ..block_mask import BlockMask, block_pair
