@@ -1,0 +1,47 @@
+"""What the examples that measure quality share: a model, a text cut into windows, and perplexity."""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load_model(name: str, **options: str) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, **options).to(DEVICE).eval()
+
+
+def read_windows(path: Path, model: str, count: int, tokens: int) -> tuple[PreTrainedTokenizerBase, Tensor]:
+    """The model's tokenizer, and `(count, tokens)` ids: windows from the middles of equal parts of the text."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    part = len(ids) // count
+    if part < tokens:
+        sys.exit(f"{path} has {len(ids)} tokens, and {count} windows of {tokens} need {count * tokens}.")
+    first = (part - tokens) // 2
+    return tokenizer, ids[: count * part].view(count, part)[:, first : first + tokens].to(DEVICE)
+
+
+@torch.no_grad()
+def perplexity(model: PreTrainedModel, windows: Tensor) -> float:
+    total = 0.0
+    for ids in windows:
+        logits = model(ids[None], use_cache=False).logits[0, :-1]
+        for some, targets in zip(logits.split(512), ids[1:].split(512), strict=True):
+            total += F.cross_entropy(some.float(), targets, reduction="sum").item()
+    return math.exp(total / windows[:, 1:].numel())
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

@@ -1,0 +1,12 @@
+"""Runs models of the transformers library on sparsetile. docs/transformers.md is the manual."""
+
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError('this integration needs transformers: pip install "transformers>=5.17"') from error
+
+from .experts import quantize_experts
+from .registration import register
+from .sparse import SparsePrefill, sparse_prefill
+
+__all__ = ["SparsePrefill", "quantize_experts", "register", "sparse_prefill"]

@@ -1,0 +1,22 @@
+"""Everything that transformers learns of sparsetile."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.quantizers import auto
+
+from .attention import attention_forward
+from .checkpoint import METHOD, ExpertsConfig, ExpertsLoader
+from .masks import make_mask
+
+NAME = "sparsetile"
+
+
+def register() -> None:
+    """Add `attn_implementation="sparsetile"`, and let `from_pretrained` load models saved after `quantize_experts`.
+
+    No model changes until it asks for that implementation. Calling this again does nothing.
+    """
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, make_mask)
+    if METHOD not in auto.AUTO_QUANTIZER_MAPPING:
+        auto.register_quantization_config(METHOD)(ExpertsConfig)
+        auto.register_quantizer(METHOD)(ExpertsLoader)

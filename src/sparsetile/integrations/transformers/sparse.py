@@ -1,0 +1,167 @@
+"""Turns sparse prefill on and off, and reports the density that it reached."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+import sparsetile
+from sparsetile.ops.attention.block_mask import block_pair
+from sparsetile.ops.attention.scalars import check_int
+
+from .masks import DECODED_TOKENS
+from .patterns import ATTRIBUTE, Pattern, Selected, Streaming
+from .registration import NAME, register
+
+_METHODS = ("antidiagonal", "pooled", "streaming")
+
+
+class SparsePrefill:
+    """What `sparse_prefill` returns. As a context manager it removes itself at the end."""
+
+    def __init__(self, layers: dict[int, tuple[nn.Module, Pattern]]) -> None:
+        self._layers = layers
+
+    @property
+    def density(self) -> float | None:
+        """The share of the visible blocks that the sparse calls kept, or None before the first. Waits for the GPU."""
+        counts = self._counts().values()
+        return sum(kept for kept, _ in counts) / sum(visible for _, visible in counts) if counts else None
+
+    @property
+    def layer_densities(self) -> dict[int, float]:
+        """The same for each layer that has made a sparse call."""
+        return {index: kept / visible for index, (kept, visible) in self._counts().items()}
+
+    def reset(self) -> None:
+        """Forget the calls so far."""
+        for _, pattern in self._layers.values():
+            pattern.counts = None
+
+    def remove(self) -> None:
+        """Make these layers exact again. The densities stay readable."""
+        for module, pattern in self._layers.values():
+            if getattr(module, ATTRIBUTE, None) is pattern:
+                delattr(module, ATTRIBUTE)
+
+    def _counts(self) -> dict[int, list[int]]:
+        read = {index: p.counts.tolist() for index, (_, p) in self._layers.items() if p.counts is not None}
+        return {index: counts for index, counts in read.items() if counts[1]}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        ran = len(self.layer_densities)
+        if not ran:
+            return f"SparsePrefill(no sparse call yet in {len(self._layers)} layers)"
+        return f"SparsePrefill(kept {self.density:.1%} of the visible blocks in {ran} of {len(self._layers)} layers)"
+
+
+def sparse_prefill(
+    model: PreTrainedModel,
+    method: str = "antidiagonal",
+    *,
+    top_p: float | Tensor | None = None,
+    top_k: int | None = None,
+    stride: int | None = None,
+    sink_tokens: int | None = None,
+    local_tokens: int | None = None,
+    heads: Iterable[int] | None = None,
+    layers: Iterable[int] | None = None,
+    block_size: int | tuple[int, int] = 128,
+    min_tokens: int = 1024,
+) -> SparsePrefill:
+    """Switch the model to sparsetile's attention, and make long prompts sparse. Decoding and training stay exact.
+
+    Args:
+        method: "antidiagonal" or "pooled" select blocks for each prompt. "streaming" keeps a fixed window.
+        top_p: With `top_k` and `stride`, as for `sparsetile.select_blocks`.
+        sink_tokens: A streaming head sees this many first tokens: 128 by default.
+        local_tokens: It also sees this many latest ones, its own included: 1024 by default.
+        heads: The query heads that stream. The default is all.
+        layers: The layers to make sparse; negative numbers count from the end. The default is all.
+        block_size: The blocks that are selected, and in which the density is counted.
+        min_tokens: A call with fewer new tokens stays exact.
+    """
+    if method not in _METHODS:
+        raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
+    selection: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "stride": stride}
+    streaming = {"sink_tokens": sink_tokens, "local_tokens": local_tokens, "heads": heads}
+    for name, value in (selection if method == "streaming" else streaming).items():
+        if value is not None:
+            raise ValueError(f"{name} has no meaning for method={method!r}")
+    common = block_pair(block_size), _at_least("min_tokens", min_tokens, DECODED_TOKENS + 1)
+    modules = _causal_layers(model)
+    config: Any = model.config.get_text_config(decoder=True)
+    chosen = modules if layers is None else _indices("layers", layers, config.num_hidden_layers)
+    if missing := [index for index in chosen if index not in modules]:
+        raise ValueError(f"layers {missing} have no causal attention; those that do are {list(modules)}")
+
+    patterns: dict[int, Pattern]
+    if method == "streaming":
+        sinks = _at_least("sink_tokens", 128 if sink_tokens is None else sink_tokens, 0)
+        local = _at_least("local_tokens", 1024 if local_tokens is None else local_tokens, 1)
+        streams = torch.full((config.num_attention_heads,), heads is None)
+        if heads is not None:
+            streams[_indices("heads", heads, len(streams))] = True
+        patterns = {index: Streaming(*common, sinks, local, streams.to(_device(modules[index]))) for index in chosen}
+    else:
+        selection.update(method=method, stride=16 if stride is None else stride)
+        _check_selection(selection, common[0], config.num_attention_heads)
+        patterns = {index: Selected(*common, selection) for index in chosen}
+
+    register()
+    model.set_attn_implementation(NAME)
+    if config._attn_implementation != NAME:
+        raise ValueError(f"{type(model).__name__} has its own attention code, which transformers cannot replace")
+    for index, pattern in patterns.items():
+        setattr(modules[index], ATTRIBUTE, pattern)
+    return SparsePrefill({index: (modules[index], pattern) for index, pattern in patterns.items()})
+
+
+def _at_least(name: str, value: int, least: int) -> int:
+    if not least <= (value := check_int(name, value)) < 2**31:
+        raise ValueError(f"{name} must be at least {least} and below 2**31, got {value}")
+    return value
+
+
+def _indices(name: str, values: Iterable[int], count: int) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of numbers, got {type(values).__name__}")
+    indices = [check_int(f"each of {name}", value) for value in values]
+    if not indices or not all(-count <= index < count for index in indices):
+        raise ValueError(f"{name} must name some of the model's {count} {name}, from 0 to {count - 1}; got {indices}")
+    return sorted({index % count for index in indices})
+
+
+def _causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    found: dict[int, nn.Module] = {}
+    for module in model.modules():
+        if getattr(module, "is_causal", False) and isinstance(index := getattr(module, "layer_idx", None), int):
+            if index in found:
+                raise ValueError(f"{type(model).__name__} has several causal layers numbered {index}; pass one decoder")
+            found[index] = module
+    if not found:
+        raise ValueError(f"{type(model).__name__} has no causal attention layer that sparsetile can run")
+    return found
+
+
+def _device(module: nn.Module) -> torch.device:
+    """The CPU for a layer whose weights are offloaded. A pattern follows the queries if they are elsewhere."""
+    return next((weight.device for weight in module.parameters() if not weight.is_meta), torch.device("cpu"))
+
+
+def _check_selection(selection: dict[str, Any], block_size: tuple[int, int], heads: int) -> None:
+    """Has `select_blocks` refuse bad settings now, and not in the first long prompt."""
+    token = torch.zeros(1, 1, heads, 16, device="cpu")
+    on_cpu = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in selection.items()}
+    with sparsetile.use_backend("torch"):
+        sparsetile.select_blocks(token, token, causal=True, block_size=block_size, **on_cpu)

@@ -1,0 +1,7 @@
+import pytest
+
+pytest.importorskip("transformers")
+
+from sparsetile.integrations.transformers import register
+
+register()
