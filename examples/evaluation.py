@@ -1,6 +1,5 @@
-"""What the examples that measure quality share: a model, a text cut into windows, and perplexity."""
+"""What the examples share: a model, a text cut into windows, and the loss."""
 
-import math
 import sys
 from pathlib import Path
 
@@ -31,14 +30,10 @@ def read_windows(path: Path, model: str, count: int, tokens: int) -> tuple[PreTr
     return tokenizer, ids[: count * part].view(count, part)[:, first : first + tokens].to(DEVICE)
 
 
-@torch.no_grad()
-def perplexity(model: PreTrainedModel, windows: Tensor) -> float:
-    total = 0.0
-    for ids in windows:
-        logits = model(ids[None], use_cache=False).logits[0, :-1]
-        for some, targets in zip(logits.split(512), ids[1:].split(512), strict=True):
-            total += F.cross_entropy(some.float(), targets, reduction="sum").item()
-    return math.exp(total / windows[:, 1:].numel())
+def losses(logits: Tensor, ids: Tensor) -> Tensor:
+    """Of each token of one sequence but the first. Only a few rows of logits are widened at a time."""
+    parts = zip(logits[:-1].split(512), ids[1:].split(512), strict=True)
+    return torch.cat([F.cross_entropy(some.float(), targets, reduction="none") for some, targets in parts])
 
 
 def positive(text: str) -> int:

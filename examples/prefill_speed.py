@@ -86,16 +86,22 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU, with narrow layers'}: ", end="")
     print(f"SDPA on {BASELINE.name}, sparsetile on its {backend_of(sample, sample, sample, causal=True)} back end")
 
-    print(f"{'tokens':>7}{'density':>9}{'SDPA ms':>10}{'exact ms':>10}{'sparse ms':>11}{'speed-up':>10}  (for one layer)")
+    print(
+        f"{'tokens':>7}{'density':>9}{'SDPA ms':>10}{'exact ms':>10}{'sparse ms':>11}{'speed-up':>10}  (for one layer)"
+    )
     for tokens in arguments.tokens:
         ids = torch.randint(VOCABULARY, (1, tokens), device=DEVICE)
         top_k = blocks_per_row(tokens, arguments.density)
-        with sparse_prefill(models["sparse"], arguments.method, top_k=top_k, min_tokens=BLOCK) as report:
+        with sparse_prefill(
+            models["sparse"], arguments.method, top_k=top_k, local_tokens=1, min_tokens=BLOCK
+        ) as report:
             check(models, ids)
             calls = {name: partial(prefill, model, ids) for name, model in models.items()}
             timings = race(calls, ids.device, Effort(repeats=arguments.repeats))
         sdpa, exact, sparse = (timings[name].ms / arguments.layers for name in models)
-        print(f"{tokens:7}{report.density:9.1%}{sdpa:10.2f}{exact:10.2f}{sparse:11.2f}{sdpa / sparse:10.2f}", flush=True)
+        print(
+            f"{tokens:7}{report.density:9.1%}{sdpa:10.2f}{exact:10.2f}{sparse:11.2f}{sdpa / sparse:10.2f}", flush=True
+        )
 
 
 if __name__ == "__main__":

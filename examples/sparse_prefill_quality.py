@@ -1,75 +1,95 @@
 """Measures what sparse prefill costs a language model: perplexity and passkey retrieval, against density.
 
-A passkey is a five-digit number, stated once inside a window of the text and asked for at its end.
+Each prompt is a window of the text, with a five-digit passkey stated inside it and asked for at its end. One prefill
+gives the perplexity of the text's own tokens, and a cache from which the model must decode the passkey.
 
     python examples/sparse_prefill_quality.py book.txt
 """
 
 import argparse
+import inspect
 import random
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from evaluation import load_model, perplexity, positive, read_windows
+from evaluation import load_model, losses, positive, read_windows
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from sparsetile.integrations.transformers import register, sparse_prefill
 
-ANSWER_TOKENS = 8
+LEAST_TOKENS = 256
 
 
-def hide_passkeys(tokenizer: PreTrainedTokenizerBase, windows: Tensor, count: int) -> list[tuple[Tensor, str]]:
-    """Prompts and their passkeys, at evenly spread depths. The answer still fits in a window's length."""
-
-    def encode(text: str) -> Tensor:
-        return torch.tensor(tokenizer(text, add_special_tokens=False).input_ids, device=windows.device)
-
-    trials, draw = [], random.Random(0)
-    for trial in range(count):
-        key = str(draw.randrange(10_000, 100_000))
-        statement = encode(f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n")
-        question = encode("\n\nWhat is the pass key? The pass key is")
-        text = windows[trial % len(windows), len(statement) + len(question) + ANSWER_TOKENS :]
-        depth = int(len(text) * (trial + 0.5) / count)
-        trials.append((torch.cat((text[:depth], statement, text[depth:], question))[None], key))
-    return trials
+class Trial(NamedTuple):
+    prompt: Tensor
+    is_text: Tensor  # False for the tokens that state the passkey and ask for it
+    answer: Tensor
 
 
-def retrieves(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: Tensor, key: str) -> bool:
-    ids = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=ANSWER_TOKENS, do_sample=False)
-    return key in tokenizer.decode(ids[0, prompt.shape[1] :])
+def hide_passkey(tokenizer: PreTrainedTokenizerBase, window: Tensor, depth: float, key: int) -> Trial:
+    """The prompt and the answer together are as long as the window."""
+    texts = (
+        f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n",
+        "\n\nWhat is the pass key? The pass key is",
+    )
+    statement, question, answer = (
+        window.new_tensor(tokenizer(text, add_special_tokens=False).input_ids) for text in (*texts, f" {key}")
+    )
+    text = window[len(statement) + len(question) + len(answer) :]
+    place = int(len(text) * depth)
+    prompt = torch.cat((text[:place], statement, text[place:], question))
+    is_text = torch.ones_like(prompt, dtype=torch.bool)
+    is_text[place : place + len(statement)] = is_text[-len(question) :] = False
+    return Trial(prompt, is_text, answer)
+
+
+@torch.no_grad()
+def run(model: PreTrainedModel, trial: Trial) -> tuple[Tensor, bool]:
+    """The losses of the text, and whether greedy decoding gives the answer."""
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )  # It was renamed.
+    cache = {keyword: DynamicCache(config=model.config)}
+    logits = model(trial.prompt[None], **cache).logits[0]
+    decoded = torch.cat((logits[-1:], model(trial.answer[None], **cache).logits[0, :-1])).argmax(1)
+    return losses(logits, trial.prompt)[trial.is_text[1:]], torch.equal(decoded, trial.answer)
+
+
+def measure(model: PreTrainedModel, trials: list[Trial]) -> tuple[float, str]:
+    each, found = zip(*(run(model, trial) for trial in trials), strict=True)
+    return torch.cat(each).mean().exp().item(), " ".join("yes" if hit else "no" for hit in found)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=positive, default=8192, help="in a window; at least 256")
-    parser.add_argument("--windows", type=positive, default=3)
-    parser.add_argument("--passkeys", type=positive, default=4)
+    parser.add_argument("--tokens", type=positive, default=8192, help="in a prompt")
+    parser.add_argument("--prompts", type=positive, default=4, help="their passkeys lie at evenly spread depths")
     parser.add_argument("--methods", nargs="+", choices=["antidiagonal", "pooled"], default=["antidiagonal", "pooled"])
-    parser.add_argument("--top-p", nargs="+", type=float, default=[0.8, 0.9, 0.95])
+    parser.add_argument("--top-p", nargs="+", type=float, default=[0.9, 0.95, 0.98])
     arguments = parser.parse_args()
-    if arguments.tokens < 256 or not all(0 < share <= 1 for share in arguments.top_p):
-        parser.error("--tokens must be at least 256, and each --top-p above 0 and at most 1")
-    tokenizer, windows = read_windows(arguments.text, arguments.model, arguments.windows, arguments.tokens)
-    trials = hide_passkeys(tokenizer, windows, arguments.passkeys)
+    if arguments.tokens < LEAST_TOKENS or not all(0 < share <= 1 for share in arguments.top_p):
+        parser.error(f"--tokens must be at least {LEAST_TOKENS}, and each --top-p above 0 and at most 1")
+    tokenizer, windows = read_windows(arguments.text, arguments.model, arguments.prompts, arguments.tokens)
+    keys = random.Random(0).choices(range(10_000, 100_000), k=len(windows))
+    trials = [hide_passkey(tokenizer, windows[n], (n + 0.5) / len(windows), key) for n, key in enumerate(keys)]
     register()
     model = load_model(arguments.model, attn_implementation="sparsetile")
 
-    def report(method: str, top_p: object, density: float | None, result: float) -> None:
-        found = " ".join("yes" if retrieves(model, tokenizer, *trial) else "no" for trial in trials)
-        print(f"{method:<13}{top_p:>6}{density:9.1%}{result:12.3f}{result / dense - 1:+9.2%}  {found}", flush=True)
-
     print(f"{'method':<13}{'top_p':>6}{'density':>9}{'perplexity':>12}{'change':>9}  passkeys found, earliest first")
-    dense = perplexity(model, windows)
-    report("dense", "", 1.0, dense)
+    dense, found = measure(model, trials)
+    print(f"{'dense':<19}{1:9.1%}{dense:12.3f}{'':9}  {found}", flush=True)
     for top_p in arguments.top_p:
         for method in arguments.methods:
-            with sparse_prefill(model, method, top_p=top_p, min_tokens=128) as prefill:
-                result = perplexity(model, windows)
-                report(method, top_p, prefill.density, result)
+            with sparse_prefill(model, method, top_p=top_p, min_tokens=LEAST_TOKENS // 2) as prefill:
+                result, found = measure(model, trials)
+            print(
+                f"{method:<13}{top_p:6}{prefill.density:9.1%}{result:12.3f}{result / dense - 1:+9.2%}  {found}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

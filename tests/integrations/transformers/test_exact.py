@@ -183,6 +183,12 @@ def test_from_pretrained_takes_the_name(device, tmp_path):
     assert model.config._attn_implementation == "sparsetile"
 
 
+def test_a_model_with_its_own_attention_code_is_refused():
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
+    with pytest.raises(TypeError, match="computes attention with its own code"):
+        AutoModel.from_config(config, attn_implementation="sparsetile")(torch.ones(1, 4, dtype=torch.long))
+
+
 def test_arguments_that_would_change_the_result_are_refused(device):
     q = torch.zeros(1, 2, 4, 16, device=device)
     with pytest.raises(ValueError, match="passes `indices` to its attention"):

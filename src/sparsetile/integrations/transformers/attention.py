@@ -96,7 +96,7 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def _stated_sides(mask: SparsetileMask, extras: dict[str, Any]) -> tuple[Side, Side] | None:
-    """The sequences that a padding-free collator names. A vision tower may be handed the text's, so it must be causal."""
+    """The sequences that a padding-free collator names. Causal layers only: a vision tower may get the text's."""
     if extras.get("cu_seq_lens_q") is None or not mask.rule.causal or mask.real is not None:
         return None
     names = ("cu_seq_lens_q", "max_length_q", "cu_seq_lens_k", "max_length_k")

@@ -22,9 +22,13 @@ class ExpertsConfig(QuantizationConfigMixin):
 
     def __init__(self, experts_dtype: str | None = None, version: int = VERSION, **others: Any) -> None:
         if version != VERSION:
-            raise ValueError(f"quantization_config has version {version!r}, and this sparsetile reads version {VERSION}")
+            raise ValueError(
+                f"quantization_config has version {version!r}, and this sparsetile reads version {VERSION}"
+            )
         if not isinstance(experts_dtype, str) or experts_dtype not in DTYPES:
-            raise ValueError(f"quantization_config's experts_dtype must be {' or '.join(DTYPES)}, got {experts_dtype!r}")
+            raise ValueError(
+                f"quantization_config's experts_dtype must be {' or '.join(DTYPES)}, got {experts_dtype!r}"
+            )
         self.quant_method: Any = METHOD
         self.experts_dtype, self.version = experts_dtype, version
 

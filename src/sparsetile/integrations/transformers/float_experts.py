@@ -23,7 +23,9 @@ class FloatExperts(NamedTuple):
 
 def find_experts(model: nn.Module) -> list[str]:
     """The names of the modules that follow transformers' experts interface."""
-    return [name for name, module in model.named_modules() if hasattr(module, "_apply_gate") and hasattr(module, "has_gate")]
+    return [
+        name for name, module in model.named_modules() if hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
+    ]
 
 
 def read_experts(name: str, module: Any) -> FloatExperts:

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -41,11 +41,14 @@ class SparsetileMask:
     slots: int  # the keys that a layer receives, a static cache's unused ones included
     diagonal: int | Tensor  # the slot that query 0 sits on; a static cache knows it on the device only
     real: Tensor | None  # (B, slots): False for padding
-    # The same, as the kernels take it. Where it takes more than slicing the keys and both are None, it is a bias.
+    # The same, as the kernels take it. Without either, a layer cuts off the unused slots or else builds a bias.
     spans: Spans | None = None
     sides: tuple[Side, Side] | None = None
 
     ndim = 4  # `generate` hands a finished mask back to the model, which leaves it alone unless this is 2.
+
+    def __radd__(self, scores: Tensor) -> NoReturn:
+        raise TypeError('this model computes attention with its own code; load it with attn_implementation="eager"')
 
     def contiguous(self) -> "SparsetileMask":
         return self
@@ -72,10 +75,13 @@ def make_mask(
         return attention_mask
     rule = recognise(mask_function)
     diagonal = q_offset - kv_offset  # A new tensor, if it is one: the cache is about to advance its own.
-    if rule is None or not _fits(rule, q_length, kv_length, diagonal) or _wants_tensor(rule, q_length, diagonal, options):
-        return masking_utils.eager_mask(
-            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, device=device, **options
-        )  # fmt: skip
+    if (
+        rule is None
+        or not _fits(rule, q_length, kv_length, diagonal)
+        or _wants_tensor(rule, q_length, diagonal, options)
+    ):
+        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
+        return masking_utils.eager_mask(*sizes, mask_function, attention_mask, device=device, **options)
     if rule.reach is not None and rule.reach >= kv_length - 1:
         rule = Rule(rule.causal, None, rule.sequences)
     real = None
@@ -83,7 +89,9 @@ def make_mask(
         real = F.pad(attention_mask[:, kv_offset:], (0, kv_length + kv_offset - attention_mask.shape[1]))
         real = real.expand(batch_size, -1)
     if rule.sequences is not None:
-        return SparsetileMask(rule, kv_length, diagonal, real, sides=None if real is not None else _split(rule.sequences))
+        return SparsetileMask(
+            rule, kv_length, diagonal, real, sides=None if real is not None else _split(rule.sequences)
+        )
     mask = _arrange(rule, (batch_size, q_length, kv_length), diagonal, real, device)
     return None if mask.real is None and not _has_diagonal(rule) else mask
 
@@ -101,7 +109,7 @@ def _fits(rule: Rule, queries: int, slots: int, diagonal: int | Tensor) -> bool:
 
 
 def _wants_tensor(rule: Rule, queries: int, diagonal: int | Tensor, options: dict[str, Any]) -> bool:
-    """A model that computes with its mask forbids skipping it. So does transformers, when packed or for a static cache."""
+    """A model that computes with its mask forbids skipping it. So do packing and static caches, which need none."""
     may_skip = options.get("allow_is_causal_skip" if rule.causal else "allow_is_bidirectional_skip", True)
     static = queries == 1 and (isinstance(diagonal, Tensor) or rule.reach is not None)
     return not may_skip and not static and rule.sequences is None
@@ -109,7 +117,7 @@ def _wants_tensor(rule: Rule, queries: int, diagonal: int | Tensor, options: dic
 
 def _split(sequences: Tensor) -> tuple[Side, Side] | None:
     """Waits for the device, because the number of sequences sizes the launch. transformers has just waited too."""
-    if is_cuda_stream_capturing():
+    if not torch.compiler.is_compiling() and is_cuda_stream_capturing():
         return None
     first = F.pad(sequences[:, 1:] != sequences[:, :-1], (1, 0), value=True)
     cu_seqlens = F.pad(first.flatten().nonzero()[:, 0], (0, 1), value=sequences.numel()).int()
@@ -174,6 +182,9 @@ def as_bias(mask: SparsetileMask, queries: int, device: torch.device) -> tuple[T
         parts.append(rule.sequences[:, None, :, None] == rule.sequences[:, None, None])
     aligned = not rule.causal or (not isinstance(mask.diagonal, Tensor) and mask.diagonal + queries == mask.slots)
     if not aligned:
-        own, slots = torch.arange(queries, device=device)[:, None] + mask.diagonal, torch.arange(mask.slots, device=device)
+        own, slots = (
+            torch.arange(queries, device=device)[:, None] + mask.diagonal,
+            torch.arange(mask.slots, device=device),
+        )
         parts.append(slots <= own if rule.reach is None else (slots <= own) & (slots >= own - rule.reach))
     return functools.reduce(torch.logical_and, parts) if parts else None, aligned

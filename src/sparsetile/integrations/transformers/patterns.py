@@ -15,26 +15,27 @@ ATTRIBUTE = "_sparsetile_pattern"
 class Pattern:
     """The counts stay on the device until someone asks for them."""
 
-    def __init__(self, block_size: tuple[int, int], min_tokens: int) -> None:
+    def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int) -> None:
         self.block_size, self.min_tokens = block_size, min_tokens
+        self.local = local  # every query sees this many latest tokens, its own included
         self.counts: Tensor | None = None  # the blocks kept, and the blocks visible
 
     def keywords(self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None) -> dict[str, Any]:
         """What to add to a causal call of `attention`, or with `packing` of `attention_varlen`."""
-        first, visible = self._rows(q, k, packing)
-        keywords, kept = self._choose(q, k, packing, scale, first, visible)
+        nearby, visible = self._rows(q, k, packing)
+        keywords, kept = self._choose(q, k, packing, scale, nearby, visible)
         counts = torch.stack((kept, visible.sum() * q.shape[-2]))
         self.counts = counts if self.counts is None else self.counts.to(counts.device) + counts
         return keywords
 
     def _choose(
-        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, first: Tensor, visible: Tensor
+        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, nearby: Tensor, visible: Tensor
     ) -> tuple[dict[str, Any], Tensor]:
         """The keywords, and the number of blocks that they keep."""
         raise NotImplementedError
 
     def _rows(self, q: Tensor, k: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:
-        """For each sequence and block of queries: the key that its first query sits on, and the blocks that it sees."""
+        """For each sequence and block of queries: the first block with local tokens, and how many blocks it sees."""
         block_q, block_k = self.block_size
         if packing is None:
             longest = q.shape[1]
@@ -43,18 +44,18 @@ class Pattern:
             longest, queries, keys = packing[2], packing[0].diff()[:, None], packing[1].diff()[:, None]
         first = torch.arange(0, longest, block_q, device=q.device) + (keys - queries)
         last = torch.minimum(first + block_q, keys) - 1
-        return first, torch.where(first < keys, last // block_k + 1, 0)
+        return (first - self.local + 1) // block_k, torch.where(first < keys, last // block_k + 1, 0)
 
 
 class Selected(Pattern):
-    """The blocks that `select_blocks` finds heaviest."""
+    """The blocks that `select_blocks` finds heaviest, and those that hold the latest tokens."""
 
-    def __init__(self, block_size: tuple[int, int], min_tokens: int, selection: dict[str, Any]) -> None:
-        super().__init__(block_size, min_tokens)
+    def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int, selection: dict[str, Any]) -> None:
+        super().__init__(block_size, min_tokens, local)
         self.selection = selection
 
     def _choose(
-        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, first: Tensor, visible: Tensor
+        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, nearby: Tensor, visible: Tensor
     ) -> tuple[dict[str, Any], Tensor]:
         if isinstance(shares := self.selection["top_p"], Tensor) and shares.device != q.device:
             self.selection = {**self.selection, "top_p": shares.to(q.device)}
@@ -63,23 +64,27 @@ class Selected(Pattern):
         mask = sparsetile.select_blocks(
             q, k, causal=True, block_size=self.block_size, scale=scale, **self.selection, **lengths
         )
+        if self.local > 1:
+            columns = torch.arange(mask.shape[3], device=q.device)
+            mask |= sparsetile.BlockMask(
+                ((columns >= nearby[..., None]) & (columns < visible[..., None]))[:, None], self.block_size
+            )
         return {"block_mask": mask}, mask.keep.sum()
 
 
 class Streaming(Pattern):
     """Some heads see the first and the latest tokens only."""
 
-    def __init__(self, block_size: tuple[int, int], min_tokens: int, sinks: int, local: int, heads: Tensor) -> None:
-        super().__init__(block_size, min_tokens)
-        self.sinks, self.local = sinks, local
-        self.lefts = torch.where(heads, local - 1, -1).int()
+    def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int, sinks: int, heads: Tensor) -> None:
+        super().__init__(block_size, min_tokens, local)
+        self.sinks, self.lefts = sinks, torch.where(heads, local - 1, -1).int()
 
     def _choose(
-        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, first: Tensor, visible: Tensor
+        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, nearby: Tensor, visible: Tensor
     ) -> tuple[dict[str, Any], Tensor]:
         if self.lefts.device != q.device:
             self.lefts = self.lefts.to(q.device)
         block_k = self.block_size[1]
-        between = (first - self.local + 1) // block_k - (self.sinks + block_k - 1) // block_k
+        between = nearby - (self.sinks + block_k - 1) // block_k
         skipped = torch.where(visible > 0, between.clamp(min=0), 0).sum() * (self.lefts >= 0).sum()
         return {"window": (self.lefts, None), "sink_tokens": self.sinks}, visible.sum() * q.shape[-2] - skipped

@@ -1,6 +1,6 @@
 """Turns sparse prefill on and off, and reports the density that it reached."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -16,6 +16,7 @@ from .patterns import ATTRIBUTE, Pattern, Selected, Streaming
 from .registration import NAME, register
 
 _METHODS = ("antidiagonal", "pooled", "streaming")
+_RECOMMENDED_TOP_P = 0.95
 
 
 class SparsePrefill:
@@ -67,11 +68,11 @@ def sparse_prefill(
     model: PreTrainedModel,
     method: str = "antidiagonal",
     *,
-    top_p: float | Tensor | None = None,
+    top_p: float | Sequence[float] | Tensor | None = None,
     top_k: int | None = None,
     stride: int | None = None,
-    sink_tokens: int | None = None,
     local_tokens: int | None = None,
+    sink_tokens: int | None = None,
     heads: Iterable[int] | None = None,
     layers: Iterable[int] | None = None,
     block_size: int | tuple[int, int] = 128,
@@ -81,9 +82,9 @@ def sparse_prefill(
 
     Args:
         method: "antidiagonal" or "pooled" select blocks for each prompt. "streaming" keeps a fixed window.
-        top_p: With `top_k` and `stride`, as for `sparsetile.select_blocks`.
-        sink_tokens: A streaming head sees this many first tokens: 128 by default.
-        local_tokens: It also sees this many latest ones, its own included: 1024 by default.
+        top_p: With `top_k` and `stride`, as for `sparsetile.select_blocks`, but 0.95 if `top_k` is not given either.
+        local_tokens: Every query sees this many latest tokens, its own included: 128 by default, 1024 when streaming.
+        sink_tokens: A streaming head also sees this many first tokens: 128 by default.
         heads: The query heads that stream. The default is all.
         layers: The layers to make sparse; negative numbers count from the end. The default is all.
         block_size: The blocks that are selected, and in which the density is counted.
@@ -92,11 +93,14 @@ def sparse_prefill(
     if method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
     selection: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "stride": stride}
-    streaming = {"sink_tokens": sink_tokens, "local_tokens": local_tokens, "heads": heads}
+    streaming = {"sink_tokens": sink_tokens, "heads": heads}
     for name, value in (selection if method == "streaming" else streaming).items():
         if value is not None:
             raise ValueError(f"{name} has no meaning for method={method!r}")
-    common = block_pair(block_size), _at_least("min_tokens", min_tokens, DECODED_TOKENS + 1)
+    if local_tokens is None:
+        local_tokens = 1024 if method == "streaming" else 128
+    min_tokens = _at_least("min_tokens", min_tokens, DECODED_TOKENS + 1)
+    common = block_pair(block_size), min_tokens, _at_least("local_tokens", local_tokens, 1)
     modules = _causal_layers(model)
     config: Any = model.config.get_text_config(decoder=True)
     chosen = modules if layers is None else _indices("layers", layers, config.num_hidden_layers)
@@ -106,14 +110,17 @@ def sparse_prefill(
     patterns: dict[int, Pattern]
     if method == "streaming":
         sinks = _at_least("sink_tokens", 128 if sink_tokens is None else sink_tokens, 0)
-        local = _at_least("local_tokens", 1024 if local_tokens is None else local_tokens, 1)
         streams = torch.full((config.num_attention_heads,), heads is None)
         if heads is not None:
             streams[_indices("heads", heads, len(streams))] = True
-        patterns = {index: Streaming(*common, sinks, local, streams.to(_device(modules[index]))) for index in chosen}
+        patterns = {index: Streaming(*common, sinks, streams.to(_device(modules[index]))) for index in chosen}
     else:
         selection.update(method=method, stride=16 if stride is None else stride)
         _check_selection(selection, common[0], config.num_attention_heads)
+        if isinstance(top_p, Sequence):  # A tensor is sent to the GPU once, and a list in every call.
+            selection["top_p"] = torch.tensor(top_p, dtype=torch.float32)
+        elif top_p is None and top_k is None:
+            selection["top_p"] = _RECOMMENDED_TOP_P
         patterns = {index: Selected(*common, selection) for index in chosen}
 
     register()

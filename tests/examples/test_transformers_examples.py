@@ -1,0 +1,72 @@
+"""The examples of docs/transformers.md, on tiny random models."""
+
+import random
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparsetile
+
+transformers = pytest.importorskip("transformers")
+
+from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+
+from tests.integrations.transformers.models import VOCABULARY, tiny  # noqa: E402
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run_example(name, *arguments):
+        """The words of each line that it prints."""
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return [line.split() for line in capsys.readouterr().out.splitlines()]
+
+    return run_example
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    """A text, and the option that names a model with a tokenizer for it."""
+    words = [f"w{number}" for number in range(VOCABULARY)]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token=words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    tiny("mixtral", "cpu").save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text(" ".join(random.Random(0).choices(words, k=1000)))
+    return tmp_path / "text.txt", "--model", tmp_path
+
+
+def test_sparse_prefill_quality(run, inputs):
+    options = "--tokens", 900, "--prompts", 1, "--methods", "pooled", "--top-p", 0.3, 1
+    _, dense, sparse, whole = run("sparse_prefill_quality.py", *inputs, *options)
+    assert (dense[1], whole[2]) == ("100.0%", "100.0%")
+    assert float(whole[3]) == pytest.approx(float(dense[2]), rel=2e-3)
+    assert float(sparse[2].rstrip("%")) < 80
+
+
+def test_quantize_moe(run, inputs):
+    _, *rows = run("quantize_moe.py", *inputs, "--tokens", 200, "--windows", 1)
+    assert [row[0] for row in rows] == ["bf16", "int8", "fp8"]
+    assert all(0 < abs(float(row[3]) / float(rows[0][3]) - 1) < 0.05 for row in rows[1:])
+
+
+def test_a_text_that_is_short_or_missing_is_named(run, inputs):
+    with pytest.raises(SystemExit, match="has 1000 tokens, and 12 windows of 1024 need 12288"):
+        run("quantize_moe.py", *inputs)
+    with pytest.raises(SystemExit, match="Cannot read absent"):
+        run("sparse_prefill_quality.py", "absent")
+
+
+def test_prefill_speed(run, monkeypatch):
+    options = "--tokens", 1024, "--layers", 1, "--repeats", 1, "--density", 0.5
+    assert run("prefill_speed.py", *options)[-1][:2] == ["1024", "58.3%"]  # 21 of 36 blocks
+    monkeypatch.setattr(sparsetile, "attention", lambda q, k, v, **_: torch.zeros_like(q))
+    with pytest.raises(SystemExit, match="differs from SDPA's"):
+        run("prefill_speed.py", *options)
