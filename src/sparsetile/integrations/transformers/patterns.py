@@ -66,9 +66,8 @@ class Selected(Pattern):
         )
         if self.local > 1:
             columns = torch.arange(mask.shape[3], device=q.device)
-            mask |= sparsetile.BlockMask(
-                ((columns >= nearby[..., None]) & (columns < visible[..., None]))[:, None], self.block_size
-            )
+            local = (columns >= nearby[..., None]) & (columns < visible[..., None])
+            mask = sparsetile.BlockMask(mask.keep | local[:, None], self.block_size)
         return {"block_mask": mask}, mask.keep.sum()
 
 
