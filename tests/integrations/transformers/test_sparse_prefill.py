@@ -100,6 +100,16 @@ def test_a_prompt_in_pieces_and_a_static_cache_keep_the_same_blocks(device, meth
         assert prefill.density == density
 
 
+def test_the_default_is_the_recommended_setting(device):
+    model = tiny("llama", device, num_hidden_layers=1, initializer_range=0.6)
+    ids, densities = padded("no mask", 400, device)["input_ids"][:1], []
+    for options in ({}, {"top_p": 0.98, "local_tokens": 128}, {"top_p": 0.9}):
+        with sparse_prefill(model, **options, **SMALL) as prefill:
+            model(ids)
+        densities.append(prefill.density)
+    assert densities[0] == densities[1] > densities[2]
+
+
 def test_decoding_sees_the_whole_cache(device):
     eager, ours = twins("llama", device)
     ids, keep = padded("no mask", TOKENS, device)["input_ids"], streaming_pairs(device)

@@ -16,7 +16,7 @@ from .patterns import ATTRIBUTE, Pattern, Selected, Streaming
 from .registration import NAME, register
 
 _METHODS = ("antidiagonal", "pooled", "streaming")
-_RECOMMENDED_TOP_P = 0.95
+_RECOMMENDED_TOP_P = 0.98
 
 
 class SparsePrefill:
@@ -82,7 +82,7 @@ def sparse_prefill(
 
     Args:
         method: "antidiagonal" or "pooled" select blocks for each prompt. "streaming" keeps a fixed window.
-        top_p: With `top_k` and `stride`, as for `sparsetile.select_blocks`, but 0.95 if `top_k` is not given either.
+        top_p: With `top_k` and `stride`, as for `sparsetile.select_blocks`, but 0.98 if `top_k` is not given either.
         local_tokens: Every query sees this many latest tokens, its own included: 128 by default, 1024 when streaming.
         sink_tokens: A streaming head also sees this many first tokens: 128 by default.
         heads: The query heads that stream. The default is all.
