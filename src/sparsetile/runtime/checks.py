@@ -13,6 +13,10 @@ def checks_values(tensor: Tensor) -> bool:
     return tensor.is_cpu or environment.SPARSETILE_CHECK not in ("", "0")
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in eager code: no compiler, tracer, transform or subclass is watching."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
