@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 import sparsetile
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.ops.attention.scalars import check_int
+from sparsetile.runtime.scalars import check_int
 
 from .masks import DECODED_TOKENS
 from .patterns import ATTRIBUTE, Pattern, Selected, Streaming
@@ -169,6 +169,8 @@ def _device(module: nn.Module) -> torch.device:
 def _check_selection(selection: dict[str, Any], block_size: tuple[int, int], heads: int) -> None:
     """Has `select_blocks` refuse bad settings now, and not in the first long prompt."""
     token = torch.zeros(1, 1, heads, 16, device="cpu")
-    on_cpu = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in selection.items()}
+    on_cpu: dict[str, Any] = {
+        name: value.cpu() if isinstance(value, Tensor) else value for name, value in selection.items()
+    }
     with sparsetile.use_backend("torch"):
         sparsetile.select_blocks(token, token, causal=True, block_size=block_size, **on_cpu)
