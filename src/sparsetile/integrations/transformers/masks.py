@@ -80,7 +80,7 @@ def make_mask(
         or not _fits(rule, q_length, kv_length, diagonal)
         or _wants_tensor(rule, q_length, diagonal, options)
     ):
-        sizes: Any = batch_size, q_length, kv_length, q_offset, kv_offset
+        sizes: tuple[int, int, int, Any, int] = batch_size, q_length, kv_length, q_offset, kv_offset
         return masking_utils.eager_mask(*sizes, mask_function, attention_mask, device=device, **options)
     if rule.reach is not None and rule.reach >= kv_length - 1:
         rule = Rule(rule.causal, None, rule.sequences)
