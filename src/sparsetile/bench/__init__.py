@@ -1,5 +1,5 @@
 """The benchmark harness.
 
-`timing`, `limits`, `runner`, `results`, `table`, `plot` and `files` know no operation. An operation joins with a
-package, such as `attention`, that turns its cases into `runner.Job`s.
+The modules directly in this package measure, show and write, and know no operation. An operation joins with a package,
+such as `attention`, that turns its cases into `runner.Job`s.
 """

@@ -1,4 +1,4 @@
-"""A report as files. They are checked before a run, and appear whole or not at all."""
+"""Results as files. They are checked before a run, and appear whole or not at all."""
 
 import io
 import json
@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from sparsetile.bench.results import Report, Value
+from sparsetile.bench.survey import Survey
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def _json(report: Report, path: Path) -> bytes:
-    return (json.dumps(report.document(), indent=2) + "\n").encode()
+def _json(results: Report | Survey, path: Path) -> bytes:
+    return (json.dumps(results.document(), indent=2) + "\n").encode()
 
 
 def _sheets(report: Report) -> dict[str, list[Sequence[Value]]]:
@@ -67,16 +69,23 @@ def _plot(report: Report, path: Path) -> bytes:
     return render(report, path.suffix[1:].lower())
 
 
-_KINDS: dict[str, tuple[Callable[[Report, Path], bytes], str | None]] = {
+def _html(survey: Survey, path: Path) -> bytes:
+    from sparsetile.bench.page import page
+
+    return page(survey).encode(errors="replace")
+
+
+_KINDS: dict[str, tuple[Callable[[Any, Path], bytes], str | None]] = {
     "json": (_json, None),
     "xlsx": (_xlsx, "openpyxl"),
     "plot": (_plot, "matplotlib"),
+    "html": (_html, "matplotlib"),
 }
 
 
 @dataclass(frozen=True)
 class Output:
-    kind: str  # "json", "xlsx" or "plot"
+    kind: str  # "xlsx" or "plot" for a report, "html" for a survey, "json" for either
     path: Path
     overwrite: bool = False
 
@@ -100,8 +109,8 @@ class Output:
             return f"is in a folder that cannot be written: {folder}"
         return None
 
-    def write(self, report: Report) -> None:
-        content, target = _KINDS[self.kind][0](report, self.path), self.path.resolve()
+    def write(self, results: Report | Survey) -> None:
+        content, target = _KINDS[self.kind][0](results, self.path), self.path.resolve()
         draft = target.with_name(f"sparsetile-{uuid.uuid4().hex[:8]}{target.suffix}")
         try:
             draft.write_bytes(content)

@@ -1,5 +1,7 @@
 """What the hardware can do, measured on a large matrix product and a large copy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -15,11 +17,22 @@ class Work:
 
     flops: float
     bytes: float
-    dtype: torch.dtype  # of the matrix products
+    dtype: torch.dtype  # of the matrix products' operands
+    tf32: bool = False  # float32 operands are rounded to TF32, which tensor cores multiply.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def _fp32_products_in(precision: str) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    previous, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
 
 
 @dataclass
@@ -32,12 +45,16 @@ class Limits:
 
     def least_ms(self, work: Work) -> float:
         """The larger of the times that the work's arithmetic and its memory traffic take at these rates."""
-        name = dtype_name(work.dtype)
-        if name not in self.matmul_tflops:
-            self.matmul_tflops[name] = self._measure_matmul(work.dtype)
         if self.copy_gbps is None:
             self.copy_gbps = self._measure_copy()
-        return max(work.flops / self.matmul_tflops[name] / 1e9, work.bytes / self.copy_gbps / 1e6)
+        return max(work.flops and work.flops / self._tflops(work) / 1e9, work.bytes / self.copy_gbps / 1e6)
+
+    def _tflops(self, work: Work) -> float:
+        name = "tf32" if work.tf32 else dtype_name(work.dtype)
+        if name not in self.matmul_tflops:
+            with _fp32_products_in("tf32" if work.tf32 else "ieee"):
+                self.matmul_tflops[name] = self._measure_matmul(work.dtype)
+        return self.matmul_tflops[name]
 
     def _ms(self, call: Call) -> float:
         call()

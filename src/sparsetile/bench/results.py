@@ -121,6 +121,10 @@ class Report:
     def records(self) -> list[Record]:
         return [row.record() for row in self.rows]
 
+    def measured(self) -> list[Record]:
+        """The records of the rows that have a time."""
+        return [record for record in self.records() if record["status"] == Status.OK]
+
     def peers(self) -> list[str]:
         return _in_order(name for row in self.rows if row.measurement for name in row.measurement.peers)
 

@@ -97,7 +97,7 @@ def _mean(parts: Sequence[Measurement]) -> Measurement:
     last = parts[-1]  # A peer that dropped out on the way is missing from the last part.
     return replace(
         last,
-        work=Work(fmean(p.work.flops for p in parts), fmean(p.work.bytes for p in parts), last.work.dtype),
+        work=replace(last.work, flops=fmean(p.work.flops for p in parts), bytes=fmean(p.work.bytes for p in parts)),
         ours=_mean_timing([p.ours for p in parts]),
         peers={name: _mean_timing([p.peers[name] for p in parts]) for name in last.peers},
         variants={name: _mean_timing([p.variants[name] for p in parts]) for name in last.variants},

@@ -9,21 +9,13 @@ import typer
 import sparsetile
 from sparsetile.bench.errors import one_line
 from sparsetile.cli.bench import bench
-from sparsetile.cli.bench_moe import moe, moe_smoothquant
-from sparsetile.cli.bench_selection import select_blocks
-from sparsetile.cli.bench_softmax import softmax
 from sparsetile.cli.prune import prune
-from sparsetile.cli.sparse_gemm import sparse_gemm, tune
+from sparsetile.cli.sparse_gemm import tune
 from sparsetile.cli.terminal import INTERRUPTED, complain
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-bench.command("select-blocks")(select_blocks)
-bench.command("softmax")(softmax)
 app.add_typer(bench, name="bench")
-bench.command("sparse-gemm")(sparse_gemm)
 app.command("tune")(tune)
-bench.command("moe-smoothquant")(moe_smoothquant)
-bench.command("moe")(moe)
 app.command("prune")(prune)
 
 

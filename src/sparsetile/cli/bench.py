@@ -1,155 +1,37 @@
-"""The options of `sparsetile bench`. Those that are not given take the suite's values."""
-
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Annotated, Any
+"""`sparsetile bench`. A subcommand returns a `Benchmark`, which is carried out here, or as a section of `all`."""
 
 import typer
 
-from sparsetile.cli.options import Reporting, listed, option_groups, parse_list
+from sparsetile.cli.bench_all import bench_all
+from sparsetile.cli.bench_attention import attention, block_sparse, decode
+from sparsetile.cli.bench_moe import moe, moe_smoothquant
+from sparsetile.cli.bench_selection import select_blocks
+from sparsetile.cli.bench_softmax import softmax
+from sparsetile.cli.benchmarking import Benchmark, carry_out
+from sparsetile.cli.sparse_gemm import sparse_gemm
+
+
+def _finish(benchmark: Benchmark | None) -> None:
+    if benchmark:
+        raise typer.Exit(carry_out(benchmark))
+
 
 bench = typer.Typer(rich_markup_mode=None)
 
 
-@bench.callback(invoke_without_command=True)
+@bench.callback(invoke_without_command=True, result_callback=_finish)
 def _group(context: typer.Context) -> None:
     """Race a kernel against its peers."""
     if context.invoked_subcommand is None:
         print(context.get_help())
 
 
-class Dtype(StrEnum):
-    fp16 = "fp16"
-    bf16 = "bf16"
-    fp32 = "fp32"
-
-
-class Precision(StrEnum):
-    ieee = "ieee"
-    tf32 = "tf32"
-    fp16 = "fp16"
-    bf16 = "bf16"
-
-
-class SparseSuite(StrEnum):
-    core = "core"
-    video = "video"
-    sweep = "sweep"
-
-
-_TORCH_NAMES = {Dtype.fp16: "float16", Dtype.bf16: "bfloat16", Dtype.fp32: "float32"}
-
-
-@dataclass
-class Sizes:
-    lengths: Annotated[str | None, listed("Tokens in each sequence, such as 4096,16384.")] = None
-    batch: Annotated[int | None, typer.Option(min=1, help="Sequences in a call.")] = None
-    heads: Annotated[int | None, typer.Option(min=1, help="Query heads.")] = None
-    kv_heads: Annotated[int | None, typer.Option(min=1, help="Key and value heads.")] = None
-    head_dim: Annotated[str | None, listed("Channels in a head, such as 64,128.")] = None
-    dtype: Annotated[Dtype | None, typer.Option(help="The type of q, k and v.")] = None
-
-    def keywords(self) -> dict[str, Any]:
-        import torch
-
-        return {
-            "lengths": parse_list("--lengths", self.lengths, int, lambda n: 0 < n <= 2**30, "integers from 1 to 2**30"),
-            "head_dims": parse_list("--head-dim", self.head_dim, int, lambda n: 0 < n <= 256, "integers from 1 to 256"),
-            "batch": self.batch,
-            "heads": self.heads,
-            "kv_heads": self.kv_heads,
-            "dtype": self.dtype and getattr(torch, _TORCH_NAMES[self.dtype]),
-        }
-
-
-@dataclass
-class Shape(Sizes):
-    precision: Annotated[Precision | None, typer.Option(help="The operand type of our inner products.")] = None
-
-    def keywords(self) -> dict[str, Any]:
-        return super().keywords() | {"precision": self.precision and self.precision.value}
-
-
-@dataclass
-class Training:
-    causal: Annotated[bool | None, typer.Option("--causal/--no-causal", help="Hide later keys.")] = None
-    backward: Annotated[bool, typer.Option("--backward", help="Time the backward pass.")] = False
-    forward_backward: Annotated[bool, typer.Option("--forward-backward", help="Time both passes together.")] = False
-    dropout: Annotated[float, typer.Option(help="The probability of dropping a weight.")] = 0.0
-    deterministic: Annotated[
-        bool, typer.Option("--deterministic", help="Also race our deterministic backward pass. Implies --backward.")
-    ] = False
-
-    def keywords(self) -> dict[str, Any]:
-        if self.backward and self.forward_backward:
-            raise ValueError("choose one of --backward and --forward-backward")
-        if not 0 <= self.dropout < 1:
-            raise ValueError(f"--dropout must be at least 0 and below 1, got {self.dropout}")
-        alone = "backward" if self.backward or self.deterministic else "forward"
-        passes = "forward+backward" if self.forward_backward else alone
-        return {"causal": self.causal, "dropout": self.dropout, "passes": passes}
-
-    def variants(self) -> list[str]:
-        return ["deterministic"] if self.deterministic else []
-
-
-def _is_block_size(size: int) -> bool:
-    return size in (16, 32) or (size > 0 and size % 64 == 0)
-
-
-def parse_block_sizes(text: str | None) -> list[int]:
-    return parse_list("--block-size", text, int, _is_block_size, "16, 32 or multiples of 64")
-
-
-@dataclass
-class Masks:
-    suite: Annotated[SparseSuite | None, typer.Option(help="The cases to run. By default, core.")] = None
-    sweep: Annotated[bool, typer.Option("--sweep", help="The full grid: the same as --suite sweep.")] = False
-    sparsities: Annotated[str | None, listed("Shares of the visible blocks to skip, such as 0.5,0.9.")] = None
-    block_size: Annotated[str | None, listed("Tokens on a block's side, such as 64,128.")] = None
-    drop_in: Annotated[
-        bool, typer.Option("--drop-in", help="Also race the varlen drop-in, which builds its mask in every call.")
-    ] = False
-
-    def suite_name(self) -> str:
-        if self.sweep and self.suite not in (None, SparseSuite.sweep):
-            raise ValueError(f"--sweep contradicts --suite {self.suite}")
-        name = SparseSuite.sweep if self.sweep else self.suite or SparseSuite.core
-        if self.drop_in and name == SparseSuite.sweep:
-            raise ValueError("the sweep already goes through the drop-in; use --drop-in with another suite")
-        return name.value
-
-    def keywords(self) -> dict[str, Any]:
-        shares = "numbers of at least 0 and below 1"
-        return {
-            "sparsities": parse_list("--sparsities", self.sparsities, float, lambda s: 0 <= s < 1, shares),
-            "blocks": parse_block_sizes(self.block_size),
-        }
-
-
-def _run(suite: str, keywords: dict[str, Any], variants: list[str], reporting: Reporting) -> None:
-    from sparsetile.cli.benchmarking import run_attention
-
-    raise typer.Exit(run_attention(suite, keywords, variants, reporting))
-
-
-@bench.command("block-sparse")
-@option_groups
-def block_sparse(masks: Masks, shape: Shape, training: Training, reporting: Reporting) -> None:
-    """Block-sparse attention, and its speed-up over dense."""
-    variants = training.variants() + (["drop-in"] if masks.drop_in else [])
-    _run(masks.suite_name(), masks.keywords() | shape.keywords() | training.keywords(), variants, reporting)
-
-
-@bench.command("attention")
-@option_groups
-def attention(shape: Shape, training: Training, reporting: Reporting) -> None:
-    """Dense attention."""
-    _run("dense", shape.keywords() | training.keywords(), training.variants(), reporting)
-
-
-@bench.command("decode")
-@option_groups
-def decode(shape: Shape, reporting: Reporting) -> None:
-    """One new token against a cache of --lengths tokens."""
-    _run("decode", shape.keywords(), [], reporting)
+bench.command("all")(bench_all)
+bench.command("block-sparse")(block_sparse)
+bench.command("attention")(attention)
+bench.command("decode")(decode)
+bench.command("select-blocks")(select_blocks)
+bench.command("softmax")(softmax)
+bench.command("moe-smoothquant")(moe_smoothquant)
+bench.command("moe")(moe)
+bench.command("sparse-gemm")(sparse_gemm)

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sparsetile.cli.bench import Dtype
-from sparsetile.cli.options import Reporting, listed, option_groups, parse_list
+from sparsetile.bench.environment import describe_environment
+from sparsetile.bench.limits import Limits
+from sparsetile.bench.results import Report
+from sparsetile.bench.timing import Effort
+from sparsetile.cli.benchmarking import Benchmark, bench_device
+from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, torch_dtype
 
 _SMOOTHQUANT_REPEATS = 20
 
@@ -15,13 +19,6 @@ _SMOOTHQUANT_REPEATS = 20
 class EightBit(StrEnum):
     int8 = "int8"
     fp8 = "fp8"
-
-
-def _torch_dtype(name: str) -> Any:
-    import torch
-
-    floats = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-    return (floats | {"int8": torch.int8, "fp8": torch.float8_e4m3fn})[name]
 
 
 @dataclass
@@ -50,53 +47,36 @@ class Layer:
     dtype: Annotated[EightBit, typer.Option(help="The type of weights and quantised activations.")] = EightBit.int8
 
 
-def _setting(reporting: Reporting) -> tuple[Any, dict[str, str], list[str]]:
-    """The device, its description and the peers."""
-    from sparsetile.bench.environment import best_device, describe_environment
-    from sparsetile.bench.moe.peers import choose_peers
-    from sparsetile.runtime.backends import forced_backend
-
-    forced_backend()  # Refuses a bad SPARSETILE_BACKEND before the run.
-    device = best_device()
-    return device, describe_environment(device), choose_peers(reporting.peers, device)
-
-
 @option_groups
-def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporting) -> None:
+def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporting) -> Benchmark:
     """MoE smooth-quant. --repeats is 20 by default."""
-    from sparsetile.bench.limits import Limits
-    from sparsetile.bench.moe.smoothquant import Case, VerdictReport, make_job
-    from sparsetile.bench.timing import Effort
-    from sparsetile.cli.benchmarking import run_jobs
+    from sparsetile.bench.moe.peers import choose_peers
+    from sparsetile.bench.moe.smoothquant import Case, VerdictReport, make_job, verdicts
 
     case = Case(
         tokens=quantizing.tokens,
         **vars(mixture),
         stride=quantizing.stride or mixture.hidden,
-        source=_torch_dtype(quantizing.input_dtype),
-        target=_torch_dtype(quantizing.output_dtype),
+        source=torch_dtype(quantizing.input_dtype),
+        target=torch_dtype(quantizing.output_dtype),
         validate=quantizing.validate,
         warmup=quantizing.warmup,
         repeats=reporting.repeats or _SMOOTHQUANT_REPEATS,
     )
-    device, environment, peers = _setting(reporting)
-    report = VerdictReport("MoE smooth-quant", environment, Limits(device), memory_bound=True)
-    status = run_jobs([make_job(case, device, peers)], report, Effort(repeats=case.repeats), reporting)
-    for line in report.verdicts():
-        print(line)
-    raise typer.Exit(status)
+    device = bench_device()
+    job = make_job(case, device, choose_peers(reporting.peer_names(), device))
+    report = VerdictReport("MoE smooth-quant", describe_environment(device), Limits(device), memory_bound=True)
+    return Benchmark([job], report, reporting, Effort(repeats=case.repeats), verdicts)
 
 
 @option_groups
-def moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> None:
+def moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> Benchmark:
     """The 8-bit MoE layer, against bf16 on PyTorch's grouped product."""
     from sparsetile.bench.moe.layer import EightBitLimits, Shape, make_jobs
-    from sparsetile.bench.results import Report
-    from sparsetile.bench.timing import Effort
-    from sparsetile.cli.benchmarking import run_jobs
+    from sparsetile.bench.moe.peers import choose_peers
 
     lengths = parse_list("--tokens", layer.tokens, int, lambda n: 0 < n <= 2**30, "integers from 1 to 2**30")
-    shape = Shape(**vars(mixture), intermediate=layer.intermediate, dtype=_torch_dtype(layer.dtype))
-    device, environment, peers = _setting(reporting)
-    report, effort = Report("8-bit MoE layer", environment, EightBitLimits(device)), Effort(repeats=reporting.repeats)
-    raise typer.Exit(run_jobs(make_jobs(shape, lengths, device, peers), report, effort, reporting))
+    shape = Shape(**vars(mixture), intermediate=layer.intermediate, dtype=torch_dtype(layer.dtype))
+    device = bench_device()
+    jobs = make_jobs(shape, lengths, device, choose_peers(reporting.peer_names(), device))
+    return Benchmark(jobs, Report("8-bit MoE layer", describe_environment(device), EightBitLimits(device)), reporting)

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sparsetile.cli.bench import Sizes, parse_block_sizes
+from sparsetile.cli.bench_attention import Sizes, attention_report, parse_block_sizes
+from sparsetile.cli.benchmarking import Benchmark, bench_device
 from sparsetile.cli.options import Reporting, listed, option_groups, parse_list
 
 _METHODS = ("pooled", "antidiagonal")
@@ -36,21 +37,14 @@ class Estimators:
 
 
 @option_groups
-def select_blocks(estimators: Estimators, sizes: Sizes, reporting: Reporting) -> None:
+def select_blocks(estimators: Estimators, sizes: Sizes, reporting: Reporting) -> Benchmark:
     """Block selection, as a share of dense attention's time."""
-    raise typer.Exit(_run(estimators.settings(), sizes.keywords() | {"causal": estimators.causal}, reporting))
-
-
-def _run(settings: list[tuple[Any, ...]], keywords: dict[str, Any], reporting: Reporting) -> int:
     from sparsetile.bench.attention.cases import build_cases
-    from sparsetile.bench.environment import best_device
     from sparsetile.bench.selection.cases import Selection
     from sparsetile.bench.selection.jobs import make_jobs
-    from sparsetile.bench.timing import Effort
-    from sparsetile.cli.benchmarking import attention_report, run_jobs
 
-    device = best_device()
-    cases = build_cases("selection", device, **keywords)
+    settings, device = estimators.settings(), bench_device()
+    cases = build_cases("selection", device, causal=estimators.causal, **sizes.keywords())
     selections = [Selection(case, *setting) for case in cases for setting in settings]
     report, peers = attention_report("selection", device, reporting)
-    return run_jobs(make_jobs(selections, device, peers), report, Effort(repeats=reporting.repeats), reporting)
+    return Benchmark(make_jobs(selections, device, peers), report, reporting)

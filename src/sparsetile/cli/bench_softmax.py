@@ -5,8 +5,11 @@ from typing import Annotated
 
 import typer
 
-from sparsetile.cli.bench import _TORCH_NAMES, Dtype
-from sparsetile.cli.options import Reporting, listed, option_groups, parse_list
+from sparsetile.bench.environment import describe_environment, installed_versions
+from sparsetile.bench.limits import Limits
+from sparsetile.bench.results import Report
+from sparsetile.cli.benchmarking import Benchmark, bench_device
+from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, torch_dtype
 
 _KINDS = ("padding", "additive", "causal", "unmasked", "backward")
 
@@ -30,29 +33,15 @@ def _is_shape(shape: tuple[int, ...]) -> bool:
 
 
 @option_groups
-def softmax(scores: Scores, reporting: Reporting) -> None:
+def softmax(scores: Scores, reporting: Reporting) -> Benchmark:
     """Scaled and masked softmax, and its backward pass."""
+    from sparsetile.bench.softmax import cases, jobs, peers
+
     kinds = parse_list("--kinds", scores.kinds, str, _KINDS.__contains__, f"any of {', '.join(_KINDS)}")
     shapes = parse_list("--shapes", scores.shapes, _shape, _is_shape, "four positive sizes each, such as 2x16x64x64")
-    raise typer.Exit(_run(kinds, shapes, scores, reporting))
-
-
-def _run(kinds: list[str], shapes: list[tuple[int, ...]], scores: Scores, reporting: Reporting) -> int:
-    import torch
-
-    from sparsetile.bench import environment
-    from sparsetile.bench.limits import Limits
-    from sparsetile.bench.results import Report
-    from sparsetile.bench.softmax import cases, jobs, peers
-    from sparsetile.bench.timing import Effort
-    from sparsetile.cli.benchmarking import run_jobs
-    from sparsetile.runtime.backends import forced_backend
-
-    forced_backend()  # Refuses a bad SPARSETILE_BACKEND once, and not in every row.
-    device = environment.best_device()
-    names = None if reporting.peers is None else [name.strip() for name in reporting.peers.split(",")]
-    present, absent = peers.find_peers([] if names == ["none"] else names, device)
-    versions = environment.describe_environment(device) | environment.installed_versions(*peers.DISTRIBUTIONS)
+    device = bench_device()
+    present, absent = peers.find_peers(reporting.peer_names(), device)
+    versions = describe_environment(device) | installed_versions(*peers.DISTRIBUTIONS)
     report = Report("Softmax", versions, Limits(device), absent, memory_bound=True)
-    chosen = cases.build_cases(device, kinds, shapes, getattr(torch, _TORCH_NAMES[scores.dtype]), scores.odd)
-    return run_jobs(jobs.make_jobs(chosen, device, present), report, Effort(repeats=reporting.repeats), reporting)
+    chosen = cases.build_cases(device, kinds, shapes, torch_dtype(scores.dtype), scores.odd)
+    return Benchmark(jobs.make_jobs(chosen, device, present), report, reporting)

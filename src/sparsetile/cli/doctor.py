@@ -83,11 +83,11 @@ def _listed(versions: dict[str, str]) -> str:
 
 
 def _extras() -> Iterator[Finding]:
-    for package, use in (("matplotlib", "--plot"), ("openpyxl", "--xlsx")):
+    for package, use in (("matplotlib", "--plot and bench all"), ("openpyxl", "--xlsx")):
         if find_spec(package):
             yield Finding(package, "ok", f"for bench {use}")
         else:
-            yield Finding(package, "missing", f"only bench {use} needs it: pip install {package}")
+            yield Finding(package, "missing", f"needed only for bench {use}: pip install {package}")
     if peers := installed_versions(*DISTRIBUTIONS):
         yield Finding("peers", "ok", _listed(peers))
 

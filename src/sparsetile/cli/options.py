@@ -3,21 +3,36 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import torch
 import typer
 
 T = TypeVar("T")
 
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int8": "int8", "fp8": "float8_e4m3fn"}
 
-def option_groups(command: Callable[..., None]) -> Callable[..., None]:
+
+class Dtype(StrEnum):
+    fp16 = "fp16"
+    bf16 = "bf16"
+    fp32 = "fp32"
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, _DTYPES[name])
+
+
+def option_groups(command: Callable[..., T]) -> Callable[..., T]:
     """Present the fields of each of the command's dataclass arguments to Typer as options."""
     groups = [parameter.annotation for parameter in inspect.signature(command).parameters.values()]
     fields = [inspect.signature(group).parameters for group in groups]
 
-    def flat(**values: Any) -> None:
-        command(*(group(**{name: values[name] for name in names}) for group, names in zip(groups, fields, strict=True)))
+    def flat(**values: Any) -> T:
+        pairs = zip(groups, fields, strict=True)
+        return command(*(group(**{name: values[name] for name in names}) for group, names in pairs))
 
     parameters = [parameter for names in fields for parameter in names.values()]
     vars(flat)["__signature__"] = inspect.Signature(parameters)
@@ -57,3 +72,10 @@ class Reporting:
     xlsx: Annotated[Path | None, typer.Option(help="Write them as a spreadsheet.")] = None
     plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False
+
+    def peer_names(self) -> list[str] | None:
+        """None stands for the operation's default."""
+        if self.peers is None:
+            return None
+        names = list(dict.fromkeys(name.strip() for name in self.peers.split(",")))
+        return [] if names == ["none"] else names

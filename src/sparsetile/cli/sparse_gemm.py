@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
+import torch
 import typer
 
-from sparsetile.cli.options import Reporting, listed, option_groups, parse_list
+from sparsetile.bench.environment import describe_environment, installed_versions
+from sparsetile.bench.results import Report, describe
+from sparsetile.cli.benchmarking import Benchmark, bench_device
+from sparsetile.cli.options import Reporting, listed, option_groups, parse_list, torch_dtype
+from sparsetile.runtime import cache
 
 if TYPE_CHECKING:
-    import torch
-
     from sparsetile.bench.sparse_gemm.problem import Case
 
-_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8", "fp8": "float8_e4m3fn"}
+_DTYPES = ("fp16", "bf16", "int8", "fp8")
 _LAYOUTS = ("linear", "row-major", "column-major")
 
 
@@ -27,42 +30,33 @@ class Products:
     dtype: Annotated[str | None, listed("Any of fp16, bf16, int8 and fp8.")] = None
     layout: Annotated[str | None, listed("linear for x @ W.T; row-major or column-major for B in A @ B.")] = None
 
-    def cases(self, device: "torch.device") -> list["Case"]:
-        import torch
-
+    def cases(self, device: torch.device) -> list["Case"]:
         from sparsetile.bench.sparse_gemm.problem import build_cases
-        from sparsetile.runtime.backends import forced_backend
 
-        forced_backend()  # Refuses a bad SPARSETILE_BACKEND once, and not in every row.
         want = "ROWSxTOKENSxK, each from 1 to 2**30"
         sizes = parse_list("--sizes", self.sizes, _size, lambda size: all(0 < n <= 2**30 for n in size), want)
         dtypes = parse_list("--dtype", self.dtype, str, _DTYPES.__contains__, ", ".join(_DTYPES))
         layouts = parse_list("--layout", self.layout, str, _LAYOUTS.__contains__, ", ".join(_LAYOUTS))
-        return build_cases(device, sizes, [getattr(torch, _DTYPES[name]) for name in dtypes], layouts)
+        return build_cases(device, sizes, [torch_dtype(name) for name in dtypes], layouts)
 
 
 @option_groups
-def sparse_gemm(products: Products, reporting: Reporting) -> None:
+def sparse_gemm(products: Products, reporting: Reporting) -> Benchmark:
     """The 2:4 product, beside dense and cuSPARSELt."""
-    from sparsetile.bench.environment import best_device, describe_environment, installed_versions
-    from sparsetile.bench.results import Report
     from sparsetile.bench.sparse_gemm.jobs import GemmLimits, make_job, verdict
     from sparsetile.bench.sparse_gemm.peers import FAMILIES, find_peers
-    from sparsetile.bench.timing import Effort
-    from sparsetile.cli.benchmarking import run_jobs
 
-    device = best_device()
-    cases = products.cases(device)
-    names = FAMILIES if reporting.peers is None else [name.strip() for name in reporting.peers.split(",")]
-    peers, absent = find_peers([] if reporting.peers == "none" else names, device)
+    device = bench_device()
+    cases, names = products.cases(device), reporting.peer_names()
+    peers, absent = find_peers(FAMILIES if names is None else names, device)
     environment = describe_environment(device) | installed_versions("nvidia-cusparselt-cu12", "nvidia-cusparselt-cu13")
+
+    def verdicts(report: Report) -> list[str]:
+        lines = (verdict(case, row, report.limits) for case, row in zip(cases, report.rows, strict=False))
+        return [line for line in lines if line]
+
     report = Report("2:4 sparse product", environment, GemmLimits(device), absent)
-    jobs = [make_job(case, device, peers) for case in cases]
-    status = run_jobs(jobs, report, Effort(repeats=reporting.repeats), reporting)
-    for case, row in zip(cases, report.rows, strict=False):
-        if line := verdict(case, row, report.limits):
-            print(line)
-    raise typer.Exit(status)
+    return Benchmark([make_job(case, device, peers) for case in cases], report, reporting, remarks=verdicts)
 
 
 @dataclass
@@ -73,12 +67,9 @@ class Keeping:
 @option_groups
 def tune(products: Products, keeping: Keeping) -> None:
     """Find the fastest tiling of 2:4 products on this card, and keep it in the cache."""
-    from sparsetile.bench.environment import best_device
-    from sparsetile.bench.results import describe
     from sparsetile.bench.sparse_gemm.search import search
-    from sparsetile.runtime import cache
 
-    device = best_device()
+    device = bench_device()
     cases = products.cases(device)
     if device.type != "cuda":
         raise ValueError("tuning needs a CUDA card, and none was found; `sparsetile doctor` says more")

@@ -12,6 +12,9 @@ import stat
 import tempfile
 from pathlib import Path
 
+TUNED = "tuned-"
+"""Starts the key of an entry that names a tiling and holds no kernel."""
+
 _SUFFIX = ".cubin"
 _DIGEST_BYTES = 32
 
@@ -97,6 +100,8 @@ def describe() -> str:
     folder = writable_directory()
     if folder is None:
         return f"{_obstacle()}, so each process compiles again; set SPARSETILE_CACHE_DIR"
-    sizes = [entry.stat().st_size for entry in folder.glob("*" + _SUFFIX) if entry.is_file()]
-    held = f"{folder}: {len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB"
+    sizes = {entry.name: entry.stat().st_size for entry in folder.glob("*" + _SUFFIX) if entry.is_file()}
+    tuned = sum(name.startswith(TUNED) for name in sizes)
+    tilings = f", {tuned} tuned tilings" if tuned else ""
+    held = f"{folder}: {len(sizes) - tuned} kernels{tilings}, {sum(sizes.values()) / 1e6:.1f} MB"
     return held if folder == directory() else f"{held} ({_obstacle()}; set SPARSETILE_CACHE_DIR to move it)"

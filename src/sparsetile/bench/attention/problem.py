@@ -8,9 +8,11 @@ from torch import Tensor
 
 from sparsetile.bench.attention.cases import Case
 from sparsetile.bench.limits import Work
+from sparsetile.ops.attention.arguments import operand_precision
 
 _FLOPS_OVER_FORWARD = {"forward": 1.0, "backward": 2.5, "forward+backward": 3.5}
 _BYTES_OVER_FORWARD = {"forward": 1.0, "backward": 2.0, "forward+backward": 3.0}
+_OPERANDS = {"ieee": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Tensors(NamedTuple):
@@ -76,7 +78,15 @@ class Problem:
         flops = 4 * case.head_dim * pairs * case.batch * case.heads
         rows = 2 * case.batch * (case.queries * case.heads + keys_read * case.key_heads)  # q, out, k and v
         moved = rows * case.head_dim * case.dtype.itemsize
-        return Work(flops * _FLOPS_OVER_FORWARD[case.passes], moved * _BYTES_OVER_FORWARD[case.passes], case.dtype)
+        moved *= _BYTES_OVER_FORWARD[case.passes]
+        return Work(flops * _FLOPS_OVER_FORWARD[case.passes], moved, *self._operands())
+
+    def _operands(self) -> tuple[torch.dtype, bool]:
+        """What our inner products multiply, as in `Work`. A CPU is no faster for a lower precision."""
+        if not self.tensors.q.is_cuda:
+            return self.case.dtype, False
+        precision = operand_precision(self.case.precision, self.tensors.q)
+        return _OPERANDS[precision], precision == "tf32"
 
     def _pairs_and_keys_read(self) -> tuple[float, float]:
         """For one head. A causal diagonal block counts half."""

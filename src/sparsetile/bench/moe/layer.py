@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetile import QuantizedExperts
-from sparsetile.bench.limits import Limits, Work, dtype_name
+from sparsetile.bench.limits import Work, dtype_name
 from sparsetile.bench.moe.peers import as_peer
 from sparsetile.bench.moe.routing import check_topk, route
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
+from sparsetile.bench.sparse_gemm.jobs import GemmLimits
 from sparsetile.bench.timing import Call
 from sparsetile.ops.moe.experts import backend_name
 
@@ -39,15 +40,12 @@ class Shape:
         return Work(2 * ids.numel() * weights, len(ids.unique()) * weights + 4 * len(ids) * self.hidden, self.dtype)
 
 
-class EightBitLimits(Limits):
-    """PyTorch's int8 product measures the one rate at which tensor cores multiply int8 and fp8. A CPU uses fp32."""
+class EightBitLimits(GemmLimits):
+    """A card that cannot multiply fp8 is held to its int8 rate."""
 
     def _measure_matmul(self, dtype: torch.dtype) -> float:
-        if self.device.type != "cuda":
-            return super()._measure_matmul(torch.float32)
-        size = 8192
-        a, b = torch.randint(-127, 128, (2, size, size), dtype=torch.int8, device=self.device)
-        return 2 * size**3 / self._ms(lambda: torch._int_mm(a, b.T)) / 1e9
+        has_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
+        return super()._measure_matmul(dtype if has_fp8 else torch.int8)
 
 
 class Model(NamedTuple):

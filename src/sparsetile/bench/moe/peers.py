@@ -10,13 +10,12 @@ T = TypeVar("T")
 _NAMES = ("compiled", "eager")
 
 
-def choose_peers(listed: str | None, device: torch.device) -> list[str]:
+def choose_peers(names: list[str] | None, device: torch.device) -> list[str]:
     """From the value of --peers. Compiling for a CPU needs a C++ compiler, so there it is not the default."""
-    if listed is None:
+    if names is None:
         return ["compiled" if device.type == "cuda" else "eager"]
-    names = [] if listed == "none" else list(dict.fromkeys(name.strip() for name in listed.split(",")))
     if not set(names) <= set(_NAMES):
-        raise ValueError(f"--peers takes {', '.join(_NAMES)} or none; got {listed!r}")
+        raise ValueError(f"--peers takes {', '.join(_NAMES)} or none; got {','.join(names)!r}")
     return names
 
 

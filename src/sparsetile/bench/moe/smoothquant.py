@@ -11,7 +11,7 @@ import sparsetile
 from sparsetile.bench.limits import Work, dtype_name
 from sparsetile.bench.moe.peers import as_peer
 from sparsetile.bench.moe.routing import check_topk, route
-from sparsetile.bench.results import Record, Report, Status
+from sparsetile.bench.results import Record, Report, Status, describe
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
 from sparsetile.bench.timing import Call
 from sparsetile.ops.moe.call import LARGEST, QuantCall
@@ -127,9 +127,13 @@ class VerdictReport(Report):
                 record |= {"kernel": _KERNEL_NAMES[row.measurement.backend], "us": row.measurement.ours.ms * 1e3}
         return records
 
-    def verdicts(self) -> list[str]:
-        return [
-            ("{kernel}: {us:.1f} us, {gbps:.1f} GB/s, " if "us" in record else "").format_map(record)
-            + f"validation: {record['verdict']}"
-            for record in self.records()
-        ]
+
+def verdicts(report: Report) -> list[str]:
+    """A line for each row of a `VerdictReport`."""
+    varying = report.varying_parameters()
+    return [
+        (f"{describe(record, varying)}: " if varying else "")
+        + ("{kernel}: {us:.1f} us, {gbps:.1f} GB/s, " if "us" in record else "").format_map(record)
+        + f"validation: {record['verdict']}"
+        for record in report.records()
+    ]

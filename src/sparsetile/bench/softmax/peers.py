@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.bench.errors import one_line
-from sparsetile.bench.runner import CheckFailedError
+from sparsetile.bench.runner import CheckFailedError, NotApplicableError
 from sparsetile.bench.softmax.cases import SCALE, Problem
 
 DISTRIBUTIONS = ("quack-kernels", "nvidia-cutlass-dsl")
@@ -59,6 +59,8 @@ def _pytorch(compiled: bool, problem: Problem) -> Kernel:
 
 
 def _quack(problem: Problem) -> Kernel:
+    if problem.x.shape[-1] * problem.x.itemsize % 16:
+        raise NotApplicableError("has no kernel for rows that are not a multiple of 16 bytes")
     module, rows = import_module("quack.softmax"), problem.x.flatten(0, -2)
     if problem.case.kind == "backward":
         return partial(module.softmax_bwd, rows, problem.probs.flatten(0, -2))

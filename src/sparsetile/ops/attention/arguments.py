@@ -235,10 +235,13 @@ def score_cap(softcap: float | None) -> float:
     return softcap
 
 
-@torch.compiler.assume_constant_result
 def _fp32_precision(cuda: bool) -> str:
     setting = (torch.backends.cuda.matmul if cuda else torch.backends.mkldnn.matmul).fp32_precision  # type: ignore[attr-defined]
     return setting if setting in PRECISIONS else "ieee"
+
+
+# What `torch.compiler.assume_constant_result` does, less its import of the compiler, which is slow.
+_fp32_precision._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def default_precision(q: Tensor) -> str:

@@ -19,7 +19,7 @@ def _source_digest(backend: str) -> str:
 def _key(backend: str, shape: Shape, card: Card) -> str:
     """It covers the kernel's source, so a winner does not outlive the kernel that it was measured on."""
     identity = repr((_source_digest(backend), tuple(map(int, shape)), card))
-    return f"tuned-{backend}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    return f"{cache.TUNED}{backend}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 
 def remember(backend: str, shape: Shape, card: Card, tiling: Tiling) -> None:
