@@ -8,10 +8,15 @@ from pathlib import Path
 import sparsetile
 
 
-def run_python(code, **variables):
-    """What `code` prints. It imports the same sparsetile as this process, with `variables` added to the environment."""
+def python_environment():
+    """One in which Python imports the same sparsetile as this process."""
     paths = [str(Path(sparsetile.__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | variables
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def run_python(code, **variables):
+    """What `code` prints, with `variables` added to the environment."""
+    environment = python_environment() | variables
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -48,19 +48,45 @@ def test_the_table_fits_and_loses_nothing(report, width):
     assert "fastest peer / ours: geometric mean 2.000, minimum 2.000" in shown
 
 
-def test_the_chart_has_a_line_for_each_length(report):
+def test_the_chart_has_points_for_each_length(report):
     lines = {line.get_label(): line for line in plot.chart(report).axes[0].lines if "tokens" in line.get_label()}
     assert list(lines) == ["131,072 tokens, block 128", "65,536 tokens, block 64"]
     for line in lines.values():
         assert line.get_xydata().tolist() == [[0, 1], [0.5, 2], [0.75, 4]]
 
 
-def test_without_a_dense_baseline_the_chart_has_bars(report):
+def test_few_points_are_not_joined_and_many_come_with_the_lead_over_peers(report):
+    assert plot.chart(report).axes[0].lines[0].get_linestyle() == "None"
+    report.rows[:] = report.rows[:3] * 4
+    speedups, leads = plot.chart(report).axes
+    assert speedups.lines[0].get_linestyle() == "-" and set(leads.lines[0].get_ydata()) == {2}
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_every_case_has_our_bar_and_its_peers_marks(report, dense):
     for row in report.rows:
-        row.dense = None
-    ours, *peers = plot.chart(report).axes[0].containers
-    assert len(peers) == len(PEERS)
-    assert [bar.get_height() for bar in ours] == pytest.approx([2 * bar.get_height() for bar in peers[0]])
+        row.dense = row.dense if dense else None
+    report.rows[1].measurement.peers["FA4"] = Timing(617.0, None, False, 5)
+    figure = plot.chart(report)
+    ours = [bar.get_width() for bar in figure.axes[-1].containers[0]]
+    marks = {line.get_label(): line for line in figure.axes[-1].lines if line.get_label() in PEERS}
+    assert ours == pytest.approx([100 / 1234 / density for density in (0.25, 1, 0.5)] * 2)
+    assert list(marks["Flex"].get_xdata()) == pytest.approx([share / 2 for share in ours])
+    assert marks["FA4"].get_xdata()[1] == pytest.approx(2 * ours[1])
+    assert len({line.get_marker() for line in marks.values()}) == len(PEERS)
+    assert "Not shown: 1 case" in figure.texts[1].get_text()
+
+
+def test_no_label_meets_another_or_leaves_the_chart(report):
+    for index, row in enumerate(report.rows):
+        row.parameters |= {"dtype": "float8_e4m3fn" * (1 + index % 2), "layout": "column-major" * (index % 2)}
+    figure = plot.chart(report)
+    figure.draw_without_rendering()
+    bars = figure.axes[-1]
+    labels = [*figure.texts, *bars.texts, bars.xaxis.label, bars.get_legend()]
+    boxes = [label.get_window_extent() for label in labels if label.get_window_extent().width > 1]
+    assert all(box.count_overlaps(boxes) == 1 and not box.overlaps(bars.bbox) for box in boxes)
+    assert all(figure.bbox.count_contains(box.corners()) == 4 for box in boxes)
 
 
 def test_text_in_a_spreadsheet_stays_text(report, tmp_path):

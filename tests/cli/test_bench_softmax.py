@@ -1,5 +1,7 @@
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,6 +52,14 @@ def test_one_wrong_row_fails_the_command(cli, on_cpu, monkeypatch, name, kind, f
 def test_bad_options_are_named(cli, on_cpu, option):
     ended = cli(f"bench softmax {option}")
     assert ended.status == 2 and f"{option.split()[0]} takes" in ended.err
+
+
+def test_quack_is_not_asked_for_a_width_that_it_lacks(cli, on_cpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "quack.softmax", SimpleNamespace(softmax_fwd=lambda rows: rows.softmax(-1)))
+    monkeypatch.setattr("sparsetile.bench.softmax.peers._why_no_quack", lambda device: None)
+    ended = cli(f"{SMALL} --kinds unmasked --odd --peers quack")
+    assert ended.status == 0 and "quack unmasked / ours" in ended.out
+    assert "Left out of 1 case: quack unmasked has no kernel for rows" in ended.out
 
 
 @pytest.mark.gpu

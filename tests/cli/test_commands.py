@@ -8,6 +8,17 @@ import pytest
 
 import sparsetile
 from sparsetile.cli import main
+from sparsetile.runtime import cache
+from tests.processes import run_python
+
+HELP = """
+import contextlib, sys, torch
+before = set(sys.modules)
+from sparsetile.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+print(*set(sys.modules) - before)
+"""
 
 
 def test_version(cli):
@@ -20,6 +31,12 @@ def test_version(cli):
 def test_help(cli, line, part):
     ended = cli(line)
     assert ended.status == 0 and part in ended.out
+
+
+def test_help_imports_nothing_large_but_torch():
+    *_, imported = run_python(HELP).splitlines()
+    large = ("torch._dynamo", "torch._inductor", "sympy", "triton", "matplotlib", "transformers", "diffusers")
+    assert "sparsetile.cli.app" in imported and not [name for name in imported.split() if name.startswith(large)]
 
 
 def test_an_unknown_command_is_one_line(cli):
@@ -52,8 +69,10 @@ def test_the_demo_draws_checks_and_times(cli, on_cpu):
 def test_the_doctor_tries_the_back_ends_and_names_what_is_missing(cli, on_cpu, monkeypatch):
     monkeypatch.setenv("SPARSETILE_CACHE_DIR", "kernels")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for key in ("a", "b", f"{cache.TUNED}hopper-c"):
+        cache.write(key, b"content")
     ended = cli("doctor")
-    assert ended.status == 0
+    assert ended.status == 0 and "2 kernels, 1 tuned tilings" in ended.out
     for pattern in ("torch back end +ok", "hopper back end +missing +needs an H100", "cache +ok +kernels"):
         assert re.search(pattern, ended.out)
 
