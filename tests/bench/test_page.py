@@ -65,6 +65,12 @@ def test_text_stays_text_and_nothing_is_loaded():
     assert all(values["href"][0] == "#" for _, values in marked.tags if "href" in values)
 
 
+def test_the_overview_says_who_raced_and_who_did_not():
+    part = section(2.0, text="Slow")
+    part.report.rows[0].left_out = {"Fast": "failed: RuntimeError"}
+    assert ("aside", "against Slow; left out of some or all cases: Fast") in Parsed(part).texts
+
+
 def test_a_case_without_a_time_shows_in_the_overview():
     part = section(2.0)
     part.report.rows.append(Row({"size": 9}, Status.OUT_OF_MEMORY))

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import typer
 
 import sparsetile
 from sparsetile.bench import files, plot, runner
+from sparsetile.bench.attention import cases
 from sparsetile.bench.limits import Limits
 from sparsetile.cli import bench_all
 from sparsetile.cli.bench import bench
@@ -19,6 +21,8 @@ PAGE = Path("sparsetile-report.html")
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(Limits, "least_ms", lambda self, work: 0.01)
+    monkeypatch.setattr("sparsetile.bench.sparse_gemm.problem._CPU_SIZES", [(64, 16, 64)])
+    monkeypatch.setattr("gc.collect", lambda: 0)
     monkeypatch.setattr(plot, "render", lambda report, image_format: b"<svg/>")
 
 
@@ -47,12 +51,15 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def test_every_operation_reaches_one_page(cli, on_cpu):
+def test_every_operation_reaches_one_page(cli, on_cpu, monkeypatch):
+    small = cases._for_cpu
+    monkeypatch.setattr(cases, "_for_cpu", lambda suite: replace(small(suite), batches={256: 1}))
     ended = cli(f"bench all {QUICK}")
     assert ended.status == 0 and f"Wrote {PAGE}" in ended.out, ended.err
     found, page = sections(), PAGE.read_text()
     assert list(found) == [name for name in bench_all.RECIPES if name != "sweep"]
     assert page.count("<img") == len(found) and sparsetile.__version__ in page and "<h2>Method" in page
+    assert "No card was found" in page
     rows = {name: section["report"]["rows"] for name, section in found.items()}
     assert all(row["status"] == "ok" and row["timed_calls"] == 1 for part in rows.values() for row in part)
     assert {row["pass"] for name in rows if name.endswith("-backward") for row in rows[name]} == {"backward"}

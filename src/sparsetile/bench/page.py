@@ -15,6 +15,7 @@ from sparsetile.bench.survey import Section, Survey
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _OVERVIEW = ("section", "cases", "wins", "ties", "losses", "no peer", "geometric mean", "worst", "best", "of limit")
+_ON_A_CPU = "No card was found. These small cases say nothing of the speed of the GPU kernels."
 _charts: WeakKeyDictionary[Section, bytes] = WeakKeyDictionary()  # A run writes its page again after each section.
 
 
@@ -64,12 +65,20 @@ def _shortfall(section: Section) -> str:
     return "; ".join(filter(None, (section.problem, f"no time for {notes.cases(missing)}" if missing else "")))
 
 
+def _rivals(report: Report) -> str:
+    """Who raced, and who missed a case: a win may be owed to that."""
+    missed = dict.fromkeys(name for row in report.rows for name in row.left_out)
+    parts = {"against": report.peers(), "left out of some or all cases:": list(missed)}
+    return "; ".join(f"{words} {', '.join(names)}" for words, names in parts.items() if names)
+
+
 def _overview(survey: Survey) -> list[_Markup]:
-    rows, absent = [], {}
+    rows, absent = [], dict[str, str]()
     for section in survey.sections:
         report, shortfall = section.report, _shortfall(section)
         link = _tag("a", section.title, href=f"#{section.name}")
-        name = _tag("td", link, _tag("div", shortfall, class_="failure") if shortfall else "")
+        failure = _tag("div", shortfall, class_="failure") if shortfall else ""
+        name = _tag("td", link, _tag("div", _rivals(report), class_="aside") if report else "", failure)
         rows.append([name, *(_scores(report) if report and report.measured() else [_tag("td", "-")] * 9)])
         absent |= report.absent if report else {}
     explanation = (
@@ -127,6 +136,7 @@ def page(survey: Survey) -> str:
         "body",
         _tag("h1", title),
         _tag("p", f"Measured by sparsetile bench all, from {survey.started}."),
+        _tag("p", _ON_A_CPU, class_="failure") if environment["device"].startswith("CPU") else "",
         *_overview(survey),
         *map(_section, survey.sections),
         _tag("h2", "Machine and versions"),

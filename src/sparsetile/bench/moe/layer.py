@@ -41,11 +41,11 @@ class Shape:
 
 
 class EightBitLimits(GemmLimits):
-    """A card that cannot multiply fp8 is held to its int8 rate."""
+    """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two products measures it."""
 
     def _measure_matmul(self, dtype: torch.dtype) -> float:
         has_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
-        return super()._measure_matmul(dtype if has_fp8 else torch.int8)
+        return max(map(super()._measure_matmul, (torch.int8, torch.float8_e4m3fn)[: 1 + has_fp8]))
 
 
 class Model(NamedTuple):

@@ -7,6 +7,7 @@ because a peer may do other work than ours.
 import zlib
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
@@ -36,7 +37,7 @@ def _write_columns(axes: Axes, columns: Sequence[Column], records: Records, edge
         write(column.heading, (edge, 1), (72 * start, 3), "axes fraction", va="bottom", color=MUTED, ma="right")
         for place, record in enumerate(records):
             colour = {"win": WIN, "loss": LOSS}.get(outcome(record.get(column.key))) if column.key in GAINS else None
-            look = {"color": colour or INK, "weight": "bold" if colour else "normal"}
+            look: dict[str, Any] = {"color": colour or INK, "weight": "bold" if colour else "normal"}
             write(column.text(record), (edge, place), (72 * start, 0), ("axes fraction", "data"), va="center", **look)
 
 
@@ -52,11 +53,11 @@ def _marks(peers: Sequence[str]) -> dict[str, tuple[str, str]]:
 
 def _draw_contenders(axes: Axes, peers: Sequence[str], records: Records) -> None:
     shares = [record["share_of_limit"] for record in records]
-    handles: list = [axes.barh(range(len(records)), shares, 0.72, label=OURS, color="#93c5fd", zorder=2)]
+    handles: list[Any] = [axes.barh(range(len(records)), shares, 0.72, label=OURS, color="#93c5fd", zorder=2)]
     for index, (name, (shape, colour)) in enumerate(_marks(peers).items()):
         x = [record["share_of_limit"] / record.get(f"{name} over ours", float("nan")) for record in records]
         y = [place + 0.5 * ((index + 0.5) / len(peers) - 0.5) for place in range(len(records))]
-        handles += axes.plot(x, y, shape, label=name, color=colour, markersize=6, zorder=3, clip_on=False)
+        handles += axes.plot(x, y, shape, label=name, color=colour, markersize=6.5, zorder=3, clip_on=False)
     axes.axvline(1, color=MUTED, linewidth=0.9, linestyle="--", zorder=2.5)
     axes.set_xlim(0, 1.02 * max(1.0, axes.dataLim.x1))
     beyond = ". A mark past the bar is a faster peer" if peers else ""

@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from sparsetile.bench.plot.style import INK, MARGIN, MUTED, WIDTH, Panel
 from sparsetile.bench.results import Report, describe
 
 _LEAST_AXES_WIDTH = 3.5
-_SETTINGS = {
+_SETTINGS: Any = {
     "text.parse_math": False,
     "text.color": INK,
     "font.size": 9,
