@@ -59,9 +59,9 @@ def _draw_speedups(curves: Curves, axes: Axes) -> None:
 def _draw_leads(curves: Curves, axes: Axes) -> None:
     _draw(axes, curves, "fastest peer over ours")
     low, high = axes.get_ylim()
-    low = min(low, 1 - 0.12 * (high - 1))
+    low = min(low, 1) - 0.08 * (high - low)  # room for the label
     axes.axhspan(low, 1, color=LOSS, alpha=0.07, linewidth=0)
-    axes.annotate("a peer is faster", (0, 0), (4, 4), "axes fraction", "offset points", color=LOSS)
+    axes.annotate("a peer is faster", (1, 0), (-4, 4), "axes fraction", "offset points", ha="right", color=LOSS)
     axes.set_ylim(low, high)
     axes.yaxis.set_major_formatter(_TIMES)
     axes.set_ylabel("Fastest peer's time over ours")
