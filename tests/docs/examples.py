@@ -17,7 +17,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = ("diffusers", "safetensors", "transformers")
 
 MARKS = {
-    "decoding.md": {'device="cuda")': "card"},
     "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
     "moe.md": {", *, ": "signature"},
     "pruning.md": {'"smol-2-4"': "file"},

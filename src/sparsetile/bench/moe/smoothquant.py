@@ -1,8 +1,9 @@
 """`moe_smoothquant` as a job for the runner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +16,12 @@ from sparsetile.bench.results import Record, Report, Status, describe
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
 from sparsetile.bench.timing import Call
 from sparsetile.ops.moe.call import LARGEST, QuantCall
+from sparsetile.ops.moe.hopper.launch import table_slice
 from sparsetile.ops.moe.smoothquant import backend_name
 from sparsetile.runtime.backends import forced_backend
 
 Result = tuple[Tensor, Tensor]
 
-_KERNEL_NAMES = {"hopper": "smoothquant (CUDA C++)", "portable": "smoothquant (Triton)", "torch": "PyTorch operators"}
 _SCALE_TOLERANCE, _LEAST_EQUAL = 1e-5, 0.999
 _VALUES_A_STEP = 2**22
 
@@ -115,6 +116,13 @@ def make_job(case: Case, device: torch.device, peers: Sequence[str]) -> Job:
     return Job(case.parameters(), [partial(make_trial, case, device, peers)])
 
 
+def _kernel_name(backend: str, record: Mapping[str, Any]) -> str:
+    if backend == "hopper":
+        by_token = table_slice(*(record[name] for name in ("tokens", "topk", "experts", "hidden")))
+        return f"smoothquant by {'token' if by_token else 'expert'} (CUDA C++)"
+    return "smoothquant (Triton)" if backend == "portable" else "PyTorch operators"
+
+
 class VerdictReport(Report):
     """Adds to each row the check's verdict, the kernel's name and the time in microseconds."""
 
@@ -124,7 +132,7 @@ class VerdictReport(Report):
             checked = row.status == Status.OK and row.parameters["validate"]
             record["verdict"] = "failed" if row.status == Status.WRONG else "passed" if checked else "not checked"
             if row.measurement:
-                record |= {"kernel": _KERNEL_NAMES[row.measurement.backend], "us": row.measurement.ours.ms * 1e3}
+                record |= {"kernel": _kernel_name(row.measurement.backend, record), "us": row.measurement.ours.ms * 1e3}
         return records
 
 
