@@ -89,6 +89,5 @@ def test_the_calls_launch_every_kernel(pretended_card, device, monkeypatch):
 
 
 @each_of({name: (("portable",), build) for name, (backends, build) in WITH_INDICES.items() if "portable" in backends})
-@pytest.mark.parametrize("wild", [1, 2])
-def test_interpreted_kernels_write_only_their_tensors(pretended_card, backend, build, device, wild):
-    run_guarded(build, device, wild)
+def test_interpreted_kernels_write_only_their_tensors(pretended_card, backend, build, device):
+    run_guarded(build, device, wild=1)

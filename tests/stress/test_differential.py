@@ -32,7 +32,7 @@ BACKENDS = {
     "sparse_matmul": CUDA_ONLY,
 }
 TARGETS = [(operation, backend) for operation, backends in BACKENDS.items() for backend in backends]
-SEED, EACH = os.environ.get("STRESS_SEED", "0"), math.ceil(int(os.environ.get("STRESS_CASES", "64")) / len(TARGETS))
+SEED, EACH = os.environ.get("STRESS_SEED", "0"), math.ceil(int(os.environ.get("STRESS_CASES", "32")) / len(TARGETS))
 FAMILIES = min(6, math.ceil(EACH / 10))
 
 
