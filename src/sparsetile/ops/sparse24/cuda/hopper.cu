@@ -46,9 +46,12 @@ struct Schedule {
 
 // The map counts in 16-bit units. x is lines of one token, or with X_DOWN panels of 64 tokens in lines of one column.
 DEV void load_x(const Params& p, u32 x, int step, int token, u32 barrier) {
-  if (!X_DOWN) return box_load(x, p.x_map, 64 * step, token, barrier);
-  UNROLL for (int first = 0; first < TILE_TOKENS; first += 64)
-    box_load(x + first * 128, p.x_map, token + first, 64 * step, barrier);
+  if constexpr (X_DOWN) {
+    UNROLL for (int first = 0; first < TILE_TOKENS; first += 64)
+      box_load(x + first * 128, p.x_map, token + first, 64 * step, barrier);
+  } else {
+    box_load(x, p.x_map, 64 * step, token, barrier);
+  }
 }
 
 DEV void produce(const Params& p, Shared& shared, const Schedule& schedule) {
