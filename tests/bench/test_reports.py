@@ -1,7 +1,6 @@
 import io
 import json
 
-import openpyxl
 import pytest
 import torch
 from rich.console import Console
@@ -90,6 +89,7 @@ def test_no_label_meets_another_or_leaves_the_chart(report):
 
 
 def test_text_in_a_spreadsheet_stays_text(report, tmp_path):
+    openpyxl = pytest.importorskip("openpyxl")
     Output("xlsx", tmp_path / "a.xlsx").write(report)
     headings, first, *_ = openpyxl.load_workbook(tmp_path / "a.xlsx")["results"].iter_rows()
     cells = {heading.value: (cell.value, cell.data_type) for heading, cell in zip(headings, first, strict=True)}
