@@ -72,11 +72,12 @@ def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporti
 @option_groups
 def moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> Benchmark:
     """The 8-bit MoE layer, against bf16 on PyTorch's grouped product."""
-    from sparsetile.bench.moe.layer import EightBitLimits, Shape, make_jobs
+    from sparsetile.bench.moe.layer import Shape, make_jobs
     from sparsetile.bench.moe.peers import choose_peers
+    from sparsetile.bench.sparse_gemm.jobs import GemmLimits
 
     lengths = parse_list("--tokens", layer.tokens, int, lambda n: 0 < n <= 2**30, "integers from 1 to 2**30")
     shape = Shape(**vars(mixture), intermediate=layer.intermediate, dtype=torch_dtype(layer.dtype))
     device = bench_device()
     jobs = make_jobs(shape, lengths, device, choose_peers(reporting.peer_names(), device))
-    return Benchmark(jobs, Report("8-bit MoE layer", describe_environment(device), EightBitLimits(device)), reporting)
+    return Benchmark(jobs, Report("8-bit MoE layer", describe_environment(device), GemmLimits(device)), reporting)

@@ -14,7 +14,6 @@ from sparsetile.bench.limits import Work, dtype_name
 from sparsetile.bench.moe.peers import as_peer
 from sparsetile.bench.moe.routing import check_topk, route
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
-from sparsetile.bench.sparse_gemm.jobs import GemmLimits
 from sparsetile.bench.timing import Call
 from sparsetile.ops.moe.experts import backend_name
 
@@ -38,14 +37,6 @@ class Shape:
         """Counts the weights of the experts that are used, x and the result."""
         weights = 3 * self.hidden * self.intermediate
         return Work(2 * ids.numel() * weights, len(ids.unique()) * weights + 4 * len(ids) * self.hidden, self.dtype)
-
-
-class EightBitLimits(GemmLimits):
-    """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two products measures it."""
-
-    def _measure_matmul(self, dtype: torch.dtype) -> float:
-        has_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
-        return max(map(super()._measure_matmul, (torch.int8, torch.float8_e4m3fn)[: 1 + has_fp8]))
 
 
 class Model(NamedTuple):

@@ -20,6 +20,13 @@ class GemmLimits(Limits):
     """Also knows the dense rates of the 8-bit types."""
 
     def _measure_matmul(self, dtype: torch.dtype) -> float:
+        """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two products measures it."""
+        if dtype.itemsize > 1:
+            return self._measure_product(dtype)
+        has_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
+        return max(map(self._measure_product, (torch.int8, torch.float8_e4m3fn)[: 1 + has_fp8]))
+
+    def _measure_product(self, dtype: torch.dtype) -> float:
         size = 8192 if self.device.type == "cuda" else 512
         a, b = (random_matrix(size, size, dtype, self.device, seed) for seed in (0, 1))
         return 2 * size**3 / self._ms(dense_product(a, b.T)) / 1e9
