@@ -6,7 +6,9 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.moe import ExpertsInterface
+from transformers.quantizers import auto
 
 from sparsetile import QuantizedExperts
 from sparsetile.integrations.transformers import quantize_experts
@@ -51,6 +53,20 @@ def test_a_quantised_model_is_close_and_reloads_exactly(device, tmp_path, kind, 
     assert torch.equal(loaded(**inputs).logits, result)
     loaded.set_attn_implementation("sparsetile")
     assert loaded.generate(**inputs, max_new_tokens=2).shape == (3, 42)
+
+
+def test_loading_without_register_is_an_error(tmp_path, monkeypatch):
+    model = tiny("granitemoe", "cpu")
+    quantize_experts(model, torch.arange(64))
+    model.save_pretrained(tmp_path / "first")
+    AutoModelForCausalLM.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    with pytest.raises(ValueError, match="has float weights"):
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "first"))(torch.arange(9)[None])
+    for table in (auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING, ExpertsInterface._global_mapping):
+        monkeypatch.delitem(table, "sparsetile-experts")
+    for name in ("first", "second"):
+        with pytest.raises(ValueError, match='"sparsetile-experts"` is not supported'):
+            AutoModelForCausalLM.from_pretrained(tmp_path / name)
 
 
 def test_calibration_sees_each_layers_real_tokens(device):

@@ -1,6 +1,6 @@
 """Lets `from_pretrained` load a model whose experts were saved as `QuantizedExperts`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import PreTrainedModel
@@ -33,6 +33,22 @@ class ExpertsConfig(QuantizationConfigMixin):
         self.experts_dtype, self.version = experts_dtype, version
 
 
+def name_implementation(model: PreTrainedModel) -> None:
+    """Puts an `experts_implementation` into the saved config.json, which transformers refuses until `register()`.
+
+    An unknown `quant_method` alone is skipped with a warning, and the model then gets random experts.
+    """
+    model.config.experts_implementation = METHOD
+
+
+def refuse_float_experts(module: torch.nn.Module, *arguments: Any, **options: Any) -> NoReturn:
+    """The entry in `ExpertsInterface`. Only experts that were not replaced reach it."""
+    raise ValueError(
+        f"{type(module).__name__} has float weights, but its configuration is that of a model with 8-bit experts; "
+        "load that model with from_pretrained, and keep the quantization_config in its config.json"
+    )
+
+
 class ExpertsLoader(HfQuantizer):
     """Puts empty layers in place before transformers loads the tensors, and checks them afterwards."""
 
@@ -58,6 +74,7 @@ class ExpertsLoader(HfQuantizer):
                     storage.check_tensors(tensors, layer._description(dtype))
                 except ValueError as error:
                     raise ValueError(f"cannot load {name} from the checkpoint: {error}") from error
+        name_implementation(model)  # Loading took it out of the configuration.
         return model
 
     def is_serializable(self, *arguments: Any, **options: Any) -> bool:

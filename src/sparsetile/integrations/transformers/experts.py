@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from sparsetile import QuantizedExperts
 from sparsetile.ops.moe.arguments import FLOATS
 
-from .checkpoint import DTYPES, ExpertsConfig
+from .checkpoint import DTYPES, ExpertsConfig, name_implementation
 from .float_experts import find_experts, read_experts
 from .registration import register
 
@@ -50,6 +50,7 @@ def quantize_experts(
         layer.to(device)
     register()
     model.config.quantization_config = ExpertsConfig(next(name for name in DTYPES if DTYPES[name] == dtype))
+    name_implementation(model)
     return names
 
 

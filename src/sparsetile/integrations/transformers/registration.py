@@ -1,10 +1,11 @@
 """Everything that transformers learns of sparsetile."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers import auto
 
 from .attention import attention_forward
-from .checkpoint import METHOD, ExpertsConfig, ExpertsLoader
+from .checkpoint import METHOD, ExpertsConfig, ExpertsLoader, refuse_float_experts
 from .masks import make_mask
 
 NAME = "sparsetile"
@@ -17,6 +18,7 @@ def register() -> None:
     """
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
+    ExpertsInterface.register(METHOD, refuse_float_experts)
     if METHOD not in auto.AUTO_QUANTIZER_MAPPING:
         auto.register_quantization_config(METHOD)(ExpertsConfig)
         auto.register_quantizer(METHOD)(ExpertsLoader)
