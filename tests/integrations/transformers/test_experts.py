@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers import auto
 
-from sparsetile import QuantizedExperts
+from sparsetile import QuantizedExperts, load_sparse, save_sparse, sparsify
 from sparsetile.integrations.transformers import quantize_experts
 from tests.integrations.transformers.models import padded, tiny
 
@@ -67,6 +67,44 @@ def test_loading_without_register_is_an_error(tmp_path, monkeypatch):
     for name in ("first", "second"):
         with pytest.raises(ValueError, match='"sparsetile-experts"` is not supported'):
             AutoModelForCausalLM.from_pretrained(tmp_path / name)
+
+
+@pytest.mark.parametrize("saver", ["save_sparse", "save_pretrained"])
+@pytest.mark.parametrize(("kind", "dtype"), [("mixtral", torch.int8), ("qwen3_moe", FP8)])
+def test_a_model_that_is_also_pruned_reloads_exactly(device, tmp_path, kind, dtype, saver):
+    model, inputs = tiny(kind, device, torch.bfloat16), padded("no mask", 40, device)
+    quantize_experts(model, inputs, dtype=dtype)
+    sparsify(model, "wanda", calibration=inputs, progress=False)
+    if saver == "save_sparse":
+        save_sparse(model, tmp_path / "first")
+    else:
+        model.save_pretrained(tmp_path / "first")
+    loaded = load_sparse(tmp_path / "first", device=device, attn_implementation="eager")
+    save_sparse(loaded, tmp_path / "second")
+    filled = load_sparse(tmp_path / "second", model=tiny(kind, device, torch.bfloat16))
+    for each in (loaded, load_sparse(tmp_path / "second", model=filled, dtype=torch.bfloat16)):
+        assert_same_tensors(each, model)
+        assert torch.equal(each(**inputs).logits, model(**inputs).logits)
+
+
+def test_load_sparse_refuses_experts_that_are_damaged_or_do_not_fit(tmp_path):
+    model = tiny("qwen3_moe", "cpu", torch.bfloat16)
+    sparsify(model, "magnitude", progress=False)
+    (name,) = quantize_experts(model, torch.arange(64))
+    model.save_pretrained(tmp_path)
+    for changes, message in [
+        ({"moe_intermediate_size": 8}, "the model's is"),
+        ({"mlp_only_layers": [0, 1]}, "no place"),
+    ]:
+        other = tiny("qwen3_moe", "cpu", **changes)
+        before = copy.deepcopy(other)
+        with pytest.raises(ValueError, match=message):
+            load_sparse(tmp_path, model=other)
+        assert_same_tensors(other, before)
+    model.get_submodule(name).down_scale.fill_(torch.nan)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{name} is damaged: its down_scale"):
+        load_sparse(tmp_path)
 
 
 def test_calibration_sees_each_layers_real_tokens(device):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsetile.ops.sparse24 import saved
 from sparsetile.ops.sparse24.groups import DTYPES, FIRST_TWO, ceil_div, slabs
+from sparsetile.pruning.checkpoints import experts
 
 FORMAT = "sparse-24-bitmask"
 _PARTS = ("shape", "compressed", "bitmask")
@@ -23,7 +24,7 @@ def check_config(config: dict[str, Any]) -> None:
     sparsity = (settings.get("sparsity_config") or {}) if isinstance(settings, dict) else None
     if not isinstance(sparsity, dict):
         raise ValueError("config.json is damaged: quantization_config and its sparsity_config must be objects")
-    if (method := settings.get("quant_method", "compressed-tensors")) != "compressed-tensors":
+    if (method := settings.get("quant_method", "compressed-tensors")) not in ("compressed-tensors", experts.METHOD):
         raise ValueError(f"it is quantised by {method!r}, which is not supported; use the 16-bit checkpoint")
     for found in (sparsity.get("format"), settings.get("format")):
         if found not in _FORMATS:

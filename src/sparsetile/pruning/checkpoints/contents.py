@@ -1,4 +1,4 @@
-"""What a checkpoint holds, whichever format it has: compressed layers, and every other tensor."""
+"""What a checkpoint holds, whichever format it has: compressed layers, 8-bit experts, and every other tensor."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,17 +7,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.ops.sparse24 import saved
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.quantize import LARGEST
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
 from sparsetile.pruning.checkpoints import bitmask, files, native
+from sparsetile.pruning.checkpoints.experts import take_experts
 from sparsetile.pruning.layers import HALVES
 
 
 @dataclass
 class Contents:
     layers: dict[str, SparseLinear]
+    experts: dict[str, QuantizedExperts]
     tensors: dict[str, Tensor]
     dtype: torch.dtype | None
     """The type that was asked for, if any."""
@@ -68,7 +71,7 @@ def read_contents(path: Path, dtype: torch.dtype | None) -> Contents:
     layers = {name: _take_layer(tensors, name) for name in sorted(names)}
     if dtype is not None:
         cast_layers(layers, dtype)
-    return Contents(layers, tensors, dtype, exact and bool(layers))
+    return Contents(layers, take_experts(tensors), tensors, dtype, exact and bool(layers))
 
 
 def _take_weight(tensors: dict[str, Tensor], name: str) -> SparseWeight:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import first_crowded_group
 from sparsetile.pruning.checkpoints.contents import Contents, check_half
+from sparsetile.pruning.checkpoints.experts import down_weight, expert_places
 from sparsetile.pruning.layers import HALVES, compressed, is_linear, matrix, survey, swap
 
 
@@ -70,8 +71,8 @@ def compress_layers(model: nn.Module, names: list[str]) -> None:
 
 def fill(model: nn.Module, contents: Contents) -> None:
     """Everything is checked before the model is changed."""
-    found = places(model, contents.layers)
-    replaced = set(found.values())
+    found, experts = places(model, contents.layers), expert_places(model, contents.experts)
+    replaced = {*found.values(), *map(model.get_submodule, experts)}
     inside = tuple(f"{name}." for name, module in model.named_modules(remove_duplicate=False) if module in replaced)
     wanted = {name: value for name, value in model.state_dict(keep_vars=True).items() if not name.startswith(inside)}
     if any(tensor.is_meta for tensor in (*wanted.values(), *model.buffers())):
@@ -89,9 +90,12 @@ def fill(model: nn.Module, contents: Contents) -> None:
         check_half(name, contents.dtype or tensors[f"{name}.weight"].dtype)
 
     def device_of(module: nn.Module) -> torch.device:
-        return module.weight.device  # type: ignore[return-value]
+        weight = down_weight(module)
+        return (module.weight if weight is None else weight).device  # type: ignore[return-value]
 
     swap(model, {old: contents.layers[name].to(device_of(old)) for name, old in found.items()})
+    for name, layer in experts.items():
+        model.set_submodule(name, layer.to(device_of(model.get_submodule(name))))
     for name, tensor in wanted.items():
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(contents.dtype or tensors[name].dtype)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sparsetile.pruning.checkpoints import files, native
 from sparsetile.pruning.checkpoints.contents import Contents, cast_layers
+from sparsetile.pruning.checkpoints.experts import expert_places
 from sparsetile.pruning.checkpoints.modules import check_names, check_shapes, places
 from sparsetile.pruning.layers import swap
 
@@ -57,7 +58,9 @@ def _read_config(folder: Path, tensors: int) -> tuple[Any, Any]:
             raise TypeError(f"{kind.__name__} is not a model")
     for name in ("quantization_config", "compression_config"):
         vars(config).pop(name, None)
-    config._attn_implementation = None  # A file could name a kernel to download and run.
+    config._attn_implementation = config._experts_implementation = (
+        None  # A file could name a kernel to download and run.
+    )
     return config, kind
 
 
@@ -85,6 +88,10 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
     dtype = contents.main_dtype()
     cast_layers(contents.layers, dtype)
     tensors, found = _dense_entries(skeleton, contents, dtype)
+    experts = expert_places(skeleton, contents.experts)
+    for name in experts:  # Zeros stand for these too.
+        floats = skeleton.get_submodule(name).named_parameters(name)
+        tensors |= {key: torch.zeros((), dtype=dtype).expand(weight.shape) for key, weight in floats}
     check_shapes(tensors, skeleton.state_dict())
     # transformers allocates whatever is missing before it reports it.
     if sum(weight.numel() for weight in skeleton.parameters()) > sum(tensor.numel() for tensor in tensors.values()):
@@ -96,6 +103,8 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
         )
     check_names(report["missing_keys"], report["unexpected_keys"])
     swap(model, {model.get_submodule(name): contents.layers[name] for name in found})
+    for name, layer in experts.items():
+        model.set_submodule(name, layer)
     contents.exact &= len(found) == len(contents.layers)
     if (folder / "generation_config.json").is_file():
         with _blaming("generation_config.json is damaged"):
