@@ -110,13 +110,25 @@ def test_the_swapped_model_computes_what_the_pruned_one_does(device, kind):
     assert model.generate(ids[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 15)
 
 
-def test_padding_is_not_calibrated_on():
+@pytest.mark.parametrize("kind", [torch.int64, torch.float32])
+def test_padding_is_not_calibrated_on(kind):
     model, ids = language_model(dtype=torch.float32), tokens()[0]
-    other, mask = copy.deepcopy(model), torch.ones_like(ids)
+    other, mask = copy.deepcopy(model), torch.ones_like(ids, dtype=kind)
     mask[1, 4:] = 0
     sparsify(model, "sparsegpt", calibration={"input_ids": ids, "attention_mask": mask}, compress=False, progress=False)
     sparsify(other, "sparsegpt", calibration=[ids[:1], ids[1:, :4]], compress=False, progress=False)
     torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_token_ids_need_no_batch_dimension():
+    model, ids = language_model(), tokens()[0]
+    other = copy.deepcopy(model)
+    with pytest.raises(TypeError, match="return_tensors"):
+        sparsify(model, "wanda", calibration={"input_ids": ids.tolist()})
+    rows = [ids[0], {"input_ids": ids[1], "attention_mask": torch.ones_like(ids[1])}]
+    sparsify(model, "wanda", calibration=rows, progress=False)
+    sparsify(other, "wanda", calibration=ids.split(1), progress=False)
+    assert_same_state(model, other)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -21,6 +21,27 @@ class Batch(NamedTuple):
         return rows
 
 
+def _real_tokens(mask: Any) -> Tensor | None:
+    """A float mask marks padding if it holds zeros and ones. Any other is added to the scores."""
+    if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.all():
+        return None
+    if mask.is_floating_point() and mask.unique().tolist() != [0, 1]:
+        return None
+    return mask != 0
+
+
+def _with_batch_dimension(inputs: Any) -> Any:
+    """For a transformers model, which takes token ids as `(batch, tokens)` only."""
+    if not isinstance(inputs, Mapping):
+        return inputs[None] if isinstance(inputs, Tensor) and inputs.dim() == 1 else inputs
+    ids = inputs.get("input_ids")
+    if ids is not None and not isinstance(ids, Tensor):
+        raise TypeError(f'input_ids must be a tensor, got {type(ids).__name__}; give the tokenizer return_tensors="pt"')
+    if ids is None or ids.dim() != 1:
+        return inputs
+    return {name: value[None] if isinstance(value, Tensor) else value for name, value in inputs.items()}
+
+
 def as_batches(model: nn.Module, calibration: Any) -> list[Batch]:
     """Each is on the device of the model's first parameter."""
     if isinstance(calibration, (Tensor, Mapping)):
@@ -31,16 +52,18 @@ def as_batches(model: nn.Module, calibration: Any) -> list[Batch]:
     # A cache would hold every layer's keys and values, and would grow each time that a block is run again.
     fixed = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
     two_sequences = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    takes_ids = getattr(model, "main_input_name", None) == "input_ids"
 
     def moved(value: Any) -> Any:
         return value.to(device) if isinstance(value, Tensor) else value
 
     def as_batch(inputs: Any) -> Batch:
+        if takes_ids:
+            inputs = _with_batch_dimension(inputs)
         if isinstance(inputs, Mapping):
             kwargs = {name: moved(value) for name, value in inputs.items()}
             mask = None if two_sequences else kwargs.get("attention_mask")
-            padded = isinstance(mask, Tensor) and mask.dim() == 2 and not mask.is_floating_point() and not mask.all()
-            return Batch((), kwargs | fixed, kwargs["attention_mask"] != 0 if padded else None)
+            return Batch((), kwargs | fixed, _real_tokens(mask))
         args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
         if not any(isinstance(value, Tensor) for value in args):
             raise TypeError(
