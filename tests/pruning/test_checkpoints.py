@@ -68,6 +68,12 @@ def test_each_tensor_keeps_its_type_unless_one_is_asked_for(tmp_path):
     assert_same_state(load_sparse(tmp_path / "out", model=mlp(), dtype=torch.float16), model.half())
 
 
+def test_a_compiled_model_is_saved_as_the_model_itself(tmp_path):
+    model = pruned(language_model())
+    save_sparse(torch.compile(model, backend="eager"), tmp_path / "out")
+    assert_same_state(load_sparse(tmp_path / "out"), model)
+
+
 def test_a_layer_in_two_places_stays_one(tmp_path):
     def build():
         return nn.Sequential(*[nn.Linear(8, 8)] * 2).bfloat16()

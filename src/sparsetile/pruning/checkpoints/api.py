@@ -26,6 +26,7 @@ def save_sparse(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     files.require("safetensors")
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper would hide the class and rename every tensor.
     state = model.state_dict()
     for name, value in state.items():
         if not isinstance(value, torch.Tensor) or value.is_meta:
