@@ -1,11 +1,12 @@
 """Installs the processor on a Wan transformer, and takes it off again."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsetile.integrations._setting import SparseSetting
 from sparsetile.integrations.diffusers.layout import LayoutHooks
 from sparsetile.integrations.diffusers.processor import WanProcessor
 from sparsetile.integrations.diffusers.tiles import Reach
@@ -18,8 +19,8 @@ _ATTRIBUTE = "_sparsetile_attention"
 _WHOLE_AXIS = 2**30
 
 
-class SparseAttention:
-    """What `sparse_attention` returns. As a context manager it removes itself at the end."""
+class SparseAttention(SparseSetting):
+    """What `sparse_attention` returns. Its densities count eager calls only."""
 
     def __init__(self, transformer: Any, processors: list[WanProcessor], hooks: LayoutHooks) -> None:
         self._transformer, self._processors = transformer, processors
@@ -33,17 +34,6 @@ class SparseAttention:
         for index, block in blocks:
             block.attn1.set_processor(processors[index])
         setattr(transformer, _ATTRIBUTE, self)
-
-    @property
-    def density(self) -> float | None:
-        """The share of blocks that the sparse layers kept, or None before their first eager call. Waits for the GPU."""
-        counts = self._counts().values()
-        return sum(kept for kept, _ in counts) / sum(total for _, total in counts) if counts else None
-
-    @property
-    def layer_densities(self) -> dict[int, float]:
-        """The same for each sparse layer."""
-        return {index: kept / total for index, (kept, total) in self._counts().items()}
 
     def reset(self) -> None:
         """Forget the calls so far."""
@@ -64,12 +54,6 @@ class SparseAttention:
     def _counts(self) -> dict[int, tuple[int, int]]:
         counted = ((index, p.kept_blocks, p.all_blocks) for index, p in enumerate(self._processors))
         return {index: (int(kept), total) for index, kept, total in counted if kept is not None and total}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
 
     def __repr__(self) -> str:
         density = self.density

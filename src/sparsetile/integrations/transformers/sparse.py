@@ -1,13 +1,14 @@
 """Turns sparse prefill on and off, and reports the density that it reached."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 import sparsetile
+from sparsetile.integrations._setting import SparseSetting
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.runtime.scalars import check_int
 
@@ -19,22 +20,11 @@ _METHODS = ("antidiagonal", "pooled", "streaming")
 _RECOMMENDED_TOP_P = 0.98
 
 
-class SparsePrefill:
-    """What `sparse_prefill` returns. As a context manager it removes itself at the end."""
+class SparsePrefill(SparseSetting):
+    """What `sparse_prefill` returns. Its densities are shares of the causally visible blocks."""
 
     def __init__(self, layers: dict[int, tuple[nn.Module, Pattern]]) -> None:
         self._layers = layers
-
-    @property
-    def density(self) -> float | None:
-        """The share of the visible blocks that the sparse calls kept, or None before the first. Waits for the GPU."""
-        counts = self._counts().values()
-        return sum(kept for kept, _ in counts) / sum(visible for _, visible in counts) if counts else None
-
-    @property
-    def layer_densities(self) -> dict[int, float]:
-        """The same for each layer that has made a sparse call."""
-        return {index: kept / visible for index, (kept, visible) in self._counts().items()}
 
     def reset(self) -> None:
         """Forget the calls so far."""
@@ -47,15 +37,9 @@ class SparsePrefill:
             if getattr(module, ATTRIBUTE, None) is pattern:
                 delattr(module, ATTRIBUTE)
 
-    def _counts(self) -> dict[int, list[int]]:
+    def _counts(self) -> dict[int, tuple[int, int]]:
         read = {index: p.counts.tolist() for index, (_, p) in self._layers.items() if p.counts is not None}
-        return {index: counts for index, counts in read.items() if counts[1]}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
+        return {index: (kept, visible) for index, (kept, visible) in read.items() if visible}
 
     def __repr__(self) -> str:
         ran = len(self.layer_densities)
