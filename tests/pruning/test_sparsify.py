@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from sparsetile import SparseLinear, sparsify
+from sparsetile import QuantizedExperts, SparseLinear, sparsify
 from tests.processes import run_python
 from tests.pruning import oracle
 from tests.pruning.models import assert_same_state, language_model, mlp, sparse_names, tokens
@@ -162,6 +162,13 @@ def test_layers_that_cannot_be_swapped_are_reported():
     assert all(torch.equal(model[name].weight, before[name].weight) for name in report.dense)
     assert report.share == 3 * 64 / (8 * 72)
     assert "Left dense: b1 (skipped)." in str(report)
+
+
+def test_the_share_counts_weights_that_are_already_compressed():
+    layers = {"a": nn.Linear(8, 8, bias=False), "b": nn.Linear(8, 8, bias=False), "experts": QuantizedExperts(2, 8, 4)}
+    model = nn.ModuleDict(layers).bfloat16()
+    shares = [sparsify(model, "magnitude", skip=skip, progress=False).share for skip in ("b", ())]
+    assert shares == [64 / (2 * 64 + 2 * 3 * 32)] * 2
 
 
 @pytest.mark.parametrize("method", ["magnitude", "wanda"])
