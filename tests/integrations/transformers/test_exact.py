@@ -183,8 +183,19 @@ def test_from_pretrained_takes_the_name(device, tmp_path):
     assert model.config._attn_implementation == "sparsetile"
 
 
-def test_a_model_with_its_own_attention_code_is_refused():
-    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
+def test_a_model_may_cast_its_mask(device):
+    def cast(_, arguments, keywords):
+        return arguments, {**keywords, "attention_mask": keywords["attention_mask"].to(torch.float32)}
+
+    eager, ours = twins("llama", device)
+    ours.model.layers[0].register_forward_pre_hook(cast, with_kwargs=True)
+    assert_trains_alike(eager, ours, padded("left", 30, device))
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_model_with_its_own_attention_code_is_refused(kind):
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
     with pytest.raises(TypeError, match="computes attention with its own code"):
         AutoModel.from_config(config, attn_implementation="sparsetile")(torch.ones(1, 4, dtype=torch.long))
 

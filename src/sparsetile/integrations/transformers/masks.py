@@ -16,6 +16,8 @@ from .rules import MaskFunction, Rule, recognise
 DECODED_TOKENS = 16
 """Up to this many queries go to the decoding kernels, which share the keys among more programs."""
 
+_OWN_CODE = 'this model computes attention with its own code; load it with attn_implementation="eager"'
+
 
 class Spans(NamedTuple):
     """Each row's keys are one run of slots, and its last query sits on the last of them."""
@@ -48,13 +50,17 @@ class SparsetileMask:
     ndim = 4  # `generate` hands a finished mask back to the model, which leaves it alone unless this is 2.
 
     def __radd__(self, scores: Tensor) -> NoReturn:
-        raise TypeError('this model computes attention with its own code; load it with attn_implementation="eager"')
+        raise TypeError(_OWN_CODE)
 
     def contiguous(self) -> "SparsetileMask":
         return self
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SparsetileMask":
-        """For models that are spread over devices."""
+    def to(self, device: torch.device | str | int | torch.dtype, non_blocking: bool = False) -> "SparsetileMask":
+        """For models that are spread over devices. A cast must not reach the lengths and indices."""
+        if isinstance(device, torch.dtype):
+            if not device.is_floating_point:
+                raise TypeError(_OWN_CODE)
+            return self
         fields = tuple(vars(self).values())
         return SparsetileMask(*tree_map_only(Tensor, lambda x: x.to(device, non_blocking=non_blocking), fields))
 
