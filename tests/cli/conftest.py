@@ -27,3 +27,8 @@ def cli(capsys, monkeypatch, tmp_path):
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
+@pytest.fixture
+def unmeasured_limits(monkeypatch):
+    monkeypatch.setattr("sparsetile.bench.limits.Limits.least_ms", lambda self, work: 1.0)

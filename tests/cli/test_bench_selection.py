@@ -6,11 +6,7 @@ import pytest
 import sparsetile
 
 SMALL = "bench select-blocks --lengths 500 --heads 2 --kv-heads 1 --block-size 32 --repeats 1"
-
-
-@pytest.fixture(autouse=True)
-def _unmeasured_limits(monkeypatch):
-    monkeypatch.setattr("sparsetile.bench.limits.Limits.least_ms", lambda self, work: 1.0)
+pytestmark = pytest.mark.usefixtures("unmeasured_limits")
 
 
 @pytest.mark.parametrize("options", ["", "--no-causal --top-k 3 --dtype bf16", "--top-k 9 --top-p 0.7"])

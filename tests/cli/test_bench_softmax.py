@@ -9,11 +9,7 @@ import torch
 import sparsetile
 
 SMALL = "bench softmax --shapes 2x2x8x64 --repeats 1"
-
-
-@pytest.fixture(autouse=True)
-def _unmeasured_limits(monkeypatch):
-    monkeypatch.setattr("sparsetile.bench.limits.Limits.least_ms", lambda self, work: 1.0)
+pytestmark = pytest.mark.usefixtures("unmeasured_limits")
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
