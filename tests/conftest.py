@@ -1,6 +1,7 @@
 """Fixtures and markers for the whole suite. Without a GPU, Triton's kernels run in its interpreter."""
 
 import contextlib
+import functools
 import os
 
 import pytest
@@ -69,4 +70,5 @@ def launches(monkeypatch):
     monkeypatch.setattr(driver, "current_stream", lambda device: 0)
     monkeypatch.setattr("sparsetile.ops.attention.hopper.launch._tensor_map", lambda *description: description)
     monkeypatch.setattr(Kernel, "enqueue", lambda kernel, _, __, blocks, v: found.append((kernel, blocks, dict(v))))
+    monkeypatch.setattr(Kernel, "bind", lambda kernel, *arguments: functools.partial(kernel.launch, *arguments))
     return found

@@ -8,8 +8,9 @@ The source declares `struct Params { float* x; int count; };` and
 """
 
 import ctypes
+import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sparsetile.runtime import driver
@@ -40,6 +41,18 @@ class Kernel:
                 function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(parameters), 0
             )
         )
+
+    def bind(self, device: int, blocks: int, values: Mapping[str, Any]) -> Callable[[], None]:
+        """`launch` with its arguments packed once, to be called again and again. Bind inside `driver.on_device`."""
+        shape = self._load(device), blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
+        enqueue = functools.partial(driver.api().cuLaunchKernel, *shape)
+        parameters = ctypes.c_char_p(self._layout.pack(values))
+
+        def launch() -> None:
+            with driver.on_device(device):
+                driver.checked(enqueue(driver.current_stream(device), ctypes.addressof(parameters), 0))
+
+        return launch
 
     def resident_clusters(self, device: int, size: int) -> int:
         """How many clusters of the source's `size` run at once. None can span two groups of multiprocessors."""

@@ -147,7 +147,8 @@ def test_the_quantizer_matches_pytorch(backend, source, target, device):
     x = torch.randn(70, 9008, device=device).to(source)[:, 8:]
     x[1], x[2, 77] = 0, torch.nan
     assert quantizer.can_read(x)
-    (q, scales), (expected, expected_scales) = quantizer.quantize_rows(x, target), quantize_rows(x.cpu(), target)
+    q, scales = quantizer.prepare(x, target).run(x)
+    expected, expected_scales = quantize_rows(x.cpu(), target)
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0, equal_nan=True)
     rows = expected_scales.isfinite()
     assert (q.cpu().float()[rows] == expected.float()[rows]).float().mean() > 0.9999

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sparsetile import compress_2_4, sparse_linear, sparse_matmul
+from sparsetile import SparseLinear, compress_2_4, sparse_linear, sparse_matmul
 from sparsetile.ops.sparse24 import api, shortcut
 from sparsetile.ops.sparse24.cuda import hopper
 from sparsetile.runtime import compiler
@@ -89,3 +89,28 @@ def test_addresses_and_gradients_are_looked_at_in_every_call(launched):
     x = draw(200, 96)
     sparse_linear(x, a)
     assert sparse_linear(x.requires_grad_(), a).requires_grad
+
+
+def test_each_address_reaches_the_kernel(launched, launches):
+    """Packed parameters are kept for their addresses, so changing any one must give others."""
+    make = {"x": lambda: draw(200, 96), "weight": weight, "bias": lambda: draw(128)}
+    make |= {"x_scale": lambda: torch.rand(200), "weight_scale": lambda: torch.rand(128)}
+    first = {name: new() for name, new in make.items()}
+    launched(sparse_linear, (), first)
+    for options in [first, *(first | {name: new()} for name, new in make.items()), first]:
+        assert launched(sparse_linear, (), options)[1]
+        tensors = options | {"packed": options["weight"]._packed}
+        assert all(launches[-1][2][name] == tensors[name].data_ptr() for name in tensors.keys() - {"weight"})
+
+
+@torch.no_grad()
+def test_an_8_bit_layer_repeats_both_of_its_launches(launched, launches):
+    layer, found = SparseLinear(96, 128, dtype=torch.int8), []
+    for x in (draw(2, 100, 128)[..., :96] for _ in range(2)):
+        ((product, *result), repeated), (kernel, blocks, values) = launched(layer, (x,), {}), launches[-2]
+        assert values.pop("x") == x.data_ptr() and product[2].pop("x_map")[1] == values["q"]
+        assert (product[2].pop("x"), product[2].pop("x_scale")) == (values.pop("q"), values.pop("scales"))
+        found.append((repeated, product, result, kernel, blocks, values))
+    assert found[1] == (True, *found[0][1:]) and not found[0][0]
+    unaligned = draw(2, 100, 128)[..., 1:97]
+    assert not launched(layer, (unaligned,), {})[1]

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from sparsetile.ops.sparse24.call import ACTIVATIONS, Call
 from sparsetile.ops.sparse24.operators import multiply
-from sparsetile.ops.sparse24.shortcut import Attempt
+from sparsetile.ops.sparse24.shortcut import learn, repeat
 from sparsetile.ops.sparse24.weight import SparseWeight
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.repeats import repeat_key
 from sparsetile.runtime.scalars import check_finite
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -99,24 +100,29 @@ def sparse_linear(
     `fast_accum=False` sums fp8 products in full fp32.
     """
     _check_weight("weight", weight)
-    tensors = x, bias, None, weight._packed, x_scale, weight_scale
-    attempt = Attempt(tensors, None, ("linear", weight.shape, weight.dtype, activation, out_dtype, fast_accum))
-    if attempt.result is not None:
-        return attempt.result
+    tensors = x, bias, None, weight._packed, x_scale, weight_scale, None
+    key = repeat_key(tensors, ("linear", weight.shape, weight.dtype, activation, out_dtype, fast_accum))
+    if key is not None and (out := repeat(key, tensors)) is not None:
+        return out
     x, out_dtype = _autocast(x, weight, out_dtype)
     _check_tensor("x", x, weight, (weight.dtype,))
     call = _linear_call(x, weight, bias, (x_scale, weight_scale), activation, out_dtype, fast_accum)
     out, launch = multiply(call)
-    return attempt.learn(call, launch, _with_leading_dimensions(out, x))
+    return learn(key, tensors, call, launch, _with_leading_dimensions(out, x))
 
 
 def quantized_linear(x: Tensor, weight: SparseWeight, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
     """A product of floats with an 8-bit weight. Each token is quantised, and gradients pass straight through that."""
+    tensors = x, bias, None, weight._packed, None, weight_scale, None
+    key = repeat_key(tensors, ("quantized", weight.shape, weight.dtype))
+    if key is not None and (out := repeat(key, tensors)) is not None:
+        return out
     _check_tensor("x", x, weight, FLOATS)
     autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     out_dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-    out, _ = multiply(_linear_call(x, weight, bias, (None, weight_scale), None, out_dtype, True))
-    return _with_leading_dimensions(out, x)
+    call = _linear_call(x, weight, bias, (None, weight_scale), None, out_dtype, True)
+    out, launch = multiply(call)
+    return learn(key, tensors, call, launch, _with_leading_dimensions(out, x))
 
 
 def _with_leading_dimensions(out: Tensor, x: Tensor) -> Tensor:
@@ -173,9 +179,10 @@ def sparse_matmul(
     With `beta == 0`, `c` is not read. Gradients flow to `b` and `c`.
     """
     _check_weight("a", a)
-    attempt = Attempt((b, None, c, a._packed, None, None), out, ("matmul", a.shape, a.dtype, alpha, beta, out_dtype))
-    if attempt.result is not None:
-        return attempt.result
+    tensors = b, None, c, a._packed, None, None, out
+    key = repeat_key(tensors, ("matmul", a.shape, a.dtype, alpha, beta, out_dtype))
+    if key is not None and (result := repeat(key, tensors)) is not None:
+        return result
     b, autocast_dtype = _autocast(b, a, None)
     _check_tensor("b", b, a, (a.dtype,))
     rows, columns = a.shape
@@ -212,4 +219,4 @@ def sparse_matmul(
         backend=forced_backend(),
     )
     result, launch = multiply(call, out)
-    return attempt.learn(call, launch, result)
+    return learn(key, tensors, call, launch, result)

@@ -32,7 +32,7 @@ _TO_DENSE = torch.ops.sparsetile.sparse_to_dense.default
 
 
 def multiply(call: Call, out: Tensor | None = None) -> tuple[Tensor, Launch | None]:
-    """The result, and its launch if that was all that it took.
+    """The result, and its launch if it took no other work than the quantizer's kernel.
 
     An eager call that needs no gradient skips the dispatcher, and writes straight into `out` where that is safe.
     """
@@ -69,9 +69,9 @@ def _compute(call: Call, out: Tensor) -> tuple[Tensor, Launch | None]:
     if call.x.dtype == call.dtype:
         return out, backend.multiply(call, out)
     fused = backend is not torch_backend and quantizer.can_read(call.x)
-    x, x_scale = (quantizer.quantize_rows if fused else quantize_rows)(call.x, call.dtype)
-    backend.multiply(call._replace(x=x, x_scale=x_scale), out)
-    return out, None
+    x, x_scale = quantizer.prepare(call.x, call.dtype).run(call.x) if fused else quantize_rows(call.x, call.dtype)
+    launch = backend.multiply(call._replace(x=x, x_scale=x_scale), out)
+    return out, launch if fused else None
 
 
 def _product(*fields: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """What the two back ends share: the `Params` of problem.cuh, and the macros of the epilogue."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +14,12 @@ from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling
 from sparsetile.ops.sparse24.groups import ceil_div, padded
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.kernel import Kernel
-from sparsetile.runtime.parameters import layout_of
+from sparsetile.runtime.parameters import address, layout_of
 from sparsetile.runtime.tensor_map import ALIGNMENT, TensorMapLayout
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int8, torch.float8_e4m3fn)
 TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
-_POINTERS = Call._fields[1:TENSOR_FIELDS]  # `Params` has the same names.
+_POINTERS = Call._fields[:TENSOR_FIELDS]  # `Params` has the same names.
 
 
 def unusable(call: Call) -> str | None:
@@ -103,7 +104,8 @@ def store_of(call: Call, out: Tensor, tiling: Tiling) -> Store:
     return Store.DIRECT
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Launch:
     """A product without its addresses. It serves any tensors of the same strides and alignment."""
 
     kernel: Kernel
@@ -112,17 +114,13 @@ class Launch(NamedTuple):
     sizes: dict[str, Any]
     x_map: TensorMapLayout | None = None
 
-    def run(self, out: Tensor, x: Tensor, *others: Tensor | None) -> None:
-        """The tensors after `out` are those of `Call`, in order."""
-        values, device = self.sizes.copy(), self.device
-        values["x"], values["out"] = x.data_ptr(), out.data_ptr()
-        for name, tensor in zip(_POINTERS, others, strict=True):
-            if tensor is not None:
-                values[name] = tensor.data_ptr()
-        with driver.on_device(device):
+    def bind(self, out: int, *addresses: int) -> Callable[[], None]:
+        """The addresses after `out` are those of the tensors of `Call`, in order."""
+        values = self.sizes | dict(zip(_POINTERS, addresses, strict=True), out=out)
+        with driver.on_device(self.device):
             if self.x_map:
                 values["x_map"] = self.x_map.at(values["x"])
-            self.kernel.enqueue(device, driver.current_stream(device), self.blocks, values)
+            return self.kernel.bind(self.device, self.blocks, values)
 
 
 def sizes_of(call: Call, out: Tensor, shape: Shape) -> dict[str, Any]:
@@ -155,5 +153,5 @@ def multiply(prepare: Callable[..., Launch], call: Call, out: Tensor, tiling: Ti
     shape = shape_of(call)
     x = call.x if shape.x_down else in_token_lines(call.x)
     launch = prepare(call._replace(x=x), out, shape, tiling)
-    launch.run(out, x, call.bias, call.c, call.packed, call.x_scale, call.weight_scale)
+    launch.bind(*map(address, (out, x, call.bias, call.c, call.packed, call.x_scale, call.weight_scale)))()
     return launch if x is call.x else None
