@@ -49,7 +49,7 @@ def compiled(kernel, architecture):
 @pytest.mark.parametrize(("variant", "tiling", "x_down", "precise"), BUILDS, ids=name)
 def test_hopper_compiles_to_a_clean_loop(variant, tiling, x_down, precise):
     lines = Store.ROW_LINES if x_down else Store.TOKEN_LINES
-    store = lines if tiling.tokens > 64 and variant.out_dtype.itemsize == 2 else Store.DIRECT
+    store = lines if tiling.tokens > 64 else Store.DIRECT
     binary, spilled = compiled(hopper.kernel(variant, tiling, store, x_down, precise), "sm_90a")
     loop = main_loop(binary)
     assert not overwritten_operands(loop) and not any(re.search(r"\b(STL|LDL)", line) for line in loop)

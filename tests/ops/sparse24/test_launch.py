@@ -50,6 +50,13 @@ def test_aligned_operands_are_read_where_they_lie(last):
     assert (seen.out_row_stride, seen.out_token_stride) == (1000, 1)
 
 
+def test_32_bit_results_are_stored_in_lines_too(last):
+    weight = compress_2_4(draw_2_4(4132, 256, INT8))
+    for tokens, store in ((1004, Store.ROW_LINES), (1002, Store.DIRECT)):
+        sparse_matmul(weight, draw(tokens, 256, dtype=INT8).T)
+        assert store == last().STORE
+
+
 def test_ragged_lines_are_padded_going_in_and_stored_singly(last):
     x = draw(1000, 21, dtype=INT8)
     sparse_linear(x, compress_2_4(draw_2_4(513, 21, INT8)), out_dtype=torch.float16)

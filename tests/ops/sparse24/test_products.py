@@ -119,6 +119,21 @@ def test_repeated_large_products(backend, device):
         held.append((sparse, x, bias, scales, b, c))
 
 
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(INT8, torch.int32), (F16, torch.float32)])
+@pytest.mark.parametrize("row_major", [True, False])
+def test_32_bit_results_in_whole_lines(dtype, out_dtype, row_major, device):
+    """On a card the size takes large tiles. Both edges end inside a line."""
+    rows, tokens = (4132, 1004) if device.type == "cuda" else (68, 12)
+    a, b = draw_2_4(rows, 256, dtype, device), draw(tokens, 256, dtype=dtype, device=device).T
+    around = torch.randint(-9, 9, (rows + 8, tokens + 8), dtype=out_dtype, device=device)
+    around = around if row_major else around.T.contiguous().T
+    before, c = around.clone(), around[4:-4, 4:-4]
+    expected = a.double() @ b.double() + 2 * c.double()
+    assert_matches(sparse_matmul(compress_2_4(a), b, c=c, beta=2, out=c), expected, summing_error(dtype))
+    before[4:-4, 4:-4] = c
+    assert torch.equal(around, before)
+
+
 def test_beta_zero_does_not_read_c(device):
     a, b = draw_2_4(72, 64, F16, device), draw(64, 72, device=device)
     c = torch.full((72, 72), torch.nan, dtype=F16, device=device).T

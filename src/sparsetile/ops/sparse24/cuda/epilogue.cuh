@@ -14,6 +14,12 @@ using Result = int;
 using Result = float;
 #endif
 
+#if OUTPUT == F16 || OUTPUT == B16
+using Stored = unsigned short;
+#else
+using Stored = Result;
+#endif
+
 DEV float times_sigmoid(float x, float gate) { return __fdividef(x, 1.f + __expf(-gate)); }
 
 DEV float activate(float x) {
@@ -67,8 +73,8 @@ struct Epilogue {
       if (row(i) >= p.rows || token(i) >= p.tokens) continue;
       const i64 at = row(i) * p.out_row_stride + token(i) * p.out_token_stride;
       const Result result = finish(sums[i], i);
-      if (OUTPUT == F16 || OUTPUT == B16) ((unsigned short*)p.out)[at] = pack(result, 0.f);
-      else ((Result*)p.out)[at] = result;
+      if constexpr (sizeof(Stored) == 2) ((Stored*)p.out)[at] = pack(result, 0.f);
+      else ((Stored*)p.out)[at] = result;
     }
   }
 };

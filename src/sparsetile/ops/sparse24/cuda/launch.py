@@ -97,7 +97,7 @@ def in_token_lines(x: Tensor) -> Tensor:
 
 
 def store_of(call: Call, out: Tensor, tiling: Tiling) -> Store:
-    if tiling.tokens > FEW_TOKENS and out.element_size() == 2:
+    if tiling.tokens > FEW_TOKENS:
         for along in (1, 0):
             if has_aligned_lines(out, along):
                 return Store.ROW_LINES if call.transposed == (along == 1) else Store.TOKEN_LINES
