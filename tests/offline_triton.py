@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 
 from sparsetile.runtime import triton_support as support
+from sparsetile.runtime.driver import Card
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TENSOR_MEMORY_COLUMNS = 512
@@ -36,10 +37,9 @@ def compiling_for(capability):
     driver.get_current_device.return_value = capability
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    support.card_of.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(support, "_INTERPRETER", support.Card(capability, 132)),
+        mock.patch.object(support, "_INTERPRETER", Card(divmod(capability, 10), 132)),
     ):
         yield kernels
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sparsetile.runtime import environment
+from sparsetile.runtime.tensors import FLOATS
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
-_CAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def checks_values(tensor: Tensor) -> bool:
@@ -16,7 +16,11 @@ def checks_values(tensor: Tensor) -> bool:
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -26,6 +30,11 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     return _ORDINARY.issuperset(map(type, tensors))
+
+
+def skips_dispatcher(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether a call may go straight to its back end. The dispatcher takes several times the rest of its host time."""
+    return is_plain(first, *others) and not first.is_meta
 
 
 def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
@@ -44,4 +53,4 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     if not torch.is_autocast_enabled(first.device.type):
         return tensors
     dtype = torch.get_autocast_dtype(first.device.type)
-    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in _CAST else t for t in tensors)
+    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)

@@ -28,9 +28,14 @@ class Card:
     multiprocessors: int
 
     @property
+    def sm(self) -> int:
+        """The capability as one number, such as 90."""
+        return 10 * self.capability[0] + self.capability[1]
+
+    @property
     def architecture(self) -> str:
         """NVRTC's name for it. Hopper's own instructions need the suffix."""
-        return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
+        return "sm_90a" if self.capability == (9, 0) else f"sm_{self.sm}"
 
 
 @functools.cache

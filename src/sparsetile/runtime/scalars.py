@@ -4,11 +4,9 @@ import numbers
 
 import torch
 
+from sparsetile.runtime.tensors import is_integer
+
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-
-
-def is_integer(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 def check_int(name: str, value: int) -> int:

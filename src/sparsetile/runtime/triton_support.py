@@ -1,26 +1,17 @@
 """Where the Triton kernels can run."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsetile.runtime import driver
 
-class Card(NamedTuple):
-    capability: int  # 90 is sm90
-    processors: int
-
-
-_INTERPRETER = Card(90, 4)
+_INTERPRETER = driver.Card((9, 0), 4)
 
 
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return _INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.major * 10 + properties.minor, properties.multi_processor_count)
+def card_of(device: torch.device) -> driver.Card:
+    return driver.card(device.index) if device.type == "cuda" else _INTERPRETER
 
 
 @functools.cache
@@ -46,6 +37,6 @@ def unsupported_tensor(q: Tensor, forced: str) -> str | None:
         return "bfloat16 under Triton's interpreter" if q.dtype == torch.bfloat16 else None
     if q.is_cpu:
         return "cpu tensors without Triton's interpreter (TRITON_INTERPRET=1)"
-    if torch.version.hip or card_of(q.device).capability < 80:
+    if torch.version.hip or card_of(q.device).sm < 80:
         return "cards other than NVIDIA's sm80 and later"
     return None

@@ -48,7 +48,7 @@ TYPE_ERRORS = {
     "seed_offset must be int64, got torch.int32": {"seed_offset": PAIR.int()},
 }
 VALUE_ERRORS = {
-    "k must be on cpu like q, got meta": {"k": K.to("meta")},
+    "k must be on cpu with the other tensors, got meta": {"k": K.to("meta")},
     "q must be (batch, tokens, heads, dim), got shape (20, 4, 8)": {"q": Q[0]},
     "q's head dim must be from 1 to 256, got 0": {"q": Q[..., :0]},
     "v's head dim must be from 1 to 256, got 257": {"v": torch.ones(2, 40, 2, 257)},

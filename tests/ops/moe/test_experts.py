@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from sparsetile import QuantizedExperts
 from sparsetile.ops.moe import smoothquant
@@ -139,6 +140,8 @@ def test_runs_with_gradients_enabled_and_refuses_backward(device):
     assert torch.equal(result, layer(x, ids, weights))
     with pytest.raises(RuntimeError, match="QuantizedExperts has no backward pass"):
         result.sum().backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        layer(forward_ad.make_dual(x, x), ids, weights)
 
 
 @both_types

@@ -17,7 +17,7 @@ X = torch.ones(2, 3, 4, 5)
     [
         ({"mask": torch.ones(4, 6)}, ValueError, r"mask must broadcast .*\(2, 3, 4, 5\), got \(4, 6\)"),
         ({"mask": X[None]}, ValueError, "mask must broadcast"),
-        ({"mask": X.long()}, TypeError, "mask must be torch.bool or .* got torch.int64"),
+        ({"mask": X.long()}, TypeError, "mask must have dtype torch.bool or .* got torch.int64"),
         ({"mask": X.to("meta")}, ValueError, "mask must be on cpu"),
         ({"mask": [True]}, TypeError, "mask must be a tensor"),
         ({"key_mask": torch.ones(3, 5)}, ValueError, r"key_mask must have shape .*\(2, 5\), got \(3, 5\)"),
@@ -40,15 +40,15 @@ def test_bad_options(options, error, message):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: softmax(X.int()), TypeError, "x must be torch.float16 or .* got torch.int32"),
+        (lambda: softmax(X.int()), TypeError, "x must have dtype torch.float16 or .* got torch.int32"),
         (lambda: softmax(X.numpy()), TypeError, "x must be a tensor, got ndarray"),
         (lambda: softmax(X.to_sparse()), TypeError, "x must be a dense tensor"),
         (lambda: softmax(torch.tensor(1.0)), ValueError, "at least one dimension"),
         (lambda: softmax(torch.ones(5), key_mask=torch.ones(1, 5)), ValueError, "key_mask needs an x of shape"),
-        (lambda: softmax(torch.ones(5).expand(3, 5), inplace=True), ValueError, "do not share memory"),
-        (lambda: softmax(torch.ones(9).unfold(0, 4, 2), inplace=True), ValueError, "do not share memory"),
+        (lambda: softmax(torch.ones(5).expand(3, 5), inplace=True), ValueError, "must not share memory"),
+        (lambda: softmax(torch.ones(9).unfold(0, 4, 2), inplace=True), ValueError, "must not share memory"),
         (lambda: softmax_backward(X, X[0]), ValueError, "probs must have grad's shape"),
-        (lambda: softmax_backward(X, X.half()), TypeError, "probs must be torch.float32, got torch.float16"),
+        (lambda: softmax_backward(X, X.half()), TypeError, "probs must have dtype torch.float32, got torch.float16"),
     ],
 )
 def test_bad_tensors(call, error, message):

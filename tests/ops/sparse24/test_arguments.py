@@ -13,8 +13,8 @@ X, C = torch.ones(3, 8).half(), torch.ones(6, 3).half()
     [
         (lambda: sparse_linear(X, W.to_dense()), TypeError, "weight must be a SparseWeight"),
         (lambda: sparse_linear([1.0], W), TypeError, "x must be a tensor"),
-        (lambda: sparse_linear(X.float(), W), TypeError, "x must be torch.float16.*float32"),
-        (lambda: sparse_linear(X.to("meta"), W), ValueError, "x must be on.*cpu, got meta"),
+        (lambda: sparse_linear(X.float(), W), TypeError, "x must have dtype torch.float16.*float32"),
+        (lambda: sparse_linear(X.to("meta"), W), ValueError, "x must be on cpu .*got meta"),
         (lambda: sparse_linear(X.T, W), ValueError, r"\(\.\.\., 8\).*\(8, 3\)"),
         (lambda: sparse_linear(X[0, 0], W), ValueError, "x must have shape"),
         (lambda: sparse_linear(X[0].expand(2**31, 8), W), ValueError, r"at most 2\*\*30"),
@@ -22,7 +22,7 @@ X, C = torch.ones(3, 8).half(), torch.ones(6, 3).half()
         (lambda: sparse_linear(X, W, x_scale=torch.ones(6)), ValueError, r"x_scale.*\(3,\)"),
         (lambda: sparse_linear(X, W, weight_scale=2.0), TypeError, "weight_scale must be a tensor"),
         (lambda: sparse_linear(X, W, x_scale=torch.ones(3, requires_grad=True)), ValueError, "detach"),
-        (lambda: sparse_linear(X, W, activation="tanh"), ValueError, "relu, gelu, gelu_tanh, silu"),
+        (lambda: sparse_linear(X, W, activation="tanh"), ValueError, "silu, gelu, gelu_tanh, relu"),
         (lambda: sparse_linear(X, W, out_dtype=torch.int32), TypeError, "int32 is for int8"),
         (lambda: sparse_matmul(W8, X.T.char(), alpha=0.5, out_dtype=torch.int32), TypeError, "int32 is for int8"),
         (lambda: sparse_matmul(W, X), ValueError, r"b must have shape \(8, n\)"),
@@ -30,6 +30,9 @@ X, C = torch.ones(3, 8).half(), torch.ones(6, 3).half()
         (lambda: sparse_matmul(W, X.T, c=C.T, beta=1), ValueError, r"c must have shape \(6, 3\)"),
         (lambda: sparse_matmul(W, X.T, alpha=torch.ones(())), TypeError, "alpha must be a Python number"),
         (lambda: sparse_matmul(W, X.T, out=C, out_dtype=torch.float32), TypeError, "but out is"),
+        (lambda: sparse_linear(X.to_sparse(), W), TypeError, "x must be a dense tensor"),
+        (lambda: sparse_linear(X, W, activation=["relu"]), ValueError, "activation must be None or one of"),
+        (lambda: sparse_matmul(W, X.T, out=C.as_strided((6, 3), (2, 1))), ValueError, "out is written to, so its"),
     ],
 )
 def test_a_bad_argument_is_named(call, error, message):

@@ -15,10 +15,11 @@ from sparsetile.bench.moe.routing import check_topk, route
 from sparsetile.bench.results import Record, Report, Status, describe
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
 from sparsetile.bench.timing import Call
-from sparsetile.ops.moe.call import LARGEST, QuantCall
+from sparsetile.ops.moe.call import QuantCall
 from sparsetile.ops.moe.hopper.launch import table_slice
 from sparsetile.ops.moe.smoothquant import backend_name
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.numerics import LARGEST
 
 Result = tuple[Tensor, Tensor]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from sparsetile.ops.moe.call import ACTIVATIONS
+from sparsetile.runtime.numerics import ACTIVATIONS
 
 _LACKING = {
     "has_bias": "biases",

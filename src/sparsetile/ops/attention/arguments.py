@@ -7,34 +7,22 @@ from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import MAX_TOKENS, PRECISIONS, UNBOUNDED
 from sparsetile.runtime import environment
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
+from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor
 
 MAX_HEAD_DIM = 256
 
 Window = tuple[int | Tensor | None, int | None]
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INTEGERS = (torch.int32, torch.int64)
 _OWN_PRECISION = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "ieee"}
 
 
-def check_tensor(name: str, tensor: Tensor, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must have dtype {' or '.join(str(dtype) for dtype in dtypes)}, got {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(f"{name} must be on {device} like q, got {tensor.device}")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one; attention_varlen takes sequences")
-
-
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
-    if not isinstance(q, Tensor):
-        raise TypeError(f"q must be a tensor, got {type(q).__name__}")
+    if isinstance(q, Tensor) and q.is_nested:
+        raise TypeError("q must be a dense tensor, not a nested one; attention_varlen takes sequences")
+    check_tensor("q", q, ALL_FLOATS)
     device, same = q.device, (q.dtype,)
-    check_tensor("q", q, device, _FLOATS)
-    check_tensor("k", k, device, same)
-    check_tensor("v", v, device, same)
+    check_tensor("k", k, same, device)
+    check_tensor("v", v, same, device)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     rank = 3 if packed else 4
     for name, shape in (("q", q_shape), ("k", k_shape), ("v", v_shape)):
@@ -72,7 +60,7 @@ def as_int32(tensor: Tensor) -> Tensor:
 
 
 def sequence_starts(name: str, cu_seqlens: Tensor, device: torch.device) -> Tensor:
-    check_tensor(name, cu_seqlens, device, _INTEGERS)
+    check_tensor(name, cu_seqlens, INDICES, device)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
         raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(cu_seqlens.shape)}")
     return as_int32(cu_seqlens)
@@ -135,7 +123,7 @@ def mask_blocks(
 
 
 def _per_head(name: str, value: Tensor, device: torch.device, heads: int) -> Tensor:
-    check_tensor(name, value, device, _INTEGERS)
+    check_tensor(name, value, INDICES, device)
     if value.shape != (heads,):
         raise ValueError(f"{name} must be an int or have shape ({heads},), got {tuple(value.shape)}")
     return as_int32(value)
@@ -177,7 +165,7 @@ def sink_counts(sink_tokens: int | Tensor, device: torch.device, heads: int) -> 
 def score_bias(bias: Tensor | None, q: Tensor, shape: tuple[int, int, int, int]) -> Tensor | None:
     if bias is None:
         return None
-    check_tensor("bias", bias, q.device, (*_FLOATS, torch.bool))
+    check_tensor("bias", bias, (*ALL_FLOATS, torch.bool), q.device)
     planes = bias[(None,) * (4 - bias.dim())]
     if bias.dim() > 4 or any(got != 1 and got != size for got, size in zip(planes.shape, shape, strict=True)):
         raise ValueError(f"bias must broadcast to (B, H, Sq, Sk) = {shape}, got shape {tuple(bias.shape)}")
@@ -191,7 +179,7 @@ def sum_dtype(q: Tensor) -> torch.dtype:
 def slopes(alibi_slopes: Tensor | None, q: Tensor, batch: int, heads: int) -> Tensor | None:
     if alibi_slopes is None:
         return None
-    check_tensor("alibi_slopes", alibi_slopes, q.device, _FLOATS)
+    check_tensor("alibi_slopes", alibi_slopes, ALL_FLOATS, q.device)
     rows = alibi_slopes[None] if alibi_slopes.dim() == 1 else alibi_slopes
     if rows.dim() != 2 or rows.shape[1] != heads or (rows.shape[0] != 1 and rows.shape[0] != batch):
         raise ValueError(
@@ -205,7 +193,7 @@ def slopes(alibi_slopes: Tensor | None, q: Tensor, batch: int, heads: int) -> Te
 def sink_scores(sink_logits: Tensor | None, q: Tensor, heads: int) -> Tensor | None:
     if sink_logits is None:
         return None
-    check_tensor("sink_logits", sink_logits, q.device, _FLOATS)
+    check_tensor("sink_logits", sink_logits, ALL_FLOATS, q.device)
     if sink_logits.shape != (heads,):
         raise ValueError(f"sink_logits must have shape ({heads},), got {tuple(sink_logits.shape)}")
     return sink_logits.to(sum_dtype(q)).contiguous()

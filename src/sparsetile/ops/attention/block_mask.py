@@ -13,7 +13,8 @@ from torch import Tensor
 from sparsetile.ops.attention import flex
 from sparsetile.ops.attention.call import MAX_TOKENS
 from sparsetile.runtime.checks import checks_values, is_plain
-from sparsetile.runtime.scalars import check_count, check_int, is_integer
+from sparsetile.runtime.scalars import check_count, check_int
+from sparsetile.runtime.tensors import check_tensor, is_integer
 
 _SHADES = "·░▒▓█"
 _DRAWN_BLOCKS = 32
@@ -34,8 +35,7 @@ def block_pair(block_size: int | tuple[int, int], most: int = MAX_TOKENS) -> tup
 
 def _as_planes(name: str, tensor: Tensor, last: str) -> Tensor:
     """Adds the batch and head dimensions that were left out."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    check_tensor(name, tensor)
     if not 2 <= tensor.dim() <= 4:
         raise ValueError(
             f"{name} must be (rows, {last}), (H, rows, {last}) or (B, H, rows, {last}), got shape {tuple(tensor.shape)}"

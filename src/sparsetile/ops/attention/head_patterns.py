@@ -14,10 +14,12 @@ from torch import Tensor
 from sparsetile.ops.attention import arguments
 from sparsetile.ops.attention.call import SINKS_ONLY, UNBOUNDED
 from sparsetile.runtime import compiler, driver
-from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.runtime.checks import checks_values, skips_dispatcher
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import address, layout_of
+from sparsetile.runtime.registration import register
 from sparsetile.runtime.scalars import check_count
+from sparsetile.runtime.tensors import INDICES, check_tensor
 
 BLOCK = 128
 
@@ -26,7 +28,6 @@ _KERNEL = Kernel(PROGRAM, "head_patterns", threads=256)
 _ENTRIES_IN_SHARE = 16384  # Of a plane, for one thread block: four runs of 16 for each thread.
 _MAX_ENTRIES = 2**30  # Of a plane. The kernel counts them in 32 bits.
 _MAX_BOUND = 2**30
-_INTEGERS = (torch.int32, torch.int64)
 
 
 class Patterns(NamedTuple):
@@ -183,25 +184,14 @@ def _shapes(*fields: Any) -> list[Tensor]:
     return _allocate(Patterns(*fields))
 
 
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-_library.define(
-    "head_patterns(Tensor types, Tensor? streaming, Tensor? base, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
-    "SymInt rows, SymInt cols, bool causal, bool in_tokens) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.impl("head_patterns", lambda *fields: _build(Patterns(*fields)), "CompositeExplicitAutograd")
-torch.library.register_fake("sparsetile::head_patterns", _shapes, lib=_library)
-_HEAD_PATTERNS = torch.ops.sparsetile.head_patterns.default
-
-
 def _check_vector(name: str, vector: Tensor, device: torch.device, size: int, meaning: str) -> None:
-    arguments.check_tensor(name, vector, device, _INTEGERS)
+    check_tensor(name, vector, INDICES, device)
     if vector.shape != (size,):
         raise ValueError(f"{name} must have shape ({size},), {meaning}; got {tuple(vector.shape)}")
 
 
 def _checked_base(base: Tensor, device: torch.device, batch: int, rows: int, cols: int) -> Tensor | None:
-    arguments.check_tensor("base_blockmask", base, device, (getattr(base, "dtype", torch.bool),))
+    check_tensor("base_blockmask", base, device=device)
     shape = base.shape
     if len(shape) != 4 or (shape[0] != batch and shape[0] != 1) or shape[2] != rows or shape[3] != cols:
         raise ValueError(
@@ -223,8 +213,7 @@ def checked_patterns(
     causal: bool,
     in_tokens: bool,
 ) -> Patterns:
-    if not isinstance(q, Tensor):
-        raise TypeError(f"q must be a tensor, got {type(q).__name__}")
+    check_tensor("q", q)
     if q.dim() != 3:
         raise ValueError(f"q must be (tokens, heads, dim), got shape {tuple(q.shape)}")
     if in_tokens and not causal:
@@ -249,9 +238,17 @@ def head_patterns(p: Patterns) -> tuple[Tensor | None, Tensor | None, Tensor | N
     Where values are not checked, a plane number past the last is the last, a negative size is 0, and a head is dense
     if the tensor that it needs is None.
     """
-    direct = is_plain(*p.tensors) and not p.types.is_meta
+    direct = skips_dispatcher(*p.tensors)
     if not direct and p.base is None and p.streaming is None:
         return None, None, None
     results = _build(p) if direct else _HEAD_PATTERNS(*p)
     keep = results[0] if p.has_blocks else None
     return (keep, results[-2], results[-1]) if p.has_windows else (keep, None, None)
+
+
+_HEAD_PATTERNS = register(
+    "head_patterns(Tensor types, Tensor? streaming, Tensor? base, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+    "SymInt rows, SymInt cols, bool causal, bool in_tokens) -> Tensor[]",
+    lambda *fields: _build(Patterns(*fields)),
+    _shapes,
+)

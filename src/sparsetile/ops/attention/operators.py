@@ -9,7 +9,8 @@ from torch import Tensor
 from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
 from sparsetile.ops.attention.call import TENSOR_FIELDS, Backend, Call, Gradients
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import checks_values, is_plain, needs_gradient, refuse_tangents
+from sparsetile.runtime.checks import checks_values, needs_gradient, refuse_tangents, skips_dispatcher
+from sparsetile.runtime.registration import register, register_backward
 
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
@@ -23,27 +24,17 @@ _CALL_SCHEMA = (
     "float softcap, float dropout, str precision, bool deterministic, str backend"
 )
 
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-_library.define(f"attention({_CALL_SCHEMA}) -> (Tensor out, Tensor lse)", tags=(torch.Tag.pt2_compliant_tag,))
-_library.define(
-    f"attention_backward(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool bias_grad, {_CALL_SCHEMA}) "
-    "-> (Tensor dq, Tensor dk, Tensor dv, Tensor delta, Tensor dbias)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_ATTENTION = torch.ops.sparsetile.attention.default
-_ATTENTION_BACKWARD = torch.ops.sparsetile.attention_backward.default
-
 SUBCLASSES: dict[type, Callable[[Call], tuple[Tensor, Tensor]]] = {}
 """What takes over the calls whose q is of a given tensor subclass. Integrations add to it."""
 
 
 def attend(call: Call, shortcut: Callable[[Call], tuple[Tensor, Tensor]] | None = None) -> tuple[Tensor, Tensor]:
-    """`(out, lse)`. An eager call skips the dispatcher, which would take several times the rest of its host time.
+    """`(out, lse)`.
 
     `shortcut` runs the forward pass of a call that is known to be eager, on the back end that it is known to take.
     """
     inputs: tuple[Any, ...] = call[:_DIFFERENTIABLE]
-    if shortcut is None and (not is_plain(*inputs) or call.q.is_meta):
+    if shortcut is None and not skips_dispatcher(*inputs):
         if type(call.q) in SUBCLASSES:
             return SUBCLASSES[type(call.q)](call)
         if hasattr(type(call.q), "device_mesh"):
@@ -159,7 +150,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _is_watched(out: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> bool:
     """Whether a backward pass needs the dispatcher: it is traced, recorded for a second derivative, or batched."""
-    if not is_plain(out, grad_out, grad_lse) or out.is_meta or torch.is_grad_enabled():
+    if not skips_dispatcher(out, grad_out, grad_lse) or torch.is_grad_enabled():
         return True
     batched = torch._C._functorch.is_legacy_batchedtensor
     return batched(grad_out) or (grad_lse is not None and batched(grad_lse))
@@ -183,9 +174,16 @@ def _refuse_second_order(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError("sparsetile's attention has no second derivative")
 
 
-_library.impl("attention", lambda *fields: _forward(_received(fields)), "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsetile::attention", _forward_shapes, lib=_library)
-torch.library.register_fake("sparsetile::attention_backward", _backward_shapes, lib=_library)
-torch.library.register_autograd("sparsetile::attention", _differentiate, setup_context=_save, lib=_library)
-torch.library.register_autograd("sparsetile::attention_backward", _refuse_second_order, lib=_library)
+_ATTENTION = register(
+    f"attention({_CALL_SCHEMA}) -> (Tensor out, Tensor lse)",
+    lambda *fields: _forward(_received(fields)),
+    _forward_shapes,
+)
+_ATTENTION_BACKWARD = register(
+    f"attention_backward(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool bias_grad, {_CALL_SCHEMA}) "
+    "-> (Tensor dq, Tensor dk, Tensor dv, Tensor delta, Tensor dbias)",
+    _backward,
+    _backward_shapes,
+)
+register_backward(_ATTENTION, _differentiate, _save)
+register_backward(_ATTENTION_BACKWARD, _refuse_second_order)

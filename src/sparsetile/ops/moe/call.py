@@ -1,26 +1,11 @@
 """What the back ends receive, after the arguments were checked."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn import functional
-
-LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
-"""The quantised types, and the value that a row's largest magnitude becomes."""
 
 SMALLEST_SCALE = 2.0**-126
 """A row whose scale would be subnormal counts as a zero row: its reciprocal could overflow."""
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
-"""Saved layers hold a position in this table, so new entries go at its end."""
 
 
 class QuantCall(NamedTuple):

@@ -2,33 +2,23 @@
 
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import is_plain
+from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
+from sparsetile.runtime.registration import register, register_backward
 
 from . import portable, torch_backend
 from .call import ExpertsCall, Projection
-
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-_library.define(
-    "quantized_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up_weight, Tensor gate_up_scale, "
-    "Tensor gate_up_smooth, Tensor down_weight, Tensor down_scale, Tensor down_smooth, str activation, str backend) "
-    "-> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_OPERATOR = torch.ops.sparsetile.quantized_experts.default
 
 _REFUSALS = {"portable": portable.unsupported_experts, "torch": lambda call: None}
 
 
 def forward(call: ExpertsCall) -> Tensor:
-    """A call that nothing watches skips the dispatcher, to save the host's time."""
     tensors = (*call[:3], *call.gate_up, *call.down)
-    recorded = torch.is_grad_enabled() and (call.x.requires_grad or call.weights.requires_grad)
-    if is_plain(*tensors) and not recorded and not call.x.is_meta:
+    if skips_dispatcher(*tensors) and not needs_gradient(call.x, call.weights):
         return _run(call)
+    refuse_tangents("QuantizedExperts", call.x, call.weights)
     return _OPERATOR(*tensors, call.activation, call.backend)
 
 
@@ -58,6 +48,11 @@ def _no_backward(ctx: Any, grad: Tensor) -> NoReturn:
     raise RuntimeError("QuantizedExperts has no backward pass; call it under torch.no_grad()")
 
 
-_library.impl("quantized_experts", _implementation, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsetile::quantized_experts", lambda x, *rest: x.new_empty(x.shape), lib=_library)
-torch.library.register_autograd("sparsetile::quantized_experts", _no_backward, lib=_library)
+_OPERATOR = register(
+    "quantized_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up_weight, Tensor gate_up_scale, "
+    "Tensor gate_up_smooth, Tensor down_weight, Tensor down_scale, Tensor down_smooth, str activation, str backend) "
+    "-> Tensor",
+    _implementation,
+    lambda x, *rest: x.new_empty(x.shape),
+)
+register_backward(_OPERATOR, _no_backward)

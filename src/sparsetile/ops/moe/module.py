@@ -10,42 +10,19 @@ from torch import Tensor
 
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
-from sparsetile.runtime.scalars import check_finite, check_int
+from sparsetile.runtime.numerics import ACTIVATIONS
+from sparsetile.runtime.scalars import check_finite
+from sparsetile.runtime.tensors import FLOATS, check_tensor
 
 from . import experts as operator
 from . import storage
-from .arguments import FLOATS, check_quantized_dtype, check_routed, check_tensor
+from .arguments import check_float_weights, check_quantized_dtype, check_routed, check_size
 from .calibration import fill_projection, measure_peaks, no_peaks
-from .call import ACTIVATIONS, ExpertsCall, Projection
+from .call import ExpertsCall, Projection
 
 Device = torch.device | str | int | None
 
 _SAME_SIZE_INTEGERS = {1: torch.int8, 4: torch.int32}
-
-
-def _check_size(name: str, size: int) -> int:
-    if (size := check_int(name, size)) < 1:
-        raise ValueError(f"{name} must be at least 1, got {size}")
-    return size
-
-
-def _check_float_weights(gate_up: Tensor, down: Tensor) -> None:
-    for name, weight in (("gate_up", gate_up), ("down", down)):
-        check_tensor(name, weight, FLOATS)
-    if down.dim() != 3:
-        raise ValueError(f"down must have shape (experts, hidden, intermediate), got {tuple(down.shape)}")
-    shape = (len(down), 2 * down.shape[2], down.shape[1])
-    if gate_up.shape != shape:
-        raise ValueError(
-            f"gate_up must have shape {shape}, which is (experts, 2 * intermediate, hidden) for a down of shape "
-            f"{tuple(down.shape)}; got {tuple(gate_up.shape)}"
-        )
-    if gate_up.device != down.device:
-        raise ValueError(f"gate_up must be on {down.device} like down, got {gate_up.device}")
-    for name, weight in (("gate_up", gate_up), ("down", down)):
-        for expert, matrix in enumerate(weight):
-            if not matrix.isfinite().all():
-                raise ValueError(f"{name} holds NaN or infinite values in expert {expert}")
 
 
 class QuantizedExperts(torch.nn.Module):
@@ -74,8 +51,8 @@ class QuantizedExperts(torch.nn.Module):
         device: Device = None,
     ) -> None:
         super().__init__()
-        self.experts, self.hidden = _check_size("experts", experts), _check_size("hidden", hidden)
-        self.intermediate, self.activation = _check_size("intermediate", intermediate), activation
+        self.experts, self.hidden = check_size("experts", experts), check_size("hidden", hidden)
+        self.intermediate, self.activation = check_size("intermediate", intermediate), activation
         check_quantized_dtype(dtype)
         if not isinstance(activation, str) or activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
@@ -108,7 +85,7 @@ class QuantizedExperts(torch.nn.Module):
         """
         if not 0 <= (alpha := check_finite("alpha", alpha)) <= 1:
             raise ValueError(f"alpha must be from 0 to 1, got {alpha}")
-        _check_float_weights(gate_up, down)
+        check_float_weights(gate_up, down)
         layer = cls(*down.shape, dtype=dtype, activation=activation, device=down.device)
         with torch.no_grad():
             peaks = no_peaks(down) if calibration is None else measure_peaks(calibration, gate_up, down, activation)
@@ -126,7 +103,7 @@ class QuantizedExperts(torch.nn.Module):
     def _call(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> ExpertsCall:
         (x,) = autocast(x)
         check_routed(x, topk_ids, self.hidden)
-        check_tensor("topk_weights", topk_weights, FLOATS, x)
+        check_tensor("topk_weights", topk_weights, FLOATS, x.device)
         if topk_weights.shape != topk_ids.shape:
             raise ValueError(
                 f"topk_weights must have topk_ids' shape {tuple(topk_ids.shape)}, got {tuple(topk_weights.shape)}"

@@ -4,17 +4,11 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import is_plain
+from sparsetile.runtime.checks import skips_dispatcher
+from sparsetile.runtime.registration import register
 
 from . import hopper, portable, torch_backend
 from .call import QuantCall
-
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-_library.define(
-    "moe_smoothquant(Tensor x, Tensor smooth, Tensor ids, Tensor(a!) q, Tensor(b!) scales, str backend) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_OPERATOR = torch.ops.sparsetile.moe_smoothquant.default
 
 _REFUSALS = {"hopper": hopper.unsupported, "portable": portable.unsupported, "torch": lambda call: None}
 _KERNELS = {"hopper": hopper.smoothquant, "portable": portable.smoothquant, "torch": torch_backend.smoothquant}
@@ -25,10 +19,10 @@ def allocate(x: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def write(call: QuantCall) -> None:
-    """Fill `call.q` and `call.scales`. A call that nothing watches skips the dispatcher, to save the host's time."""
+    """Fill `call.q` and `call.scales`."""
     if call.x.requires_grad or call.smooth.requires_grad:
         call = call._replace(x=call.x.detach(), smooth=call.smooth.detach())
-    if is_plain(*call[:5]) and not call.x.is_meta:
+    if skips_dispatcher(*call[:5]):
         _run(call)
         torch.autograd.graph.increment_version((call.q, call.scales))  # Autograd may have saved their old values.
     else:
@@ -63,5 +57,8 @@ def quantize(x: Tensor, smooth: Tensor, ids: Tensor, dtype: torch.dtype, backend
     return q, scales
 
 
-_library.impl("moe_smoothquant", lambda *fields: _run(QuantCall(*fields)), "CompositeExplicitAutograd")
-torch.library.register_fake("sparsetile::moe_smoothquant", lambda *fields: None, lib=_library)
+_OPERATOR = register(
+    "moe_smoothquant(Tensor x, Tensor smooth, Tensor ids, Tensor(a!) q, Tensor(b!) scales, str backend) -> ()",
+    lambda *fields: _run(QuantCall(*fields)),
+    lambda *fields: None,
+)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsetile.runtime.numerics import ACTIVATIONS, LARGEST
 from sparsetile.runtime.saved import unreadable
-
-from .call import ACTIVATIONS, LARGEST
 
 VERSION = 1
 

@@ -43,18 +43,6 @@ def merge_rows(shape: Sizes, *tensors: Sizes) -> Rows:
     return Rows(tuple(sizes), tuple(zip(*steps, strict=True))) if sizes else Rows((1,), ((0,),) * len(tensors))
 
 
-def may_overlap_itself(tensor: Tensor) -> bool:
-    """False if each dimension steps over all those with smaller strides, as it does in any slice or permutation."""
-    if tensor.is_contiguous():
-        return False
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
 def power_of_two(count: int) -> int:
     """The least that is no smaller than `count`."""
     return 1 << max(count - 1, 0).bit_length()

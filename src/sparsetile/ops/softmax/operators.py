@@ -1,5 +1,6 @@
 """Registers softmax with PyTorch, and hands each call to a back end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,28 +8,19 @@ from torch import Tensor
 
 from sparsetile.ops.softmax import hopper, portable, torch_backend
 from sparsetile.ops.softmax.call import Backend, Call
-from sparsetile.ops.softmax.layout import may_overlap_itself
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import is_plain, refuse_tangents
+from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
+from sparsetile.runtime.registration import register, register_backward
+from sparsetile.runtime.tensors import check_writable
 
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
 
-_FORWARD = "x, Tensor? mask, float scale, SymInt? causal_offset, str backend"
-_BACKWARD = "grad, Tensor probs, float scale, str backend"
-
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-for _name, _arguments in (("softmax", _FORWARD), ("softmax_backward", _BACKWARD)):
-    _library.define(f"{_name}(Tensor {_arguments}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.define(f"{_name}_(Tensor(a!) {_arguments}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
-_OPERATORS = torch.ops.sparsetile
-
 
 def apply(call: Call, inplace: bool = False) -> Tensor:
-    """An eager call skips the dispatcher, which would take several times the rest of its host time."""
     x, other = call.x, call.mask if call.probs is None else call.probs
-    recorded = torch.is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad))
-    if is_plain(x, other) and not x.is_meta:
+    recorded = needs_gradient(x, other)
+    if skips_dispatcher(x, other):
         if not recorded:
             return _run(call, inplace)
         if call.probs is None and (not inplace or _autograd_allows_writing(x)):
@@ -48,15 +40,15 @@ def backend_name(call: Call) -> str:
 
 def _dispatch(call: Call) -> Tensor:
     if call.probs is None:
-        return _OPERATORS.softmax.default(call.x, call.mask, call.scale, call.causal_offset, call.backend)
-    return _OPERATORS.softmax_backward.default(call.x, call.probs, call.scale, call.backend)
+        return _SOFTMAX(call.x, call.mask, call.scale, call.causal_offset, call.backend)
+    return _BACKWARD(call.x, call.probs, call.scale, call.backend)
 
 
 def _dispatch_in_place(call: Call) -> None:
     if call.probs is None:
-        _OPERATORS.softmax_.default(call.x, call.mask, call.scale, call.causal_offset, call.backend)
+        _SOFTMAX_IN_PLACE(call.x, call.mask, call.scale, call.causal_offset, call.backend)
     else:
-        _OPERATORS.softmax_backward_.default(call.x, call.probs, call.scale, call.backend)
+        _BACKWARD_IN_PLACE(call.x, call.probs, call.scale, call.backend)
 
 
 def _autograd_allows_writing(x: Tensor) -> bool:
@@ -78,11 +70,7 @@ def _apart_from(x: Tensor, tensor: Tensor | None) -> Tensor | None:
 def _run(call: Call, inplace: bool) -> Tensor:
     x, backend = call.x, _BACKENDS[backend_name(call)]
     if inplace:
-        if may_overlap_itself(x):
-            raise ValueError(
-                f"inplace=True needs a tensor whose elements do not share memory, got shape {tuple(x.shape)} "
-                f"with strides {x.stride()}; clone it first"
-            )
+        check_writable("with inplace=True the input", x)
         call = call._replace(probs=_apart_from(x, call.probs), mask=_apart_from(x, call.mask))
         torch.autograd.graph.increment_version(x)
     out = x if inplace else torch.empty_like(x, memory_format=torch.contiguous_format)
@@ -148,16 +136,26 @@ def _backward_call(grad: Tensor, probs: Tensor, scale: float, backend: str) -> C
     return Call(grad, probs, None, scale, None, backend)
 
 
-def _register(name: str, call_of: Any, differentiate: Any, save: Any) -> None:
+def _register(name: str, arguments: str, call_of: Callable[..., Call]) -> tuple[Any, Any]:
+    """The operator and its in-place twin."""
+
     def in_place(*fields: Any) -> None:
         _run(call_of(*fields), True)
 
-    _library.impl(name, lambda *fields: _run(call_of(*fields), False), "CompositeExplicitAutograd")
-    _library.impl(f"{name}_", in_place, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sparsetile::{name}", lambda x, *rest: x.new_empty(x.shape), lib=_library)
-    torch.library.register_fake(f"sparsetile::{name}_", lambda *fields: None, lib=_library)
-    torch.library.register_autograd(f"sparsetile::{name}", differentiate, setup_context=save, lib=_library)
+    def new(*fields: Any) -> Tensor:
+        return _run(call_of(*fields), False)
+
+    return (
+        register(f"{name}(Tensor {arguments}) -> Tensor", new, lambda x, *rest: x.new_empty(x.shape)),
+        register(f"{name}_(Tensor(a!) {arguments}) -> ()", in_place, lambda *fields: None),
+    )
 
 
-_register("softmax", _forward_call, _differentiate_forward, _save_forward)
-_register("softmax_backward", _backward_call, _differentiate_backward, _save_backward)
+_SOFTMAX, _SOFTMAX_IN_PLACE = _register(
+    "softmax", "x, Tensor? mask, float scale, SymInt? causal_offset, str backend", _forward_call
+)
+_BACKWARD, _BACKWARD_IN_PLACE = _register(
+    "softmax_backward", "grad, Tensor probs, float scale, str backend", _backward_call
+)
+register_backward(_SOFTMAX, _differentiate_forward, _save_forward)
+register_backward(_BACKWARD, _differentiate_backward, _save_backward)

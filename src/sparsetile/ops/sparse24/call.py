@@ -1,21 +1,9 @@
 """One product with a 2:4 matrix, as the back ends see it."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "": lambda sums: sums,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
-"""In the order of `Activation` in epilogue.cuh."""
 
 
 class Call(NamedTuple):
@@ -33,7 +21,7 @@ class Call(NamedTuple):
     rows: int
     dtype: torch.dtype  # the weight's
     out_dtype: torch.dtype
-    activation: str = ""
+    activation: str = ""  # or a key of ACTIVATIONS
     alpha: float = 1.0
     beta: float = 0.0
     fast_accum: bool = True

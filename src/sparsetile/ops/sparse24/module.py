@@ -10,8 +10,9 @@ from sparsetile.ops.sparse24 import layout, saved
 from sparsetile.ops.sparse24.api import quantized_linear, sparse_linear
 from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, slabs
 from sparsetile.ops.sparse24.pruning import first_crowded_group
-from sparsetile.ops.sparse24.quantize import LARGEST, quantize_rows
+from sparsetile.ops.sparse24.quantize import quantize_rows
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4, zeros
+from sparsetile.runtime.numerics import LARGEST
 from sparsetile.runtime.scalars import check_count
 
 _HALVES = (torch.float16, torch.bfloat16)

@@ -11,24 +11,11 @@ from sparsetile.ops.sparse24.cuda import hopper, portable, quantizer
 from sparsetile.ops.sparse24.cuda.launch import Launch
 from sparsetile.ops.sparse24.quantize import quantize_rows
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import is_plain, needs_gradient, refuse_tangents
+from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
+from sparsetile.runtime.registration import register, register_backward
 
 _BACKENDS: dict[str, Any] = {"hopper": hopper, "portable": portable, "torch": torch_backend}
 _REFUSALS = {name: backend.unsupported for name, backend in _BACKENDS.items()}
-
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-_library.define(
-    "sparse_product(Tensor x, Tensor? bias, Tensor? c, Tensor packed, Tensor? x_scale, Tensor? weight_scale, "
-    "SymInt rows, ScalarType dtype, ScalarType out_dtype, str activation, float alpha, float beta, bool fast_accum, "
-    "bool transposed, str backend) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.define(
-    "sparse_to_dense(Tensor packed, SymInt rows, SymInt columns, ScalarType dtype) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_PRODUCT = torch.ops.sparsetile.sparse_product.default
-_TO_DENSE = torch.ops.sparsetile.sparse_to_dense.default
 
 
 def multiply(call: Call, out: Tensor | None = None) -> tuple[Tensor, Launch | None]:
@@ -37,7 +24,7 @@ def multiply(call: Call, out: Tensor | None = None) -> tuple[Tensor, Launch | No
     An eager call that needs no gradient skips the dispatcher, and writes straight into `out` where that is safe.
     """
     tensors: tuple[Any, ...] = (*call[:TENSOR_FIELDS], out)
-    if is_plain(*tensors) and not call.x.is_meta and not needs_gradient(*tensors):
+    if skips_dispatcher(*tensors) and not needs_gradient(*tensors):
         if out is None:
             return _compute(call, call.new_out())
         if can_write_directly(out, call.x, call.c):
@@ -131,8 +118,16 @@ def _dense_shape(packed: Tensor, rows: int, columns: int, dtype: torch.dtype) ->
     return packed.new_empty((rows, columns), dtype=dtype)
 
 
-_library.impl("sparse_product", _product, "CompositeExplicitAutograd")
-_library.impl("sparse_to_dense", layout.to_dense, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsetile::sparse_product", lambda *fields: Call(*fields).new_out(), lib=_library)
-torch.library.register_fake("sparsetile::sparse_to_dense", _dense_shape, lib=_library)
-torch.library.register_autograd("sparsetile::sparse_product", _differentiate, setup_context=_save, lib=_library)
+_PRODUCT = register(
+    "sparse_product(Tensor x, Tensor? bias, Tensor? c, Tensor packed, Tensor? x_scale, Tensor? weight_scale, "
+    "SymInt rows, ScalarType dtype, ScalarType out_dtype, str activation, float alpha, float beta, bool fast_accum, "
+    "bool transposed, str backend) -> Tensor",
+    _product,
+    lambda *fields: Call(*fields).new_out(),
+)
+_TO_DENSE = register(
+    "sparse_to_dense(Tensor packed, SymInt rows, SymInt columns, ScalarType dtype) -> Tensor",
+    layout.to_dense,
+    _dense_shape,
+)
+register_backward(_PRODUCT, _differentiate, _save)

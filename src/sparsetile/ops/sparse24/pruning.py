@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.sparse24.groups import as_groups, bits, ceil_div, non_zero, padded, slabs
+from sparsetile.runtime.tensors import check_tensor, check_writable
 
 _ROWS_OF_TWO = [row for row in itertools.product((1, 0), repeat=4) if sum(row) == 2]
 _TILE_PATTERNS = [
@@ -17,12 +18,11 @@ _HUGE = 1e300  # Stands for infinity and NaN, and eight of them still have a fin
 
 
 def check_matrix(weight: Tensor) -> None:
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"weight must be a tensor, got {type(weight).__name__}")
+    check_tensor("weight", weight)
     if weight.dim() != 2:
         raise ValueError(f"weight must be a matrix (rows, columns), got shape {tuple(weight.shape)}")
-    if weight.layout != torch.strided or not (weight.is_floating_point() or weight.dtype == torch.int8):
-        raise TypeError(f"weight must be a dense tensor of floats or int8, got {weight.layout} {weight.dtype}")
+    if not (weight.is_floating_point() or weight.dtype == torch.int8):
+        raise TypeError(f"weight must be a dense tensor of floats or int8, got {weight.dtype}")
 
 
 def _magnitudes(matrix: Tensor) -> Tensor:
@@ -59,8 +59,8 @@ def prune_2_4(weight: Tensor, *, method: str = "strip", inplace: bool = False) -
     check_matrix(weight)
     if method not in _METHODS:
         raise ValueError(f"method must be 'strip' or 'tile', got {method!r}")
-    if inplace and any(size > 1 and not stride for size, stride in zip(weight.shape, weight.stride(), strict=True)):
-        raise ValueError("weight is expanded, so its entries share memory; use inplace=False")
+    if inplace:
+        check_writable("with inplace=True the weight", weight)
     result = weight if inplace else weight.detach().clone(memory_format=torch.contiguous_format)
     for rows in slabs(weight.shape[0], weight.shape[1], weight.device, multiple=4, cost=4):
         slab = result.detach()[rows]

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.sparse24 import layout
-from sparsetile.ops.sparse24.call import ACTIVATIONS, Call
+from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.groups import slabs
+from sparsetile.runtime.numerics import ACTIVATIONS
 
 
 def unsupported(call: Call) -> str | None:
@@ -24,7 +25,7 @@ def _finish(call: Call, sums: Tensor, rows: slice) -> Tensor:
         result += call.bias[rows]
     if call.c is not None:
         result += (call.c.T if call.transposed else call.c)[:, rows].to(result.dtype) * number(call.beta)
-    return ACTIVATIONS[call.activation](result)
+    return ACTIVATIONS[call.activation](result) if call.activation else result
 
 
 def multiply(call: Call, out: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from sparsetile.ops.attention.cache import attention_with_cache, operator
 from tests.ops.attention.cache.caches import Scene
@@ -54,6 +55,13 @@ def test_forward_runs_with_gradients_on_and_backward_says_that_there_is_none(bac
     assert torch.equal(out, expected)
     with pytest.raises(RuntimeError, match="has no backward pass"):
         out.sum().backward()
+
+
+def test_forward_mode_is_refused(device):
+    scene = Scene(device, [3, 20], 32)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        scene.q = forward_ad.make_dual(scene.q, torch.ones_like(scene.q))
+        scene.run()
 
 
 def test_autograd_notices_the_append(backend, device):

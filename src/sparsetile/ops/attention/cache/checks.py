@@ -6,37 +6,33 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime.scalars import check_count
+from sparsetile.runtime.tensors import ALL_FLOATS, FLOATS, INDICES, check_tensor
 
 from .. import arguments
 from .call import CacheCall
 
 PAGE_MULTIPLE = 16
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INTEGERS = (torch.int32, torch.int64)
-
 
 def autocast(k_cache: Tensor, *tensors: Any) -> tuple[Any, ...]:
     """A cache is updated in place and cannot be cast, so under autocast the other tensors take its dtype."""
     if not torch._C._is_any_autocast_enabled() or not isinstance(k_cache, Tensor) or k_cache.is_meta:
         return tensors
-    if not torch.is_autocast_enabled(k_cache.device.type) or k_cache.dtype not in _FLOATS[:3]:
+    if not torch.is_autocast_enabled(k_cache.device.type) or k_cache.dtype not in FLOATS:
         return tensors
-    return tuple(t.to(k_cache.dtype) if isinstance(t, Tensor) and t.dtype in _FLOATS[:3] else t for t in tensors)
+    return tuple(t.to(k_cache.dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)
 
 
 def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, packed: bool) -> None:
-    if not isinstance(q, Tensor):
-        raise TypeError(f"q must be a tensor, got {type(q).__name__}")
+    check_tensor("q", q, ALL_FLOATS)
     device = q.device
-    arguments.check_tensor("q", q, device, _FLOATS)
     if q.dim() != (3 if packed else 4):
         layout = "(tokens, heads, dim) with cu_seqlens_q" if packed else "(batch, tokens, heads, dim)"
         raise ValueError(f"q must be {layout}, got shape {tuple(q.shape)}")
     if q.shape[-3] > arguments.MAX_TOKENS:
         raise ValueError(f"q may have at most {arguments.MAX_TOKENS} tokens, got {q.shape[-3]}")
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        arguments.check_tensor(name, cache, device, (q.dtype,))
+        check_tensor(name, cache, (q.dtype,), device)
         if cache.dim() != 4:
             raise ValueError(f"{name} must be (rows or pages, tokens, heads, dim), got shape {tuple(cache.shape)}")
         if not 1 <= cache.shape[3] <= arguments.MAX_HEAD_DIM:
@@ -60,7 +56,7 @@ def query_lengths(q: Tensor, cu_seqlens_q: Tensor | None, max_seqlen_q: int | No
 
 
 def _check_per_sequence(name: str, tensor: Tensor, device: torch.device, batch: int) -> None:
-    arguments.check_tensor(name, tensor, device, _INTEGERS)
+    check_tensor(name, tensor, INDICES, device)
     if tensor.shape != (batch,):
         raise ValueError(f"{name} must have shape ({batch},), one for each sequence, got {tuple(tensor.shape)}")
 
@@ -76,7 +72,7 @@ def check_addressing(
     if table is not None:
         if rows is not None:
             raise ValueError("cache_rows is for a contiguous cache; with a paged one, pick the rows of block_table")
-        arguments.check_tensor("block_table", table, device, _INTEGERS)
+        check_tensor("block_table", table, INDICES, device)
         if table.dim() != 2 or table.shape[0] != batch:
             raise ValueError(f"block_table must have shape ({batch}, pages of a sequence), got {tuple(table.shape)}")
         if capacity == 0 or capacity % PAGE_MULTIPLE:
@@ -100,7 +96,7 @@ def check_new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: int, k:
     if k is None or v is None:
         raise ValueError("k and v must be given together")
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        arguments.check_tensor(name, new, q.device, (q.dtype,))
+        check_tensor(name, new, (q.dtype,), q.device)
         shape, (heads, dim) = new.shape, cache.shape[2:]
         sequences_match = shape[0] == batch if len(shape) == 4 else len(shape) == q.dim() and shape[0] == q.shape[0]
         if not sequences_match or shape[-2] != heads or shape[-1] != dim:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.runtime.checks import checks_values, needs_gradient, refuse_tangents, skips_dispatcher
+from sparsetile.runtime.registration import register
 from sparsetile.runtime.triton_support import unsupported_tensor
 
 from ..arguments import sum_dtype
@@ -15,16 +16,6 @@ from . import torch_backend
 from .call import CacheCall
 from .checks import check_values
 
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-_library.define(
-    "attention_with_cache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cache_seqlens, Tensor? k, "
-    "Tensor? v, Tensor? block_table, Tensor? cache_rows, Tensor? cache_starts, Tensor? cu_seqlens_q, "
-    "Tensor? sink_logits, Tensor? alibi_slopes, Tensor? keep, Tensor? lefts, Tensor? sinks, SymInt max_seqlen_q, "
-    "int block_q, int block_k, SymInt left, SymInt right, SymInt sink_tokens, float scale, float softcap, "
-    "str precision, str backend) -> (Tensor out, Tensor lse)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_OPERATOR = torch.ops.sparsetile.attention_with_cache.default
 _NO_BACKWARD = "attention_with_cache has no backward pass; call it under torch.no_grad(), or train with attention"
 
 
@@ -48,13 +39,14 @@ class _WithoutBackward(torch.autograd.Function):
 
 
 def attend(call: CacheCall) -> tuple[Tensor, Tensor]:
-    """`(out, lse)`. A call that nothing watches skips the dispatcher, to save the host's time."""
-    floats = [x for x in (call.q, call.k_cache, call.v_cache, call.k, call.v, call.sink_logits) if x is not None]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in floats):
+    """`(out, lse)`."""
+    floats = call.q, call.k_cache, call.v_cache, call.k, call.v, call.sink_logits
+    refuse_tangents("attention_with_cache", *floats)
+    if needs_gradient(*floats):
         if torch.compiler.is_compiling():  # The compiler would trace the backward pass ahead of time.
             raise ValueError(_NO_BACKWARD)
         return _WithoutBackward.apply(*call)
-    return _run(call) if is_plain(*floats) and not call.q.is_meta else _OPERATOR(*call)
+    return _run(call) if skips_dispatcher(*floats) else _OPERATOR(*call)
 
 
 def backend_name(call: CacheCall) -> str:
@@ -77,5 +69,12 @@ def _shapes(*fields: Any) -> tuple[Tensor, Tensor]:
     return call.q.new_empty(call.out_shape), call.q.new_empty(call.lse_shape, dtype=sum_dtype(call.q))
 
 
-_library.impl("attention_with_cache", lambda *fields: _run(CacheCall(*fields)), "CompositeExplicitAutograd")
-torch.library.register_fake("sparsetile::attention_with_cache", _shapes, lib=_library)
+_OPERATOR = register(
+    "attention_with_cache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cache_seqlens, Tensor? k, "
+    "Tensor? v, Tensor? block_table, Tensor? cache_rows, Tensor? cache_starts, Tensor? cu_seqlens_q, "
+    "Tensor? sink_logits, Tensor? alibi_slopes, Tensor? keep, Tensor? lefts, Tensor? sinks, SymInt max_seqlen_q, "
+    "int block_q, int block_k, SymInt left, SymInt right, SymInt sink_tokens, float scale, float softcap, "
+    "str precision, str backend) -> (Tensor out, Tensor lse)",
+    lambda *fields: _run(CacheCall(*fields)),
+    _shapes,
+)

@@ -71,7 +71,7 @@ def make_plan(call: CacheCall) -> Plan:
     q, keep, card = call.q, call.keep, card_of(call.q.device)
     mask_per_head = keep is not None and keep.shape[1] > 1 and keep.stride(1) != 0
     plan = _tile(
-        card.capability,
+        card.sm,
         (q.shape[-1], call.v_cache.shape[-1]),
         q.dtype == torch.float32 or call.precision in ("ieee", "tf32"),
         call.precision == "tf32",
@@ -83,7 +83,7 @@ def make_plan(call: CacheCall) -> Plan:
     keys = call.capacity
     if call.left >= 0 and call.right >= 0 and call.sinks is None:
         keys = min(keys, call.sink_tokens + call.left + call.right + call.longest_q)
-    wanted = card.processors * _PROGRAMS_PER_PROCESSOR
+    wanted = card.multiprocessors * _PROGRAMS_PER_PROCESSOR
     programs = call.batch * math.prod(programs_per_split(call, plan))
     splits = max(1, min(wanted // programs, keys // _LEAST_KEYS_PER_SPLIT, MAX_SPLITS))
     tiling = plan.tiling

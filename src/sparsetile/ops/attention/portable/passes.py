@@ -50,7 +50,7 @@ def _configure(call: Call, kernel: str, align: int) -> tuple[Tiling, Spec]:
     blocks = (call.block_k, call.block_q) if kernel == "keys" else (call.block_q, call.block_k)
     wide = call.q.dtype == torch.float32 or call.precision in ("ieee", "tf32")
     biased = call.bias is not None
-    capability = card_of(call.q.device).capability
+    capability = card_of(call.q.device).sm
     tiling = choose_tiling(kernel, capability, dims, wide, call.precision == "tf32", biased or call.dropout > 0, blocks)
     return tiling, make_spec(dims, tiling, blocks, align, call.precision, biased)
 
@@ -113,7 +113,7 @@ def _bias_gradient(call: Call, bias: Tensor, problem: Problem, upstream: Upstrea
     tiles = (call.batch, call.q.shape[-2], math.ceil(longest_q / tiling.own), math.ceil(longest_k / tiling.step))
     owned = [1 if size == 1 else count for size, count in zip(bias.shape, tiles, strict=True)]
     repeats = [count // own for count, own in zip(tiles, owned, strict=True)]
-    wanted = _BIAS_PROGRAMS_PER_PROCESSOR * card_of(bias.device).processors
+    wanted = _BIAS_PROGRAMS_PER_PROCESSOR * card_of(bias.device).multiprocessors
     shards = max(1, min(wanted // math.prod(owned), math.prod(repeats)))
     partial = bias.new_empty((shards, *owned[:2], owned[2] * tiling.own, owned[3] * tiling.step), dtype=torch.float32)
     keep = None if call.keep is None else (call.keep, conceal(*broadcast_strides(call.keep)[:3]))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime.scalars import check_finite, check_int
+from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor
 
-from ..arguments import check_sequence_starts, check_tensor, sum_dtype
+from ..arguments import check_sequence_starts, sum_dtype
 from .call import METHODS, NO_CAP, STRIDES, SelectionCall
 
 DEFAULT_TOP_P = 0.9
@@ -58,7 +59,7 @@ def shares(top_p: float | Sequence[float] | Tensor | None, top_k: int | None, q:
     if top_p is None:
         return None, DEFAULT_TOP_P if top_k is None else 1.0
     if isinstance(top_p, Tensor):
-        check_tensor("top_p", top_p, q.device, (torch.float16, torch.bfloat16, torch.float32, torch.float64))
+        check_tensor("top_p", top_p, ALL_FLOATS, q.device)
         if top_p.dim() and top_p.shape != (heads,):
             raise ValueError(f"top_p must be a number or have shape ({heads},), got {tuple(top_p.shape)}")
         return top_p.detach().to(dtype).expand(heads).contiguous(), 1.0

@@ -6,26 +6,19 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime.backends import choose
-from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.runtime.checks import checks_values, skips_dispatcher
+from sparsetile.runtime.registration import register
 
 from . import portable, torch_backend
 from .call import SelectionCall
 from .checks import check_values
 
-_library = torch.library.Library("sparsetile", "FRAGMENT")
-_library.define(
-    "select_blocks(Tensor q, Tensor k, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? top_ps, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k, SymInt top_k, float top_p, str method, bool causal, int block_q, "
-    "int block_k, int stride, float scale, str precision, str backend) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_OPERATOR = torch.ops.sparsetile.select_blocks.default
 _REFUSALS = {"portable": portable.unsupported, "torch": lambda call: None}
 
 
 def select(call: SelectionCall) -> Tensor:
-    """The mask's bool tensor. A call that nothing watches skips the dispatcher, to save the host's time."""
-    return _run(call) if is_plain(*call[:5]) and not call.q.is_meta else _OPERATOR(*call)
+    """The mask's bool tensor."""
+    return _run(call) if skips_dispatcher(*call[:5]) else _OPERATOR(*call)
 
 
 def backend_name(call: SelectionCall) -> str:
@@ -47,5 +40,10 @@ def _shape(*fields: Any) -> Tensor:
     return call.q.new_empty(call.mask_shape, dtype=torch.bool)
 
 
-_library.impl("select_blocks", lambda *fields: _run(SelectionCall(*fields)), "CompositeExplicitAutograd")
-torch.library.register_fake("sparsetile::select_blocks", _shape, lib=_library)
+_OPERATOR = register(
+    "select_blocks(Tensor q, Tensor k, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? top_ps, "
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, SymInt top_k, float top_p, str method, bool causal, int block_q, "
+    "int block_k, int stride, float scale, str precision, str backend) -> Tensor",
+    lambda *fields: _run(SelectionCall(*fields)),
+    _shape,
+)

@@ -18,7 +18,7 @@ def unsupported_experts(call: ExpertsCall) -> str | None:
         return feature
     weight = call.down.weight
     if weight.dtype != torch.int8:
-        return "fp8 products on cards before sm89" if card_of(weight.device).capability < 89 else None
+        return "fp8 products on cards before sm89" if card_of(weight.device).sm < 89 else None
     return f"int8 sums of more than {_MAX_INT8_TERMS} terms" if max(weight.shape[1:]) > _MAX_INT8_TERMS else None
 
 

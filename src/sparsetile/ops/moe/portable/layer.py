@@ -29,7 +29,7 @@ def _project(
     (experts, channels, inputs), slots = weight.shape, ids.numel()
     q, q_scales = quantize(x, smooth, ids, weight.dtype, backend)
     out = x.new_empty(slots, channels // 2 if activation else channels)
-    tiling = choose_tiling(slots / experts, inputs, weight.dtype != torch.int8, card_of(x.device).capability)
+    tiling = choose_tiling(slots / experts, inputs, weight.dtype != torch.int8, card_of(x.device).sm)
     most_tiles = (slots + min(experts, slots) * (tiling.rows - 1)) // tiling.rows
     launch(
         layer_kernels.grouped_product, x.device, most_tiles * -(-channels // tiling.columns),

@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from sparsetile.runtime.numerics import LARGEST
 from sparsetile.runtime.triton_launch import launch
 from sparsetile.runtime.triton_support import card_of, triton_mode
 
-from ..call import LARGEST, SMALLEST_SCALE, QuantCall
+from ..call import SMALLEST_SCALE, QuantCall
 
 _MAX_WIDTH = 16384  # Longer rows are read twice, in pieces.
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
@@ -92,7 +93,7 @@ def run(call: QuantCall) -> None:
     x, smooth, ids, q, scales, _ = call
     (tokens, topk), (experts, hidden) = ids.shape, smooth.shape
     width = 1 << (hidden - 1).bit_length() if hidden <= _MAX_WIDTH else _MAX_WIDTH // 2
-    native_fp8 = triton_mode() == "compiled" and card_of(x.device).capability >= 90
+    native_fp8 = triton_mode() == "compiled" and card_of(x.device).sm >= 90
     launch(
         smoothquant, x.device, tokens, x, smooth, ids, q.view(torch.int8), scales, x.stride(0), q.stride(0), tokens,
         topk, experts, hidden, width, LARGEST[q.dtype], native_fp8, warps=min(max(width // 512, 1), 16),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.ops.sparse24.call import ACTIVATIONS, TENSOR_FIELDS, Call
+from sparsetile.ops.sparse24.call import TENSOR_FIELDS, Call
 from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling
 from sparsetile.ops.sparse24.groups import ceil_div, padded
 from sparsetile.runtime import compiler, driver
@@ -19,6 +19,7 @@ from sparsetile.runtime.tensor_map import ALIGNMENT, TensorMapLayout
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int8, torch.float8_e4m3fn)
 TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
+_ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu")  # `Activation` in epilogue.cuh
 _POINTERS = Call._fields[:TENSOR_FIELDS]  # `Params` has the same names.
 
 
@@ -66,7 +67,7 @@ def build_kernel(file: str, variant: Variant, tiling: Tiling, **macros: int) -> 
     macros |= {
         "INPUT": TYPE_CODES[variant.dtype],
         "OUTPUT": TYPE_CODES[variant.out_dtype],
-        "ACTIVATION": list(ACTIVATIONS).index(variant.activation),
+        "ACTIVATION": _ACTIVATIONS.index(variant.activation),
         "X_SCALE": variant.x_scale,
         "ADD_C": variant.c_dtype is not None,
         "C_TYPE": TYPE_CODES[variant.c_dtype or torch.float32],

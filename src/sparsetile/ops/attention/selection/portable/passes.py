@@ -31,7 +31,7 @@ def select(call: SelectionCall, keep: Tensor) -> None:
         scale /= call.stride
     align, (heads, dim) = alignment(q, k), q.shape[-2:]
     streamed = q.itemsize == 2 and align == 8 and all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k))
-    plan = make_plan(call, card_of(device).capability, streamed)
+    plan = make_plan(call, card_of(device).sm, streamed)
     (tiling, geometry), all_bands = plan, list(bands(call, plan))
     spec = make_spec((dim, dim), tiling, (0, 0), align, precision)
     space = q.new_empty(max(map(plan.values, all_bands)), dtype=torch.float32)
