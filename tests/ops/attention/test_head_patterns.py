@@ -3,9 +3,11 @@ import re
 import pytest
 import torch
 
-from sparsetile.ops.attention import head_patterns as module
 from sparsetile.ops.attention.call import SINKS_ONLY
-from sparsetile.ops.attention.head_patterns import Patterns, build_in_kernel, build_in_torch
+from sparsetile.ops.attention.head_patterns.call import Patterns
+from sparsetile.ops.attention.head_patterns.cuda import PROGRAM, build_in_kernel
+from sparsetile.ops.attention.head_patterns.operators import head_patterns
+from sparsetile.ops.attention.head_patterns.torch_backend import build_in_torch
 from sparsetile.runtime import compiler
 from sparsetile.runtime.parameters import layout_of
 
@@ -54,15 +56,17 @@ def test_planes_are_counted_and_clamped_and_windows_count_tokens():
 def test_operator_passes_opcheck(device):
     p = drawn(device, in_tokens=True)
     p = p._replace(types=p.types.clamp(max=0), streaming=p.streaming.abs())
-    assert set(torch.library.opcheck(torch.ops.sparsetile.head_patterns.default, tuple(p)).values()) == {"SUCCESS"}
+    operator = torch.ops.sparsetile.head_patterns.default
+    assert set(torch.library.opcheck(operator, tuple(p)).values()) == {"SUCCESS"}
+    assert all(map(torch.equal, head_patterns(p), operator(*p)))
 
 
 @needs_nvrtc
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 def test_kernel_compiles_without_local_memory(architecture):
-    _, log = compiler.compile_program(module.PROGRAM, architecture)
+    _, log = compiler.compile_program(PROGRAM, architecture)
     assert re.search(r"\b0 bytes stack frame", log), log
-    assert layout_of(module.PROGRAM.path).names[-1] == "shares"
+    assert layout_of(PROGRAM.path).names[-1] == "shares"
 
 
 VARIANTS = {

@@ -8,7 +8,8 @@ from torch import Tensor
 from sparsetile.compat._attend import Packing
 from sparsetile.ops.attention import operators
 from sparsetile.ops.attention.api import make_call
-from sparsetile.ops.attention.head_patterns import Builder, Patterns, as_kernel_reads, runs_in_kernel
+from sparsetile.ops.attention.head_patterns.call import Patterns
+from sparsetile.ops.attention.head_patterns.cuda import Builder, as_kernel_reads, runs_in_kernel
 from sparsetile.ops.attention.shortcut import Shortcut, find_shortcut
 from sparsetile.runtime import driver
 

@@ -12,7 +12,9 @@ from sparsetile.compat._attend import Result, attend, packing_of
 from sparsetile.compat._probabilities import TILE
 from sparsetile.compat.block_sparse_attn._conventions import convert_results, early_version
 from sparsetile.compat.block_sparse_attn._shortcut import PatternedShortcut, find_patterned_shortcut
-from sparsetile.ops.attention.head_patterns import BLOCK, checked_patterns, head_patterns
+from sparsetile.ops.attention.head_patterns.arguments import checked_patterns
+from sparsetile.ops.attention.head_patterns.call import BLOCK
+from sparsetile.ops.attention.head_patterns.operators import head_patterns
 from sparsetile.ops.attention.shortcut import shortcut_key
 from sparsetile.runtime.repeats import remember
 

@@ -1,0 +1,1 @@
+"""Turns a pattern for each head (dense, streaming or block-sparse) into a block mask and into token windows."""
