@@ -42,6 +42,18 @@ def test_a_row_is_the_mean_of_its_trials_beside_the_fastest_dense_kernel():
     assert (record["dense_kernel"], record["fastest_peer"]) == ("a", "a")
 
 
+def test_the_host_is_timed_once_for_a_row(monkeypatch):
+    asked = []
+
+    def race(calls, device, effort, host):
+        asked.append(host)
+        return {name: Timing(call(), 10 * call() if host else None, False, 1) for name, call in calls.items()}
+
+    monkeypatch.setattr(runner, "race", race)
+    (record,) = run(Job({}, [trial(1.0, a=3.0), trial(2.0, a=4.0)], dense=trial(9.0))).records()
+    assert asked == [True, False, False] and (record["host_us"], record["a host_us"]) == (10, 30)
+
+
 def test_the_summary_takes_the_fastest_peer_of_each_case():
     report = run(Job({"n": 1}, [trial(1.0, a=0.5, b=3.0)]), Job({"n": 2}, [trial(1.0, a=9.0, b=8.0)]))
     assert report.ratios()["fastest peer"] == pytest.approx((2, 2.0, 0.5, 8.0))

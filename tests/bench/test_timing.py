@@ -1,4 +1,6 @@
+import contextlib
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,6 +57,59 @@ def test_long_calls_are_repeated_less(scripted):
     assert log.count("long") == 1 and log.count("short") > 20
 
 
+class SimulatedCard:
+    """Runs launches in order, by a clock in milliseconds. The host waits while 1024 of them are queued."""
+
+    def __init__(self):
+        self.now, self.ends, self.streak, self.calls = 0.0, [0.0] * 1024, 0, 0
+
+    def launch(self, ms):
+        self.now, self.streak = max(self.now, self.ends[-1024]), 0
+        self.ends.append(max(self.now, self.ends[-1]) + ms)
+
+    def synchronize(self):
+        self.now, self.streak = max(self.now, self.ends[-1]), 0
+
+    def event(self, enable_timing):
+        def record(stream):
+            self.launch(0.0)
+            event.at = self.ends[-1]
+
+        event = SimpleNamespace(record=record, elapsed_time=lambda end: end.at - event.at)
+        return event
+
+    def call(self, ms, host_ms, launches):
+        """The first two calls after anything else cost the host three times as much."""
+        streak = self.streak
+        for _ in range(launches):
+            self.now += host_ms / launches * (3 if streak < 2 else 1)
+            self.launch(ms / launches)
+        self.streak, self.calls = streak + 1, self.calls + 1
+
+
+@pytest.mark.parametrize(
+    ("ms", "host_ms", "launches", "extra_calls"),
+    [(0.01, 0.05, 1, 900), (0.01, 0.6, 1, 200), (1.0, 0.2, 50, 90), (50.0, 0.2, 50, 5)],
+)
+def test_the_hosts_time_is_its_steady_cost(monkeypatch, ms, host_ms, launches, extra_calls):
+    def raced(host):
+        card = SimulatedCard()
+        monkeypatch.setattr(timing.time, "perf_counter", lambda: card.now / 1e3)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: card)
+        monkeypatch.setattr(torch.cuda, "Event", card.event)
+        monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: card.launch(cycles / timing._CYCLES_A_MS))
+        monkeypatch.setattr(timing, "_capture", lambda call: lambda: card.launch(ms))
+        found = race({"a": lambda: card.call(ms, host_ms, launches)}, torch.device("cuda"), host=host)
+        return found["a"], card.calls
+
+    monkeypatch.setattr(timing, "capturable_stream", contextlib.nullcontext)
+    monkeypatch.setattr(timing, "_larger_than_l2", lambda device: torch.zeros(1))
+    (alone, calls_alone), (found, calls) = raced(host=False), raced(host=True)
+    assert (alone.host_us, found.ms, found.graph) == (None, alone.ms, ms < 0.2)
+    assert (found.ms, found.host_us) == pytest.approx((ms, host_ms * 1e3))
+    assert calls - calls_alone == pytest.approx(extra_calls, rel=0.11)
+
+
 def test_the_limit_is_the_slower_of_arithmetic_and_memory():
     limits = Limits(CPU, copy_gbps=1000.0, matmul_tflops={"float16": 100.0})
     assert limits.least_ms(Work(1e12, 1e9, torch.float16)) == pytest.approx(10)
@@ -75,6 +130,6 @@ def test_short_calls_are_replayed_and_the_host_is_timed_apart(device):
             call()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(timing, "GRAPH_BELOW_MS", 1e4)  # Other tests may be sharing the card.
-            found = race(calls, device, Effort(repeats=5))
+            found = race(calls, device, Effort(repeats=5), host=True)
     assert found["backward"].graph and found["add"].graph
     assert found["backward"].host_us > 500 and found["backward"].ms > 0

@@ -67,12 +67,14 @@ def _prepare_peers(peers: Mapping[str, Prepare], left_out: dict[str, str]) -> di
     return calls
 
 
-def measure(trial: Trial, device: torch.device, effort: Effort, left_out: dict[str, str]) -> Measurement:
+def _measure(
+    trial: Trial, device: torch.device, effort: Effort, left_out: dict[str, str], host: bool = False
+) -> Measurement:
     """Race one trial. A peer that cannot run is entered in `left_out`; a failure of ours is raised."""
     ours = trial.ours()
     variants = {name: prepare() for name, prepare in trial.variants.items()}
     peers = _prepare_peers(trial.peers, left_out)
-    timings = race({OURS: ours, **variants, **peers}, device, effort)
+    timings = race({OURS: ours, **variants, **peers}, device, effort, host)
     return Measurement(
         backend=trial.backend,
         work=trial.work,
@@ -84,10 +86,9 @@ def measure(trial: Trial, device: torch.device, effort: Effort, left_out: dict[s
 
 
 def _mean_timing(timings: Sequence[Timing]) -> Timing:
-    host_us = [t.host_us for t in timings if t.host_us is not None]
     return Timing(
         ms=fmean(t.ms for t in timings),
-        host_us=fmean(host_us) if host_us else None,
+        host_us=timings[0].host_us,
         graph=all(t.graph for t in timings),
         calls=sum(t.calls for t in timings),
     )
@@ -123,13 +124,17 @@ class _Runner:
 
     def _measured_row(self, job: Job) -> Row:
         row = Row(job.parameters, overhead=job.overhead)
-        row.measurement = _mean([measure(build(), self.device, self.effort, row.left_out) for build in job.trials])
+        parts = [  # A call costs the host the same in every trial.
+            _measure(build(), self.device, self.effort, row.left_out, host=index == 0)
+            for index, build in enumerate(job.trials)
+        ]
+        row.measurement = _mean(parts)
         row.limit_ms = self.limits.least_ms(row.measurement.work)
         if job.dense:
             if job.dense_key not in self.dense:
                 left_out: dict[str, str] = {}
                 effort = replace(self.effort, min_rounds=max(3, self.effort.min_rounds))  # Many rows rest on it.
-                self.dense[job.dense_key] = measure(job.dense(), self.device, effort, left_out), left_out
+                self.dense[job.dense_key] = _measure(job.dense(), self.device, effort, left_out), left_out
             row.dense, left_out = self.dense[job.dense_key]
             row.left_out |= {f"dense {name}": reason for name, reason in left_out.items()}
         return row

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -20,6 +20,12 @@ _MAX_CALLS_A_ROUND = 12
 _MAX_HEAD_START_MS = 20.0
 _CYCLES_A_MS = 2_000_000
 
+_HOST_LOOPS, _HOST_BUDGET_MS = 9, 100.0
+_FEWEST_IN_A_LOOP, _MOST_IN_A_LOOP = 5, 100
+# The host waits once about 1000 launches are queued. At 3 us or more for each, it cannot get so far ahead of the card
+# within this much of the card's time.
+_LOOP_MS = 10.0
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -33,7 +39,7 @@ class Effort:
 @dataclass(frozen=True)
 class Timing:
     ms: float
-    host_us: float | None  # What an eager call costs the host. None on a CPU, where the call is the host's work.
+    host_us: float | None  # What an eager call costs the host, if that was measured.
     graph: bool
     calls: int
 
@@ -69,16 +75,16 @@ def _larger_than_l2(device: torch.device) -> torch.Tensor:
     return torch.zeros(size // 4, dtype=torch.int32, device=device)
 
 
-def _sample_cpu(call: Call) -> _Sample:
+def _wall_ms(call: Call) -> float:
     start = time.perf_counter()
     call()
-    return _Sample((time.perf_counter() - start) * 1e3, 0.0)
+    return (time.perf_counter() - start) * 1e3
 
 
 def _sample(call: Call, device: torch.device, count: int, head_start_ms: float) -> list[_Sample]:
     """Time `count` calls. The card first idles for `head_start_ms`, so that it never waits for the host in one."""
     if device.type != "cuda":
-        return [_sample_cpu(call) for _ in range(count)]
+        return [_Sample(_wall_ms(call), 0.0) for _ in range(count)]
     filler, stream = _larger_than_l2(device), torch.cuda.current_stream(device)
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
     host_ms = []
@@ -86,7 +92,7 @@ def _sample(call: Call, device: torch.device, count: int, head_start_ms: float) 
     for start, end in events:
         filler.max()  # Reading replaces the cache's lines and leaves none for the timed call to write back.
         start.record(stream)
-        host_ms.append(_sample_cpu(call).ms)
+        host_ms.append(_wall_ms(call))
         end.record(stream)
     stream.synchronize()
     return [_Sample(start.elapsed_time(end), host) for (start, end), host in zip(events, host_ms, strict=True)]
@@ -125,17 +131,34 @@ def _calls_in_rounds(effort: Effort, own_ms: float, slowest_ms: float) -> list[i
     return [max(1, min(_MAX_CALLS_A_ROUND, int(effort.budget_ms / rounds / (own_ms + 0.1))))] * rounds
 
 
-def _median(samples: list[_Sample]) -> _Sample:
-    return _Sample(statistics.median(s.ms for s in samples), statistics.median(s.host_ms for s in samples))
+def _host_us(call: Call, device: torch.device, ms: float) -> float:
+    """The host's median time in loops of back-to-back calls, each of which keeps the card busy for `ms`.
+
+    A call that follows other work or a wait costs more, so the race's own samples would not do.
+    """
+    count = max(_FEWEST_IN_A_LOOP, min(_MOST_IN_A_LOOP, int(_LOOP_MS / ms)))
+    samples, deadline = [], time.perf_counter() + _HOST_BUDGET_MS / 1e3
+    for _ in range(_HOST_LOOPS):
+        samples += [_wall_ms(call) for _ in range(count)]
+        torch.cuda.current_stream(device).synchronize()
+        if time.perf_counter() > deadline:
+            break
+    return statistics.median(samples) * 1e3
 
 
-def race(calls: Mapping[str, Call], device: torch.device, effort: Effort | None = None) -> dict[str, Timing]:
+def race(
+    calls: Mapping[str, Call], device: torch.device, effort: Effort | None = None, host: bool = False
+) -> dict[str, Timing]:
     """The median time of each call. Each must have run once before, so that it is compiled.
 
-    The order is shuffled in every round, because a card slows as it heats.
+    The order is shuffled in every round, because a card slows as it heats. `host` asks for the host's time too, which
+    takes further calls. A CPU has none apart from the call's.
     """
     with capturable_stream(device):
-        return _race(calls, device, effort or Effort())
+        timings = _race(calls, device, effort or Effort())
+        if host and device.type == "cuda":
+            return {name: replace(t, host_us=_host_us(calls[name], device, t.ms)) for name, t in timings.items()}
+        return timings
 
 
 def _race(calls: Mapping[str, Call], device: torch.device, effort: Effort) -> dict[str, Timing]:
@@ -160,9 +183,7 @@ def _race(calls: Mapping[str, Call], device: torch.device, effort: Effort) -> di
             head_start_ms = 0.2 if replays else _head_start_ms(probes[name], count_of[name])
             samples[name] += _sample(replays.get(name, calls[name]), device, count_of[name], head_start_ms)
 
-    def timing(name: str) -> Timing:
-        eager = _sample(calls[name], device, _MAX_CALLS_A_ROUND, 0.0) if replays else samples[name]
-        host_us = _median(eager).host_ms * 1e3 if on_gpu else None
-        return Timing(_median(samples[name]).ms, host_us, bool(replays), len(samples[name]))
-
-    return {name: timing(name) for name in calls}
+    return {
+        name: Timing(statistics.median(sample.ms for sample in taken), None, bool(replays), len(taken))
+        for name, taken in samples.items()
+    }
