@@ -39,6 +39,14 @@ def test_a_cards_limit_follows_the_precision(monkeypatch, dtype, precision, vari
     assert (*report.limits.matmul_tflops, *measured) == expected and matmul.fp32_precision == before
 
 
+@pytest.mark.parametrize(("capability", "rate"), [((8, 0), 1400.0), ((9, 0), 1500.0)])
+def test_the_8_bit_limit_is_the_faster_product_that_the_card_has(monkeypatch, capability, rate):
+    rates = {torch.int8: 1400.0, torch.float8_e4m3fn: 1500.0}
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(Limits, "_measure_product", lambda self, dtype: rates[dtype])
+    assert Limits(torch.device("cuda"), 1.0).least_ms(Work(1e9, 0, torch.int8)) == pytest.approx(1 / rate)
+
+
 @pytest.mark.gpu
 def test_tf32_is_measured_on_tensor_cores(device):
     limits = Limits(device, copy_gbps=1.0)

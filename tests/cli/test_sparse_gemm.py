@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import sparsetile
+from sparsetile.bench.limits import Limits
 from sparsetile.bench.results import Measurement, Row
-from sparsetile.bench.sparse_gemm.jobs import GemmLimits, verdict
+from sparsetile.bench.sparse_gemm.jobs import verdict
 from sparsetile.bench.sparse_gemm.problem import Case
 from sparsetile.bench.sparse_gemm.search import pick_winner
 from sparsetile.bench.timing import Timing
@@ -57,7 +58,7 @@ def test_refusals(cli, on_cpu, line, message):
     ],
 )
 def test_the_verdict_names_the_bound_and_admits_a_loss(size, expected):
-    case, limits = Case(size, torch.float16, "linear"), GemmLimits(torch.device("cuda"), 3000.0, {"float16": 750.0})
+    case, limits = Case(size, torch.float16, "linear"), Limits(torch.device("cuda"), 3000.0, {"float16": 750.0})
     peers = {"dense cuBLAS": Timing(0.1, 9.0, True, 1), "cuSPARSELt default": Timing(0.1, 400.0, True, 1)}
     row = Row({}, measurement=Measurement("hopper", case.work(True), Timing(0.2, 9.0, True, 1), peers, {}, {}))
     assert verdict(case, row, limits).endswith(f"bound by {expected}; got 0.50x, dense wins; eager cuSPARSELt 400 us")

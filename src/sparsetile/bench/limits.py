@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from sparsetile.bench.products import dense_product, has_fp8, random_matrix
 from sparsetile.bench.timing import Call, Effort, race
 
 _EFFORT = Effort(budget_ms=60.0)
@@ -61,9 +62,15 @@ class Limits:
         return race({"": call}, self.device, _EFFORT)[""].ms
 
     def _measure_matmul(self, dtype: torch.dtype) -> float:
+        """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two products measures it."""
+        if dtype.itemsize > 1:
+            return self._measure_product(dtype)
+        return max(map(self._measure_product, (torch.int8, torch.float8_e4m3fn)[: 1 + has_fp8(self.device)]))
+
+    def _measure_product(self, dtype: torch.dtype) -> float:
         size = 8192 if self.device.type == "cuda" else 512
-        a, b = torch.randn(2, size, size, dtype=dtype, device=self.device)
-        return 2 * size**3 / self._ms(lambda: a @ b.T) / 1e9
+        a, b = (random_matrix(size, size, dtype, self.device, seed) for seed in (0, 1))
+        return 2 * size**3 / self._ms(dense_product(a, b.T)) / 1e9
 
     def _measure_copy(self) -> float:
         source = torch.randn(1 << (27 if self.device.type == "cuda" else 23), device=self.device)

@@ -4,8 +4,11 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import torch
+
+from sparsetile.bench.environment import describe_environment, installed_versions
 from sparsetile.bench.limits import Limits, Work
 from sparsetile.bench.timing import Timing
 
@@ -117,6 +120,19 @@ class Report:
     memory_bound: bool = False  # Show GB/s where TFLOP/s would say little.
     rows: list[Row] = field(default_factory=list)
     interrupted: bool = False
+
+    @classmethod
+    def empty(
+        cls,
+        title: str,
+        device: torch.device,
+        distributions: Sequence[str] = (),
+        absent: dict[str, str] | None = None,
+        memory_bound: bool = False,
+    ) -> Self:
+        """For a run on `device`. It records the versions of those of the peers' `distributions` that are installed."""
+        environment = describe_environment(device) | installed_versions(*distributions)
+        return cls(title, environment, Limits(device), absent or {}, memory_bound)
 
     def records(self) -> list[Record]:
         return [row.record() for row in self.rows]

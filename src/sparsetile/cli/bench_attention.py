@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 import typer
 
-from sparsetile.bench.environment import describe_environment, installed_versions
-from sparsetile.bench.limits import Limits
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.benchmarking import Benchmark, bench_device
@@ -125,8 +123,7 @@ def attention_report(suite: str, device: torch.device, reporting: Reporting) -> 
 
     sparse, names = SUITES[suite].sparsities is not None, reporting.peer_names()
     peers, absent = find_peers(default_families(device, sparse) if names is None else names, device, sparse)
-    environment = describe_environment(device) | installed_versions(*DISTRIBUTIONS)
-    return Report(SUITES[suite].title, environment, Limits(device), absent, memory_bound=suite == "decode"), peers
+    return Report.empty(SUITES[suite].title, device, DISTRIBUTIONS, absent, memory_bound=suite == "decode"), peers
 
 
 def _benchmark(suite: str, keywords: dict[str, Any], variants: list[str], reporting: Reporting) -> Benchmark:

@@ -6,8 +6,6 @@ from typing import Annotated
 
 import typer
 
-from sparsetile.bench.environment import describe_environment
-from sparsetile.bench.limits import Limits
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.benchmarking import Benchmark, bench_device
@@ -65,7 +63,7 @@ def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporti
     )
     device = bench_device()
     job = make_job(case, device, choose_peers(reporting.peer_names(), device))
-    report = VerdictReport("MoE smooth-quant", describe_environment(device), Limits(device), memory_bound=True)
+    report = VerdictReport.empty("MoE smooth-quant", device, memory_bound=True)
     return Benchmark([job], report, reporting, Effort(repeats=case.repeats), verdicts)
 
 
@@ -74,10 +72,9 @@ def moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> Benchmark:
     """The 8-bit MoE layer, against bf16 on PyTorch's grouped product."""
     from sparsetile.bench.moe.layer import Shape, make_jobs
     from sparsetile.bench.moe.peers import choose_peers
-    from sparsetile.bench.sparse_gemm.jobs import GemmLimits
 
     lengths = parse_list("--tokens", layer.tokens, int, lambda n: 0 < n <= 2**30, "integers from 1 to 2**30")
     shape = Shape(**vars(mixture), intermediate=layer.intermediate, dtype=torch_dtype(layer.dtype))
     device = bench_device()
     jobs = make_jobs(shape, lengths, device, choose_peers(reporting.peer_names(), device))
-    return Benchmark(jobs, Report("8-bit MoE layer", describe_environment(device), GemmLimits(device)), reporting)
+    return Benchmark(jobs, Report.empty("8-bit MoE layer", device), reporting)

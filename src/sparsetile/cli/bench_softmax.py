@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from sparsetile.bench.environment import describe_environment, installed_versions
-from sparsetile.bench.limits import Limits
 from sparsetile.bench.results import Report
 from sparsetile.cli.benchmarking import Benchmark, bench_device
 from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, torch_dtype
@@ -41,7 +39,6 @@ def softmax(scores: Scores, reporting: Reporting) -> Benchmark:
     shapes = parse_list("--shapes", scores.shapes, _shape, _is_shape, "four positive sizes each, such as 2x16x64x64")
     device = bench_device()
     present, absent = peers.find_peers(reporting.peer_names(), device)
-    versions = describe_environment(device) | installed_versions(*peers.DISTRIBUTIONS)
-    report = Report("Softmax", versions, Limits(device), absent, memory_bound=True)
+    report = Report.empty("Softmax", device, peers.DISTRIBUTIONS, absent, memory_bound=True)
     chosen = cases.build_cases(device, kinds, shapes, torch_dtype(scores.dtype), scores.odd)
     return Benchmark(jobs.make_jobs(chosen, device, present), report, reporting)

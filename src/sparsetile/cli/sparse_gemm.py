@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from sparsetile.bench.environment import describe_environment, installed_versions
 from sparsetile.bench.results import Report, describe
 from sparsetile.cli.benchmarking import Benchmark, bench_device
 from sparsetile.cli.options import Reporting, listed, option_groups, parse_list, torch_dtype
@@ -43,19 +42,18 @@ class Products:
 @option_groups
 def sparse_gemm(products: Products, reporting: Reporting) -> Benchmark:
     """The 2:4 product, beside dense and cuSPARSELt."""
-    from sparsetile.bench.sparse_gemm.jobs import GemmLimits, make_job, verdict
-    from sparsetile.bench.sparse_gemm.peers import FAMILIES, find_peers
+    from sparsetile.bench.sparse_gemm.jobs import make_job, verdict
+    from sparsetile.bench.sparse_gemm.peers import DISTRIBUTIONS, FAMILIES, find_peers
 
     device = bench_device()
     cases, names = products.cases(device), reporting.peer_names()
     peers, absent = find_peers(FAMILIES if names is None else names, device)
-    environment = describe_environment(device) | installed_versions("nvidia-cusparselt-cu12", "nvidia-cusparselt-cu13")
 
     def verdicts(report: Report) -> list[str]:
         lines = (verdict(case, row, report.limits) for case, row in zip(cases, report.rows, strict=False))
         return [line for line in lines if line]
 
-    report = Report("2:4 sparse product", environment, GemmLimits(device), absent)
+    report = Report.empty("2:4 sparse product", device, DISTRIBUTIONS, absent)
     return Benchmark([make_job(case, device, peers) for case in cases], report, reporting, remarks=verdicts)
 
 

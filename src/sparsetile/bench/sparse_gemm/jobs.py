@@ -6,30 +6,15 @@ from functools import partial
 import torch
 
 from sparsetile.bench.limits import Limits, Work
+from sparsetile.bench.products import Product
 from sparsetile.bench.results import Row
 from sparsetile.bench.runner import Job, Trial
-from sparsetile.bench.sparse_gemm.peers import CUSPARSELT, Peer, Product, dense_name, dense_product
-from sparsetile.bench.sparse_gemm.problem import Case, Problem, random_matrix
+from sparsetile.bench.sparse_gemm.peers import CUSPARSELT, Peer, dense_name
+from sparsetile.bench.sparse_gemm.problem import Case, Problem
 from sparsetile.bench.timing import Call
 from sparsetile.ops.sparse24.operators import backend_name
 
 _LAUNCH_MS = 0.005  # A product with less work than this is mostly the launch.
-
-
-class GemmLimits(Limits):
-    """Also knows the dense rates of the 8-bit types."""
-
-    def _measure_matmul(self, dtype: torch.dtype) -> float:
-        """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two products measures it."""
-        if dtype.itemsize > 1:
-            return self._measure_product(dtype)
-        has_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
-        return max(map(self._measure_product, (torch.int8, torch.float8_e4m3fn)[: 1 + has_fp8]))
-
-    def _measure_product(self, dtype: torch.dtype) -> float:
-        size = 8192 if self.device.type == "cuda" else 512
-        a, b = (random_matrix(size, size, dtype, self.device, seed) for seed in (0, 1))
-        return 2 * size**3 / self._ms(dense_product(a, b.T)) / 1e9
 
 
 def _ours(problem: Problem) -> tuple[Product, bool]:

@@ -4,33 +4,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
+from sparsetile.bench.products import Product, dense_product
 from sparsetile.bench.sparse_gemm.problem import Problem
 
-Product = Callable[[], Tensor]
 Peer = Callable[[Problem], tuple[Product, bool]]
 """Gives the call to time, and whether its result is (tokens, rows)."""
 
 FAMILIES = ("dense", "cusparselt")
+DISTRIBUTIONS = ("nvidia-cusparselt-cu12", "nvidia-cusparselt-cu13")
 CUSPARSELT = "cuSPARSELt default"
 
 
 def dense_name(device: torch.device) -> str:
     return "dense cuBLAS" if device.type == "cuda" else "dense PyTorch"
-
-
-def dense_product(a: Tensor, b: Tensor) -> Product:
-    """`a @ b`. A GPU's 8-bit kernels need `a` row-major and `b` column-major, so any copy is part of the call."""
-    if a.element_size() == 2:
-        return partial(torch.mm, a, b)
-    if not a.is_cuda:
-        return partial(torch.mm, a.float(), b.float())
-    if a.dtype == torch.int8:
-        return lambda: torch._int_mm(a.contiguous(), b.T.contiguous().T)
-    one = torch.ones((), device=a.device)
-    scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.float16, use_fast_accum=True)
-    return lambda: scaled(a.contiguous(), b.T.contiguous().T)
 
 
 def _dense(problem: Problem) -> tuple[Product, bool]:

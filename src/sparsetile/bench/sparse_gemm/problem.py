@@ -8,6 +8,7 @@ from torch import Tensor
 
 import sparsetile
 from sparsetile.bench.limits import Work, dtype_name
+from sparsetile.bench.products import has_fp8, random_matrix
 from sparsetile.bench.results import Record
 from sparsetile.bench.runner import CheckFailedError
 from sparsetile.ops.sparse24.call import Call
@@ -53,17 +54,11 @@ class Case:
 def build_cases(device: torch.device, sizes: list[Size], dtypes: list[torch.dtype], layouts: list[str]) -> list[Case]:
     """What is not given takes the suite's values. The whole suite also has its first size with a row-major B."""
     chosen = sizes or (_GPU_SIZES if device.type == "cuda" else _CPU_SIZES)
-    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-    dtypes = dtypes or [torch.float16, torch.float8_e4m3fn][: 1 + (has_fp8 and not sizes)]
+    dtypes = dtypes or [torch.float16, torch.float8_e4m3fn][: 1 + (has_fp8(device) and not sizes)]
     cases = [Case(size, dtype, layout) for dtype in dtypes for size in chosen for layout in layouts or ["linear"]]
     if not sizes and not layouts and dtypes[0].itemsize == 2:
         cases.append(Case(chosen[0], dtypes[0], "row-major"))
     return cases
-
-
-def random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
-    values = torch.randn(rows, columns, device=device, generator=torch.Generator(device).manual_seed(seed))
-    return (values.mul_(3).round_() if dtype == torch.int8 else values).to(dtype)
 
 
 class Problem:
