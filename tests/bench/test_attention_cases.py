@@ -8,6 +8,7 @@ from sparsetile.bench.attention.cases import Case, build_cases
 from sparsetile.bench.attention.jobs import Checker
 from sparsetile.bench.attention.problem import Workspace, make_problem, random_keep
 from sparsetile.bench.attention.reference import Reference
+from sparsetile.bench.peers import why_missing
 from sparsetile.bench.runner import CheckFailedError
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -107,7 +108,7 @@ def test_peers_get_the_same_mask_as_lists():
 def test_an_absent_or_broken_peer_says_why(monkeypatch, tmp_path):
     (tmp_path / "half_installed.py").write_text("import its_missing_dependency")
     monkeypatch.syspath_prepend(tmp_path)
-    assert peers._why_missing("never_installed.part", "it") == "is not installed (pip install it)"
-    assert "its_missing_dependency" in peers._why_missing("half_installed", "it")
+    assert why_missing("never_installed.part", "it") == "is not installed (pip install it)"
+    assert "its_missing_dependency" in why_missing("half_installed", "it")
     present, absent = peers.find_peers(["fa4", "sdpa"], CPU)
     assert [peer.name for peer in present] == ["SDPA"] and absent == {"fa4": "needs a CUDA card"}

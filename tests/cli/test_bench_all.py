@@ -21,7 +21,7 @@ PAGE = Path("sparsetile-report.html")
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(Limits, "least_ms", lambda self, work: 0.01)
-    monkeypatch.setattr("sparsetile.bench.sparse_gemm.problem._CPU_SIZES", [(64, 16, 64)])
+    monkeypatch.setattr("sparsetile.bench.sparse_gemm.cases._CPU_SIZES", [(64, 16, 64)])
     monkeypatch.setattr("gc.collect", lambda: 0)
     monkeypatch.setattr(plot, "render", lambda report, image_format: b"<svg/>")
 

@@ -95,7 +95,7 @@ def test_a_layer_with_one_wrong_token_fails_the_command(cli, on_cpu, monkeypatch
         ("moe-smoothquant --output-dtype int4", "'int8', 'fp8'"),
         ("moe --topk 33", "--topk 33 needs at least as many experts"),
         ("moe --tokens 16,x", "--tokens takes integers"),
-        ("moe --peers cudnn", "--peers takes compiled, eager or none"),
+        ("moe --peers cudnn", "--peers takes none, or any of compiled, eager"),
     ],
 )
 def test_bad_options_are_named(cli, line, message):

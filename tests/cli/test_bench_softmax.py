@@ -24,7 +24,7 @@ def test_every_kind_is_checked_and_timed(cli, on_cpu, dtype):
 
 
 def test_bytes_count_what_must_move(cli, on_cpu):
-    assert cli("bench softmax --shapes 1x1x6x3 --repeats 1 --peers none --json out.json").status == 0
+    assert cli("bench softmax --shapes 1X1X6X3 --repeats 1 --peers none --json out.json").status == 0
     rows = json.loads(Path("out.json").read_text())["rows"]
     assert [round(row["gbps"] * row["ms"] * 1e6) for row in rows] == [72, 36 + 12, 108]
 

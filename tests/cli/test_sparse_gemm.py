@@ -7,9 +7,9 @@ import torch
 import sparsetile
 from sparsetile.bench.limits import Limits
 from sparsetile.bench.results import Measurement, Row
-from sparsetile.bench.sparse_gemm.jobs import verdict
-from sparsetile.bench.sparse_gemm.problem import Case
+from sparsetile.bench.sparse_gemm.cases import Case
 from sparsetile.bench.sparse_gemm.search import pick_winner
+from sparsetile.bench.sparse_gemm.verdicts import verdict
 from sparsetile.bench.timing import Timing
 
 

@@ -10,8 +10,8 @@ import sparsetile
 from sparsetile.bench.errors import one_line
 from sparsetile.cli.bench import bench
 from sparsetile.cli.prune import prune
-from sparsetile.cli.sparse_gemm import tune
 from sparsetile.cli.terminal import INTERRUPTED, complain
+from sparsetile.cli.tune import tune
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(bench, name="bench")

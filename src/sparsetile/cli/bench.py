@@ -7,8 +7,8 @@ from sparsetile.cli.bench_attention import attention, block_sparse, decode
 from sparsetile.cli.bench_moe import moe, moe_smoothquant
 from sparsetile.cli.bench_selection import select_blocks
 from sparsetile.cli.bench_softmax import softmax
+from sparsetile.cli.bench_sparse_gemm import sparse_gemm
 from sparsetile.cli.benchmarking import Benchmark, carry_out
-from sparsetile.cli.sparse_gemm import sparse_gemm
 
 
 def _finish(benchmark: Benchmark | None) -> None:

@@ -15,7 +15,7 @@ from sparsetile.bench.errors import one_line
 from sparsetile.bench.files import Output, check_outputs
 from sparsetile.bench.survey import Section, Survey
 from sparsetile.cli.benchmarking import Benchmark, bench_device, exit_status, write
-from sparsetile.cli.options import listed, parse_list
+from sparsetile.cli.options import listed, parse_choices
 
 _NOT_RUN = "not run"
 
@@ -131,7 +131,7 @@ def bench_all(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False,
 ) -> None:
     """Every benchmark, as one HTML report."""
-    names = parse_list("--sections", sections, str, RECIPES.__contains__, f"any of {', '.join(RECIPES)}")
+    names = parse_choices("--sections", sections, RECIPES)
     names = names or [name for name in RECIPES if name != "sweep"]
     names += ["sweep"] if sweep and "sweep" not in names else []
     device = bench_device()

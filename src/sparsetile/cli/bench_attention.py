@@ -10,7 +10,7 @@ import typer
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.benchmarking import Benchmark, bench_device
-from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, torch_dtype
+from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, parse_sizes, torch_dtype
 
 if TYPE_CHECKING:
     from sparsetile.bench.attention.peers import Peer
@@ -42,7 +42,7 @@ class Sizes:
 
     def keywords(self) -> dict[str, Any]:
         return {
-            "lengths": parse_list("--lengths", self.lengths, int, lambda n: 0 < n <= 2**30, "integers from 1 to 2**30"),
+            "lengths": parse_sizes("--lengths", self.lengths),
             "head_dims": parse_list("--head-dim", self.head_dim, int, lambda n: 0 < n <= 256, "integers from 1 to 256"),
             "batch": self.batch,
             "heads": self.heads,
@@ -119,10 +119,10 @@ class Masks:
 def attention_report(suite: str, device: torch.device, reporting: Reporting) -> tuple[Report, list["Peer"]]:
     """An empty report for a suite, and the attention peers that are here to race in it."""
     from sparsetile.bench.attention.cases import SUITES
-    from sparsetile.bench.attention.peers import DISTRIBUTIONS, default_families, find_peers
+    from sparsetile.bench.attention.peers import DISTRIBUTIONS, FAMILIES, default_families, find_peers
 
-    sparse, names = SUITES[suite].sparsities is not None, reporting.peer_names()
-    peers, absent = find_peers(default_families(device, sparse) if names is None else names, device, sparse)
+    sparse = SUITES[suite].sparsities is not None
+    peers, absent = find_peers(reporting.families(FAMILIES, default_families(device, sparse)), device, sparse)
     return Report.empty(SUITES[suite].title, device, DISTRIBUTIONS, absent, memory_bound=suite == "decode"), peers
 
 

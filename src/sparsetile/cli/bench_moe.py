@@ -9,7 +9,7 @@ import typer
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.benchmarking import Benchmark, bench_device
-from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, torch_dtype
+from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_sizes, torch_dtype
 
 _SMOOTHQUANT_REPEATS = 20
 
@@ -48,7 +48,7 @@ class Layer:
 @option_groups
 def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporting) -> Benchmark:
     """MoE smooth-quant. --repeats is 20 by default."""
-    from sparsetile.bench.moe.peers import choose_peers
+    from sparsetile.bench.moe.peers import FAMILIES, default_families
     from sparsetile.bench.moe.smoothquant import Case, VerdictReport, make_job, verdicts
 
     case = Case(
@@ -62,7 +62,7 @@ def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporti
         repeats=reporting.repeats or _SMOOTHQUANT_REPEATS,
     )
     device = bench_device()
-    job = make_job(case, device, choose_peers(reporting.peer_names(), device))
+    job = make_job(case, device, reporting.families(FAMILIES, default_families(device)))
     report = VerdictReport.empty("MoE smooth-quant", device, memory_bound=True)
     return Benchmark([job], report, reporting, Effort(repeats=case.repeats), verdicts)
 
@@ -71,10 +71,10 @@ def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporti
 def moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> Benchmark:
     """The 8-bit MoE layer, against bf16 on PyTorch's grouped product."""
     from sparsetile.bench.moe.layer import Shape, make_jobs
-    from sparsetile.bench.moe.peers import choose_peers
+    from sparsetile.bench.moe.peers import FAMILIES, default_families
 
-    lengths = parse_list("--tokens", layer.tokens, int, lambda n: 0 < n <= 2**30, "integers from 1 to 2**30")
+    lengths = parse_sizes("--tokens", layer.tokens)
     shape = Shape(**vars(mixture), intermediate=layer.intermediate, dtype=torch_dtype(layer.dtype))
     device = bench_device()
-    jobs = make_jobs(shape, lengths, device, choose_peers(reporting.peer_names(), device))
+    jobs = make_jobs(shape, lengths, device, reporting.families(FAMILIES, default_families(device)))
     return Benchmark(jobs, Report.empty("8-bit MoE layer", device), reporting)

@@ -8,7 +8,7 @@ import typer
 
 from sparsetile.cli.bench_attention import Sizes, attention_report, parse_block_sizes
 from sparsetile.cli.benchmarking import Benchmark, bench_device
-from sparsetile.cli.options import Reporting, listed, option_groups, parse_list
+from sparsetile.cli.options import Reporting, listed, option_groups, parse_choices, parse_list
 
 _METHODS = ("pooled", "antidiagonal")
 
@@ -24,7 +24,7 @@ class Estimators:
 
     def settings(self) -> list[tuple[Any, ...]]:
         """Each row's method, stride, block size, top-p and top-k."""
-        methods = parse_list("--methods", self.methods, str, _METHODS.__contains__, "any of pooled, antidiagonal")
+        methods = parse_choices("--methods", self.methods, _METHODS)
         strides = parse_list("--strides", self.strides, int, lambda stride: stride in (8, 16), "8 or 16")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ValueError(f"--top-p takes a number above 0 and at most 1, got {self.top_p}")

@@ -1,7 +1,7 @@
 """Groups of options that several commands share, each a dataclass, and the parsing of their values."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -60,6 +60,29 @@ def parse_list(
     return list(dict.fromkeys(values))
 
 
+def parse_choices(option: str, text: str | None, choices: Collection[str]) -> list[str]:
+    return parse_list(option, text, str, choices.__contains__, f"any of {', '.join(choices)}")
+
+
+def _is_size(size: int) -> bool:
+    return 0 < size <= 2**30
+
+
+def parse_sizes(option: str, text: str | None) -> list[int]:
+    return parse_list(option, text, int, _is_size, "integers from 1 to 2**30")
+
+
+def parse_shapes(option: str, text: str | None, *dimensions: str) -> list[tuple[int, ...]]:
+    """Each is a size for each of `dimensions`, joined by x."""
+    return parse_list(
+        option,
+        text,
+        lambda item: tuple(map(int, item.lower().split("x"))),
+        lambda shape: len(shape) == len(dimensions) and all(map(_is_size, shape)),
+        f"{'x'.join(dimensions)} with sizes from 1 to 2**30",
+    )
+
+
 @dataclass
 class Reporting:
     """What every benchmark takes."""
@@ -73,9 +96,10 @@ class Reporting:
     plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False
 
-    def peer_names(self) -> list[str] | None:
-        """None stands for the operation's default."""
+    def families(self, known: Sequence[str], default: Sequence[str]) -> Sequence[str]:
+        """The peers that were asked for."""
         if self.peers is None:
-            return None
-        names = list(dict.fromkeys(name.strip() for name in self.peers.split(",")))
-        return [] if names == ["none"] else names
+            return default
+        if self.peers.strip() == "none":
+            return []
+        return parse_list("--peers", self.peers, str, known.__contains__, f"none, or any of {', '.join(known)}")

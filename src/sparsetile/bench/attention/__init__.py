@@ -1,1 +1,1 @@
-"""The attention benchmarks: `cases` says what to run, `problem` makes the tensors, and `jobs` lines up the race."""
+"""The benchmarks of dense and block-sparse attention, and of decoding."""

@@ -1,9 +1,7 @@
 """Other libraries' attention kernels, each at its best settings."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparsetile.bench.attention.ours import Kernel
 from sparsetile.bench.attention.problem import Problem
-from sparsetile.bench.errors import one_line
+from sparsetile.bench.peers import NEEDS_A_CARD, why_missing
 from sparsetile.bench.runner import NotApplicableError
 
 FAMILIES = ("fa4", "cudnn", "flex", "fa2", "sdpa")
@@ -178,20 +176,9 @@ def flex(problem: Problem) -> Kernel:
     return _heads_first(_compiled_flex(mode), block_mask=mask, enable_gqa=grouped, kernel_options=tiles)
 
 
-def _why_missing(module: str, package: str) -> str | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            import_module(module)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            return f"is not installed (pip install {package})"
-        return f"cannot be imported: {one_line(error)}"
-    return None
-
-
 def _flash_attention_2_peer() -> Peer:
     """The installed FlashAttention-2, or else the copy inside PyTorch. Our own drop-in has no `flash_attn_2_cuda`."""
-    if _why_missing("flash_attn_2_cuda", "flash-attn") or _why_missing("flash_attn", "flash-attn"):
+    if why_missing("flash_attn_2_cuda", "flash-attn") or why_missing("flash_attn", "flash-attn"):
         return Peer("FA2 (SDPA)", partial(sdpa, SDPBackend.FLASH_ATTENTION), dense=True, sparse=False)
     return Peer("FA2", flash_attention_2, dense=True, sparse=False)
 
@@ -200,12 +187,12 @@ def _family(family: str, sparse: bool) -> list[tuple[Peer, str | None]]:
     """A family's peers, each with the reason for its absence or None."""
     if family == "fa4":
         peer = Peer("FA4", flash_attention_4, dense=True, sparse=True)
-        return [(peer, _why_missing("flash_attn.cute", "--pre flash-attn-4"))]
+        return [(peer, why_missing("flash_attn.cute", "--pre flash-attn-4"))]
     if family == "cudnn":
         dense = Peer("cuDNN SDPA", partial(sdpa, SDPBackend.CUDNN_ATTENTION), dense=True, sparse=False)
         if not sparse:
             return [(dense, None)]
-        missing = _why_missing("cudnn.block_sparse_attention.api", "nvidia-cudnn-frontend nvidia-cutlass-dsl")
+        missing = why_missing("cudnn.block_sparse_attention.api", "nvidia-cudnn-frontend nvidia-cutlass-dsl")
         return [(dense, None), (Peer("cuDNN sparse", cudnn_block_sparse, dense=False, sparse=True), missing)]
     if family == "flex":
         return [(Peer("Flex", flex, dense=False, sparse=True), None if sparse else "races block-sparse cases only")]
@@ -223,11 +210,9 @@ def default_families(device: torch.device, sparse: bool) -> tuple[str, ...]:
 def find_peers(families: Sequence[str], device: torch.device, sparse: bool = True) -> tuple[list[Peer], dict[str, str]]:
     """The peers that are here, and why the others are not. `sparse` says whether any case has a block mask."""
     present, absent = [], {}
-    for family in dict.fromkeys(families):
-        if family not in FAMILIES:
-            raise ValueError(f"--peers takes none or any of {', '.join(FAMILIES)}; got {family!r}")
+    for family in families:
         if device.type != "cuda" and family not in ("flex", "sdpa"):
-            absent[family] = "needs a CUDA card"
+            absent[family] = NEEDS_A_CARD
             continue
         for peer, reason in _family(family, sparse):
             if reason:

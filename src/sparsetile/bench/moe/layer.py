@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from sparsetile import QuantizedExperts
 from sparsetile.bench.limits import Work, dtype_name
-from sparsetile.bench.moe.peers import as_peer
 from sparsetile.bench.moe.routing import check_topk, route
+from sparsetile.bench.peers import as_peer
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
 from sparsetile.bench.timing import Call
 from sparsetile.ops.moe.experts import backend_name

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import sparsetile
 from sparsetile.bench.limits import Work, dtype_name
-from sparsetile.bench.moe.peers import as_peer
 from sparsetile.bench.moe.routing import check_topk, route
+from sparsetile.bench.peers import as_peer
 from sparsetile.bench.results import Record, Report, Status, describe
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
 from sparsetile.bench.timing import Call

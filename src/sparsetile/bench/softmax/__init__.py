@@ -1,1 +1,1 @@
-"""The softmax benchmark: its cases, its peers, and the jobs that race them."""
+"""The benchmark of softmax and its backward pass."""

@@ -7,8 +7,10 @@ import torch
 
 import sparsetile
 from sparsetile.bench.runner import Job, Trial
-from sparsetile.bench.softmax.cases import SCALE, Case, Problem
-from sparsetile.bench.softmax.peers import Kernel, Peer, check
+from sparsetile.bench.softmax.cases import Case
+from sparsetile.bench.softmax.peers import Kernel, Peer
+from sparsetile.bench.softmax.problem import SCALE, Problem
+from sparsetile.bench.softmax.reference import check
 from sparsetile.ops.softmax.api import backend_of
 
 
@@ -27,7 +29,7 @@ def _checked(contender: Peer, problem: Problem) -> Kernel:
     return kernel
 
 
-def make_trial(case: Case, device: torch.device, peers: Sequence[Peer]) -> Trial:
+def _trial(case: Case, device: torch.device, peers: Sequence[Peer]) -> Trial:
     problem = Problem(case, device)
     return Trial(
         backend=backend_of(problem.x),  # Every back end that takes x takes these masks and gradients too.
@@ -38,4 +40,4 @@ def make_trial(case: Case, device: torch.device, peers: Sequence[Peer]) -> Trial
 
 
 def make_jobs(cases: Sequence[Case], device: torch.device, peers: Sequence[Peer]) -> list[Job]:
-    return [Job(case.parameters(), [partial(make_trial, case, device, peers)]) for case in cases]
+    return [Job(case.parameters(), [partial(_trial, case, device, peers)]) for case in cases]

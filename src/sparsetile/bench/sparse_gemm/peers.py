@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from sparsetile.bench.peers import NEEDS_A_CARD
 from sparsetile.bench.products import Product, dense_product
 from sparsetile.bench.sparse_gemm.problem import Problem
 
@@ -41,13 +42,11 @@ def _cusparselt(problem: Problem, searched: bool) -> tuple[Product, bool]:
 
 def find_peers(families: Sequence[str], device: torch.device) -> tuple[dict[str, Peer], dict[str, str]]:
     """The peers that are here, and why the others are not."""
-    if unknown := [name for name in families if name not in FAMILIES]:
-        raise ValueError(f"--peers takes {', '.join(FAMILIES)} or none; got {unknown[0]!r}")
     peers: dict[str, Peer] = {dense_name(device): _dense} if "dense" in families else {}
     if "cusparselt" not in families:
         return peers, {}
     if device.type != "cuda":
-        return peers, {"cuSPARSELt": "needs a CUDA card"}
+        return peers, {"cuSPARSELt": NEEDS_A_CARD}
     if not torch.backends.cusparselt.is_available():
         return peers, {"cuSPARSELt": "is not in this build of PyTorch"}
     peers[CUSPARSELT] = partial(_cusparselt, searched=False)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from sparsetile.bench.runner import CheckFailedError
-from sparsetile.bench.sparse_gemm.problem import Case, Problem
+from sparsetile.bench.sparse_gemm.cases import Case
+from sparsetile.bench.sparse_gemm.problem import Problem
 from sparsetile.bench.timing import Effort, race
 from sparsetile.ops.sparse24.cuda import hopper, portable, tuned
 from sparsetile.ops.sparse24.cuda.launch import shape_of
