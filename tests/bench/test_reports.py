@@ -54,6 +54,14 @@ def test_the_chart_has_points_for_each_length(report):
         assert line.get_xydata().tolist() == [[0, 1], [0.5, 2], [0.75, 4]]
 
 
+def test_the_legend_hides_no_point_when_dense_wins(report):
+    for row in report.rows[:-1]:
+        row.dense = measurement(row.measurement.ours.ms * (1 - row.measurement.facts["sparsity"]) ** 4, 0.0)
+    axes = plot.chart(report).axes[0]
+    legend = axes.get_legend().get_window_extent()
+    assert not any(legend.count_contains(axes.transData.transform(line.get_xydata())) for line in axes.lines[:2])
+
+
 def test_few_points_are_not_joined_and_many_come_with_the_lead_over_peers(report):
     assert plot.chart(report).axes[0].lines[0].get_linestyle() == "None"
     report.rows[:] = report.rows[:3] * 4

@@ -53,7 +53,7 @@ def _draw_speedups(curves: Curves, axes: Axes) -> None:
     axes.yaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter(_TIMES)
     axes.set_ylabel("Speed-up over dense attention")
-    axes.legend(loc="upper left", edgecolor="none", framealpha=1.0)
+    axes.legend(loc="best", edgecolor="none", framealpha=1.0)
 
 
 def _draw_leads(curves: Curves, axes: Axes) -> None:
