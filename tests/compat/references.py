@@ -26,9 +26,16 @@ def distances(lengths_q, lengths_k, device):
     return j - i - sk + sq, (i < sq) & (j < sk)
 
 
+def product(equation, a, b):
+    """Sums 16-bit operands in fp32 and rounds once, as a GPU does. A CPU's own fp16 product takes seconds."""
+    if a.is_cpu and a.itemsize == 2:
+        return torch.einsum(equation, a.float(), b.float()).to(a.dtype)
+    return torch.einsum(equation, a, b)
+
+
 def scores_of(q, k, seen, scale=None, softcap=0.0, bias=None):
     k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
-    scores = torch.einsum("bihd,bjhd->bhij", q, k * (scale or q.shape[-1] ** -0.5))
+    scores = product("bihd,bjhd->bhij", q, k * (scale or q.shape[-1] ** -0.5))
     if softcap:
         scores = softcap * (scores / softcap).tanh()
     if bias is not None:
@@ -42,7 +49,7 @@ def reference(q, k, v, seen, kept=None, p=0.0, **score_options):
     weights = scores_of(q, k, seen, **score_options).masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
     if kept is not None:
         weights = weights * kept / (1 - p)
-    return torch.einsum("bhij,bjhd->bihd", weights, v.repeat_interleave(q.shape[2] // v.shape[2], 2))
+    return product("bhij,bjhd->bihd", weights, v.repeat_interleave(q.shape[2] // v.shape[2], 2))
 
 
 def check_like_the_originals(out, leaves, formula, backward=True):
