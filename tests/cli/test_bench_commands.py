@@ -69,6 +69,7 @@ def test_options_reach_the_row(cli, quick, line, expected, column):
         ("block-sparse --block-size 48", "--block-size takes"),
         ("block-sparse --sweep --suite core", "contradicts"),
         ("block-sparse --sweep --block-size 64", "drop-in's blocks are 128"),
+        ("block-sparse --suite video --drop-in", "pass --block-size 128"),
         ("block-sparse --drop-in --precision bf16", "takes no --precision"),
         ("decode --backward", "--backward"),
     ],

@@ -28,7 +28,6 @@ class Precision(StrEnum):
 class SparseSuite(StrEnum):
     core = "core"
     video = "video"
-    sweep = "sweep"
 
 
 @dataclass
@@ -93,7 +92,7 @@ def parse_block_sizes(text: str | None) -> list[int]:
 @dataclass
 class Masks:
     suite: Annotated[SparseSuite | None, typer.Option(help="The cases to run. By default, core.")] = None
-    sweep: Annotated[bool, typer.Option("--sweep", help="The full grid: the same as --suite sweep.")] = False
+    sweep: Annotated[bool, typer.Option("--sweep", help="The full grid, in place of a suite.")] = False
     sparsities: Annotated[str | None, listed("Shares of the visible blocks to skip, such as 0.5,0.9.")] = None
     block_size: Annotated[str | None, listed("Tokens on a block's side, such as 64,128.")] = None
     drop_in: Annotated[
@@ -101,12 +100,11 @@ class Masks:
     ] = False
 
     def suite_name(self) -> str:
-        if self.sweep and self.suite not in (None, SparseSuite.sweep):
+        if self.sweep and self.suite:
             raise ValueError(f"--sweep contradicts --suite {self.suite}")
-        name = SparseSuite.sweep if self.sweep else self.suite or SparseSuite.core
-        if self.drop_in and name == SparseSuite.sweep:
-            raise ValueError("the sweep already goes through the drop-in; use --drop-in with another suite")
-        return name.value
+        if self.sweep and self.drop_in:
+            raise ValueError("the sweep already goes through the drop-in; use --drop-in without --sweep")
+        return "sweep" if self.sweep else (self.suite or SparseSuite.core).value
 
     def keywords(self) -> dict[str, Any]:
         shares = "numbers of at least 0 and below 1"

@@ -69,7 +69,7 @@ def moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporti
 
 @option_groups
 def moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> Benchmark:
-    """The 8-bit MoE layer, against bf16 on PyTorch's grouped product."""
+    """The 8-bit MoE layer, against the same in bf16."""
     from sparsetile.bench.moe.layer import Shape, make_jobs
     from sparsetile.bench.moe.peers import FAMILIES, default_families
 

@@ -14,7 +14,7 @@ from sparsetile.bench.results import Record
 Passes = Literal["forward", "backward", "forward+backward"]
 Entry = Literal["attention", "drop-in", "attention_with_cache"]
 
-DROP_IN_BLOCK = 128
+_DROP_IN_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,10 @@ class Case:
             self.check_drop_in()
 
     def check_drop_in(self) -> None:
-        if self.block != DROP_IN_BLOCK:
-            raise ValueError(f"the drop-in's blocks are {DROP_IN_BLOCK} tokens, but --block-size is {self.block}")
+        if self.block != _DROP_IN_BLOCK:
+            raise ValueError(
+                f"the drop-in's blocks are {_DROP_IN_BLOCK}, not {self.block}; pass --block-size {_DROP_IN_BLOCK}"
+            )
         if self.precision:
             raise ValueError("the drop-in takes no --precision; set SPARSETILE_ATTENTION_PRECISION instead")
 
