@@ -47,7 +47,7 @@ def test_an_unknown_command_is_one_line(cli):
 @pytest.mark.parametrize("arguments", [["script.py", "--help"], ["-m", "module", "--", "--version", "a b"]])
 def test_run_passes_its_arguments_untouched(monkeypatch, arguments):
     received = []
-    monkeypatch.setattr("sparsetile.compat.runner.run", received.append)
+    monkeypatch.setattr("sparsetile.compat._runner.run", received.append)
     main(["run", *arguments])
     assert received == [arguments]
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import sparsetile
-from sparsetile.compat.runner import run
+from sparsetile.compat._runner import run
 
 SOURCE = Path(sparsetile.__file__).parent
-LAUNCHER = "import sys\nfrom sparsetile.compat.runner import run\nif __name__ == '__main__':\n    run(sys.argv[1:])\n"
+LAUNCHER = "import sys\nfrom sparsetile.compat._runner import run\nif __name__ == '__main__':\n    run(sys.argv[1:])\n"
 REPORT = """
 import atexit, pickle, sys
 class Marker: pass

@@ -1,4 +1,4 @@
-"""docs/api.md lists every public name with the signature that it has, and no other name."""
+"""docs/api.md lists every public name with the signature that it has, every command with its flags, and no others."""
 
 import inspect
 import re
@@ -6,8 +6,10 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import typer
 
 import sparsetile
+from sparsetile.cli.app import app
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 OPTIONAL = ("diffusers", "transformers")
@@ -51,14 +53,20 @@ def load(name):
     return import_module(name)
 
 
+def fields(cls):
+    """Those that are declared, and those that the constructor sets."""
+    code = getattr(cls.__init__, "__code__", None)
+    return dict.fromkeys([*getattr(cls, "__annotations__", ()), *(code.co_names if code else ())])
+
+
 def resolve(module, path):
     """A dotted name, which may pass through submodules and end in a field."""
     value = module
     for part in path.split("."):
         if inspect.ismodule(value) and not hasattr(value, part):
             import_module(f"{value.__name__}.{part}")
-        fields = getattr(value, "__annotations__", {}) if inspect.isclass(value) else {}
-        value = fields[part] if part in fields else getattr(value, part)
+        is_field = inspect.isclass(value) and not hasattr(value, part)
+        value = fields(value)[part] if is_field else getattr(value, part)
     return value
 
 
@@ -71,6 +79,26 @@ def test_the_entries_match_the_code(name, entries):
         assert first in module.__all__ or inspect.ismodule(getattr(module, first)), f"{first} is not public"
         if "(" in entry or inspect.isroutine(value):
             assert entry == signature(name_of(entry), value)
+
+
+def commands(line, command):
+    """Each command line that does something, and its flags."""
+    flags = {flag for p in command.params for flag in (*p.opts, *p.secondary_opts) if flag.startswith("--")}
+    parts = getattr(command, "commands", {})
+    if flags or not parts:
+        yield line, flags
+    for name, part in parts.items():
+        yield from commands(f"{line} {name}", part)
+
+
+def test_the_commands_and_their_flags_match_the_code():
+    text = PAGE.read_text()
+    groups = dict(re.findall(r"^\| (\*\w+\*) \| (.*) \|$", text, re.MULTILINE))
+    listed = {
+        line: set(re.findall(r"--[\w-]+", re.sub(r"\*\w+\*", lambda group: groups[group[0]], flags)))
+        for line, flags in re.findall(r"^\| `(sparsetile[^`]*)` \|([^|]*)\|", text, re.MULTILINE)
+    }
+    assert listed == dict(commands("sparsetile", typer.main.get_command(app)))
 
 
 def test_every_public_module_has_a_section():

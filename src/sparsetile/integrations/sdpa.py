@@ -15,9 +15,9 @@ from torch import Tensor
 import sparsetile
 from sparsetile.ops.attention.api import make_call
 
-__all__ = ["NAME", "activate", "deactivate", "register"]
+__all__ = ["activate", "deactivate", "register"]
 
-NAME = "sparsetile"
+_NAME = "sparsetile"
 """Its name in `torch.nn.attention.list_flash_attention_impls()`."""
 
 
@@ -168,16 +168,16 @@ class _Routing:
 
 def register() -> None:
     """Offer "sparsetile" to `torch.nn.attention.activate_flash_attention_impl`, without activating it."""
-    torch.nn.attention.register_flash_attention_impl(NAME, register_fn=_Routing)
+    torch.nn.attention.register_flash_attention_impl(_NAME, register_fn=_Routing)
 
 
 def activate() -> None:
     """Run SDPA's flash back end on sparsetile, in every thread, until `deactivate`."""
     register()
-    torch.nn.attention.activate_flash_attention_impl(NAME)
+    torch.nn.attention.activate_flash_attention_impl(_NAME)
 
 
 def deactivate() -> None:
     """Give the flash back end back to PyTorch. Does nothing unless sparsetile has it."""
-    if torch.nn.attention.current_flash_attention_impl() == NAME:
+    if torch.nn.attention.current_flash_attention_impl() == _NAME:
         torch.nn.attention.restore_flash_attention_impl()
