@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 import typer
 
-from sparsetile.bench.environment import describe_environment, installed_versions
-from sparsetile.bench.limits import Limits
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.benchmarking import Benchmark, bench_device
-from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, torch_dtype
+from sparsetile.cli.options import Dtype, Reporting, listed, option_groups, parse_list, parse_sizes, torch_dtype
 
 if TYPE_CHECKING:
     from sparsetile.bench.attention.peers import Peer
@@ -30,7 +28,6 @@ class Precision(StrEnum):
 class SparseSuite(StrEnum):
     core = "core"
     video = "video"
-    sweep = "sweep"
 
 
 @dataclass
@@ -44,7 +41,7 @@ class Sizes:
 
     def keywords(self) -> dict[str, Any]:
         return {
-            "lengths": parse_list("--lengths", self.lengths, int, lambda n: 0 < n <= 2**30, "integers from 1 to 2**30"),
+            "lengths": parse_sizes("--lengths", self.lengths),
             "head_dims": parse_list("--head-dim", self.head_dim, int, lambda n: 0 < n <= 256, "integers from 1 to 256"),
             "batch": self.batch,
             "heads": self.heads,
@@ -95,7 +92,7 @@ def parse_block_sizes(text: str | None) -> list[int]:
 @dataclass
 class Masks:
     suite: Annotated[SparseSuite | None, typer.Option(help="The cases to run. By default, core.")] = None
-    sweep: Annotated[bool, typer.Option("--sweep", help="The full grid: the same as --suite sweep.")] = False
+    sweep: Annotated[bool, typer.Option("--sweep", help="The full grid, in place of a suite.")] = False
     sparsities: Annotated[str | None, listed("Shares of the visible blocks to skip, such as 0.5,0.9.")] = None
     block_size: Annotated[str | None, listed("Tokens on a block's side, such as 64,128.")] = None
     drop_in: Annotated[
@@ -103,12 +100,11 @@ class Masks:
     ] = False
 
     def suite_name(self) -> str:
-        if self.sweep and self.suite not in (None, SparseSuite.sweep):
+        if self.sweep and self.suite:
             raise ValueError(f"--sweep contradicts --suite {self.suite}")
-        name = SparseSuite.sweep if self.sweep else self.suite or SparseSuite.core
-        if self.drop_in and name == SparseSuite.sweep:
-            raise ValueError("the sweep already goes through the drop-in; use --drop-in with another suite")
-        return name.value
+        if self.sweep and self.drop_in:
+            raise ValueError("the sweep already goes through the drop-in; use --drop-in without --sweep")
+        return "sweep" if self.sweep else (self.suite or SparseSuite.core).value
 
     def keywords(self) -> dict[str, Any]:
         shares = "numbers of at least 0 and below 1"
@@ -121,12 +117,11 @@ class Masks:
 def attention_report(suite: str, device: torch.device, reporting: Reporting) -> tuple[Report, list["Peer"]]:
     """An empty report for a suite, and the attention peers that are here to race in it."""
     from sparsetile.bench.attention.cases import SUITES
-    from sparsetile.bench.attention.peers import DISTRIBUTIONS, default_families, find_peers
+    from sparsetile.bench.attention.peers import DISTRIBUTIONS, FAMILIES, default_families, find_peers
 
-    sparse, names = SUITES[suite].sparsities is not None, reporting.peer_names()
-    peers, absent = find_peers(default_families(device, sparse) if names is None else names, device, sparse)
-    environment = describe_environment(device) | installed_versions(*DISTRIBUTIONS)
-    return Report(SUITES[suite].title, environment, Limits(device), absent, memory_bound=suite == "decode"), peers
+    sparse = SUITES[suite].sparsities is not None
+    peers, absent = find_peers(reporting.families(FAMILIES, default_families(device, sparse)), device, sparse)
+    return Report.empty(SUITES[suite].title, device, DISTRIBUTIONS, absent, memory_bound=suite == "decode"), peers
 
 
 def _benchmark(suite: str, keywords: dict[str, Any], variants: list[str], reporting: Reporting) -> Benchmark:

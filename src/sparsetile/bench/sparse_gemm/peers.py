@@ -4,33 +4,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
+from sparsetile.bench.peers import NEEDS_A_CARD
+from sparsetile.bench.products import Product, dense_product
 from sparsetile.bench.sparse_gemm.problem import Problem
 
-Product = Callable[[], Tensor]
 Peer = Callable[[Problem], tuple[Product, bool]]
 """Gives the call to time, and whether its result is (tokens, rows)."""
 
 FAMILIES = ("dense", "cusparselt")
+DISTRIBUTIONS = ("nvidia-cusparselt-cu12", "nvidia-cusparselt-cu13")
 CUSPARSELT = "cuSPARSELt default"
 
 
 def dense_name(device: torch.device) -> str:
     return "dense cuBLAS" if device.type == "cuda" else "dense PyTorch"
-
-
-def dense_product(a: Tensor, b: Tensor) -> Product:
-    """`a @ b`. A GPU's 8-bit kernels need `a` row-major and `b` column-major, so any copy is part of the call."""
-    if a.element_size() == 2:
-        return partial(torch.mm, a, b)
-    if not a.is_cuda:
-        return partial(torch.mm, a.float(), b.float())
-    if a.dtype == torch.int8:
-        return lambda: torch._int_mm(a.contiguous(), b.T.contiguous().T)
-    one = torch.ones((), device=a.device)
-    scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.float16, use_fast_accum=True)
-    return lambda: scaled(a.contiguous(), b.T.contiguous().T)
 
 
 def _dense(problem: Problem) -> tuple[Product, bool]:
@@ -54,13 +42,11 @@ def _cusparselt(problem: Problem, searched: bool) -> tuple[Product, bool]:
 
 def find_peers(families: Sequence[str], device: torch.device) -> tuple[dict[str, Peer], dict[str, str]]:
     """The peers that are here, and why the others are not."""
-    if unknown := [name for name in families if name not in FAMILIES]:
-        raise ValueError(f"--peers takes {', '.join(FAMILIES)} or none; got {unknown[0]!r}")
     peers: dict[str, Peer] = {dense_name(device): _dense} if "dense" in families else {}
     if "cusparselt" not in families:
         return peers, {}
     if device.type != "cuda":
-        return peers, {"cuSPARSELt": "needs a CUDA card"}
+        return peers, {"cuSPARSELt": NEEDS_A_CARD}
     if not torch.backends.cusparselt.is_available():
         return peers, {"cuSPARSELt": "is not in this build of PyTorch"}
     peers[CUSPARSELT] = partial(_cusparselt, searched=False)
