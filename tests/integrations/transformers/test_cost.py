@@ -7,7 +7,8 @@ from transformers import CompileConfig, StaticCache
 
 import sparsetile
 from sparsetile.integrations.transformers import sparse_prefill
-from tests.integrations.transformers.models import assert_close, packed, padded, real_tokens, twins
+from sparsetile.integrations.transformers.attention import attention_forward
+from tests.integrations.transformers.models import assert_close, packed, padded, real_tokens, tiny, twins
 
 
 @pytest.fixture
@@ -75,20 +76,32 @@ def test_only_a_padding_mask_is_read_and_only_once(device, monkeypatch, method, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", [None, "antidiagonal", "streaming"])
+@pytest.mark.parametrize("setting", [None, {}, {"top_p": [0.9] * 4}, {"method": "streaming"}], ids=str)
 @torch.no_grad()
-def test_an_unpadded_prompt_never_waits_for_the_gpu(device, method):
-    model = twins("llama", device, dtype=torch.bfloat16)[1]
-    if method:
-        sparse_prefill(model, method)
-    inputs = padded("no mask", 1500, device)
-    expected = model(**inputs).logits
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        result = model(**inputs).logits
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(result, expected)
+def test_an_unpadded_prompt_never_waits_for_the_gpu(device, setting):
+    model, inputs = twins("llama", device, dtype=torch.bfloat16)[1], padded("no mask", 1500, device)
+    results = []
+    for mode in ("default", "error"):  # The first pass compiles the kernels. Each is the first of its setting.
+        if setting is not None:
+            sparse_prefill(model, **setting)
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            results.append(model(**inputs).logits)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(*results)
+
+
+@torch.no_grad()
+def test_a_compiled_prefill_keeps_none_of_its_tensors(device):
+    """On a GPU, `generate` runs the chunks of a prompt as CUDA graphs, whose next run overwrites their results."""
+    model, q = tiny("llama", device, num_hidden_layers=1), torch.randn(1, 4, 100, 16, device=device)
+    prefill = sparse_prefill(model, top_k=2, local_tokens=1, block_size=16, min_tokens=20)
+    arguments = model.model.layers[0].self_attn, q, q, q
+    result = torch.compile(attention_forward, fullgraph=True, backend="eager")(*arguments)
+    assert prefill.density is None
+    assert_close(result, attention_forward(*arguments))
+    assert prefill.density == 13 / 28
 
 
 @pytest.mark.parametrize("case", ["left", "packed"])

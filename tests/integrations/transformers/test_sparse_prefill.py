@@ -126,7 +126,7 @@ def test_short_prompts_training_and_removal_are_exact(device):
     with sparse_prefill(ours, top_k=2, local_tokens=1, block_size=BLOCK, min_tokens=TOKENS) as prefill:
         assert_close(ours(ids[:, :-1]).logits, exact[:, :-1])
         assert_close(ours.train()(ids).logits, exact)
-        assert (prefill.density, repr(prefill)) == (None, "SparsePrefill(no sparse call yet in 2 layers)")
+        assert (prefill.density, repr(prefill)) == (None, "SparsePrefill(no eager sparse call yet in 2 layers)")
         assert (ours.eval()(ids).logits - exact).abs().max() > 0.1
     assert_close(ours(ids).logits, exact)
     assert repr(prefill) == "SparsePrefill(kept 46.4% of the visible blocks in 2 of 2 layers)"  # 13 of 28

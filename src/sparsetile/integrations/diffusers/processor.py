@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import sparsetile
+from sparsetile.integrations._setting import BlockCount
 
 Layout = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 """What a forward pass hands its layers in place of the rotary pair, so that checkpointing and offloading carry it too.
@@ -25,11 +26,7 @@ class WanProcessor:
 
     def __init__(self, sparse: bool, block_size: int, selection: dict[str, Any] | None) -> None:
         self.sparse, self.block_size, self.selection = sparse, block_size, selection
-        self.reset()
-
-    def reset(self) -> None:
-        self.kept_blocks: Tensor | None = None  # It stays on the device until someone asks.
-        self.all_blocks = 0
+        self.count = BlockCount()
 
     def __call__(
         self,
@@ -56,9 +53,6 @@ class WanProcessor:
 
     def _mask(self, q: Tensor, k: Tensor, keep: Tensor) -> sparsetile.BlockMask:
         if self.selection is not None:
-            keep = keep | sparsetile.select_blocks(q, k, block_size=self.block_size, **self.selection).keep
-        if not torch.compiler.is_compiling():  # A compiled checkpoint or CUDA graph cannot keep a running count.
-            kept = keep.sum()
-            self.kept_blocks = kept if self.kept_blocks is None else kept + self.kept_blocks.to(kept.device)
-            self.all_blocks += keep.numel()
+            keep = keep | sparsetile.select_blocks(q, k, **self.selection).keep
+        self.count.add(keep.sum(), keep.numel())
         return sparsetile.BlockMask(keep, self.block_size)

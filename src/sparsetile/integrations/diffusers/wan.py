@@ -3,15 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from sparsetile.integrations._setting import SparseSetting
+from sparsetile.integrations._setting import SparseSetting, selection_keywords
 from sparsetile.integrations.diffusers.layout import LayoutHooks
 from sparsetile.integrations.diffusers.processor import WanProcessor
 from sparsetile.integrations.diffusers.tiles import Reach
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.ops.attention.selection.api import make_call
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 
 _METHODS = ("antidiagonal", "pooled", "window")
@@ -23,6 +21,7 @@ class SparseAttention(SparseSetting):
     """What `sparse_attention` returns. Its densities count eager calls only."""
 
     def __init__(self, transformer: Any, processors: list[WanProcessor], hooks: LayoutHooks) -> None:
+        super().__init__({index: processor.count for index, processor in enumerate(processors)})
         self._transformer, self._processors = transformer, processors
         self._hooks = [transformer.rope.register_forward_hook(hooks.after_rope)]
         if hooks.dense_above is not None:
@@ -35,11 +34,6 @@ class SparseAttention(SparseSetting):
             block.attn1.set_processor(processors[index])
         setattr(transformer, _ATTRIBUTE, self)
 
-    def reset(self) -> None:
-        """Forget the calls so far."""
-        for processor in self._processors:
-            processor.reset()
-
     def remove(self) -> None:
         """Give the transformer back the processors that it had. The densities stay readable."""
         if getattr(self._transformer, _ATTRIBUTE, None) is not self:
@@ -50,10 +44,6 @@ class SparseAttention(SparseSetting):
         for attention, original in self._originals:
             if isinstance(attention.processor, WanProcessor):
                 attention.set_processor(original)
-
-    def _counts(self) -> dict[int, tuple[int, int]]:
-        counted = ((index, p.kept_blocks, p.all_blocks) for index, p in enumerate(self._processors))
-        return {index: (int(kept), total) for index, kept, total in counted if kept is not None and total}
 
     def __repr__(self) -> str:
         density = self.density
@@ -90,7 +80,13 @@ def sparse_attention(
     if method == "window" and window is None:
         raise ValueError("method='window' needs window=(frames, rows, columns)")
     block_size = block_pair(check_int("block_size", block_size))[0]
-    selection = _selection(method, model.config.num_attention_heads, top_p=top_p, top_k=top_k, stride=stride)
+    options, selection = {"top_p": top_p, "top_k": top_k, "stride": stride}, None
+    if method != "window":
+        selection = selection_keywords(
+            model.config.num_attention_heads, method=method, block_size=block_size, **options
+        )
+    elif given := [name for name, value in options.items() if value is not None]:
+        raise ValueError(f"{' and '.join(given)} would have no effect with method='window'")
     chosen = _layers(layers, len(model.blocks))
     dense_above = None if dense_above is None else check_finite("dense_above", dense_above)
     hooks = LayoutHooks(None if window is None else _reach(window), block_size, dense_above)
@@ -109,20 +105,6 @@ def _wan_transformer(transformer: nn.Module) -> Any:
             f"got {type(model).__name__}"
         )
     return model
-
-
-def _selection(method: str, heads: int, **options: Any) -> dict[str, Any] | None:
-    """The checked keywords of `select_blocks`."""
-    given = {name: value for name, value in options.items() if value is not None}
-    if method == "window":
-        if given:
-            raise ValueError(f"{' and '.join(given)} would have no effect with method='window'")
-        return None
-    if isinstance(given.get("top_p"), Tensor):  # Numbers serve on whatever device the layers move to.
-        given["top_p"] = given["top_p"].tolist()
-    sample = torch.empty(1, 0, heads, 8, device="cpu")
-    make_call(sample, sample, method, **given)
-    return {"method": method, **given}
 
 
 def _reach(window: Sequence[int | None]) -> Reach:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import sparsetile
+from sparsetile.integrations._setting import BlockCount
 from sparsetile.ops.attention.api import Packing
 
 ATTRIBUTE = "_sparsetile_pattern"
@@ -13,19 +14,18 @@ ATTRIBUTE = "_sparsetile_pattern"
 
 
 class Pattern:
-    """The counts stay on the device until someone asks for them."""
+    """Its tensors start on the layer's device, and follow the queries if those are elsewhere."""
 
     def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int) -> None:
         self.block_size, self.min_tokens = block_size, min_tokens
         self.local = local  # every query sees this many latest tokens, its own included
-        self.counts: Tensor | None = None  # the blocks kept, and the blocks visible
+        self.count = BlockCount()
 
     def keywords(self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None) -> dict[str, Any]:
         """What to add to a causal call of `attention`, or with `packing` of `attention_varlen`."""
         nearby, visible = self._rows(q, k, packing)
         keywords, kept = self._choose(q, k, packing, scale, nearby, visible)
-        counts = torch.stack((kept, visible.sum() * q.shape[-2]))
-        self.counts = counts if self.counts is None else self.counts.to(counts.device) + counts
+        self.count.add(kept, visible.sum() * q.shape[-2])
         return keywords
 
     def _choose(
@@ -50,20 +50,22 @@ class Pattern:
 class Selected(Pattern):
     """The blocks that `select_blocks` finds heaviest, and those that hold the latest tokens."""
 
-    def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int, selection: dict[str, Any]) -> None:
+    def __init__(
+        self, block_size: tuple[int, int], min_tokens: int, local: int, selection: dict[str, Any], device: torch.device
+    ) -> None:
         super().__init__(block_size, min_tokens, local)
-        self.selection = selection
+        self.selection = dict(selection)
+        if isinstance(shares := selection.get("top_p"), (list, tuple)):  # Numbers would take a launch for each head.
+            self.selection["top_p"] = torch.tensor(shares, dtype=torch.float32, device=device)
 
     def _choose(
         self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, nearby: Tensor, visible: Tensor
     ) -> tuple[dict[str, Any], Tensor]:
-        if isinstance(shares := self.selection["top_p"], Tensor) and shares.device != q.device:
-            self.selection = {**self.selection, "top_p": shares.to(q.device)}
+        if isinstance(shares := self.selection.get("top_p"), Tensor) and shares.device != q.device:
+            self.selection["top_p"] = shares.to(q.device)
         names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
         lengths: dict[str, Any] = {} if packing is None else dict(zip(names, packing, strict=True))
-        mask = sparsetile.select_blocks(
-            q, k, causal=True, block_size=self.block_size, scale=scale, **self.selection, **lengths
-        )
+        mask = sparsetile.select_blocks(q, k, causal=True, scale=scale, **self.selection, **lengths)
         if self.local > 1:
             columns = torch.arange(mask.shape[3], device=q.device)
             local = (columns >= nearby[..., None]) & (columns < visible[..., None])

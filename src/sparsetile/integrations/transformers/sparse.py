@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-import sparsetile
-from sparsetile.integrations._setting import SparseSetting
+from sparsetile.integrations._setting import SparseSetting, selection_keywords
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.runtime.scalars import check_int
 
@@ -21,15 +20,11 @@ _RECOMMENDED_TOP_P = 0.98
 
 
 class SparsePrefill(SparseSetting):
-    """What `sparse_prefill` returns. Its densities are shares of the causally visible blocks."""
+    """What `sparse_prefill` returns. Its densities are shares of the causally visible blocks, in eager calls."""
 
     def __init__(self, layers: dict[int, tuple[nn.Module, Pattern]]) -> None:
+        super().__init__({index: pattern.count for index, (_, pattern) in layers.items()})
         self._layers = layers
-
-    def reset(self) -> None:
-        """Forget the calls so far."""
-        for _, pattern in self._layers.values():
-            pattern.counts = None
 
     def remove(self) -> None:
         """Make these layers exact again. The densities stay readable."""
@@ -37,14 +32,10 @@ class SparsePrefill(SparseSetting):
             if getattr(module, ATTRIBUTE, None) is pattern:
                 delattr(module, ATTRIBUTE)
 
-    def _counts(self) -> dict[int, tuple[int, int]]:
-        read = {index: p.counts.tolist() for index, (_, p) in self._layers.items() if p.counts is not None}
-        return {index: (kept, visible) for index, (kept, visible) in read.items() if visible}
-
     def __repr__(self) -> str:
         ran = len(self.layer_densities)
         if not ran:
-            return f"SparsePrefill(no sparse call yet in {len(self._layers)} layers)"
+            return f"SparsePrefill(no eager sparse call yet in {len(self._layers)} layers)"
         return f"SparsePrefill(kept {self.density:.1%} of the visible blocks in {ran} of {len(self._layers)} layers)"
 
 
@@ -99,13 +90,10 @@ def sparse_prefill(
             streams[_indices("heads", heads, len(streams))] = True
         patterns = {index: Streaming(*common, sinks, streams.to(_device(modules[index]))) for index in chosen}
     else:
-        selection.update(method=method, stride=16 if stride is None else stride)
-        _check_selection(selection, common[0], config.num_attention_heads)
-        if isinstance(top_p, Sequence):  # A tensor is sent to the GPU once, and a list in every call.
-            selection["top_p"] = torch.tensor(top_p, dtype=torch.float32)
-        elif top_p is None and top_k is None:
+        if top_p is None and top_k is None:
             selection["top_p"] = _RECOMMENDED_TOP_P
-        patterns = {index: Selected(*common, selection) for index in chosen}
+        selection = selection_keywords(config.num_attention_heads, method=method, block_size=common[0], **selection)
+        patterns = {index: Selected(*common, selection, _device(modules[index])) for index in chosen}
 
     register()
     model.set_attn_implementation(NAME)
@@ -146,15 +134,5 @@ def _causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
 
 
 def _device(module: nn.Module) -> torch.device:
-    """The CPU for a layer whose weights are offloaded. A pattern follows the queries if they are elsewhere."""
+    """The CPU for a layer whose weights are offloaded."""
     return next((weight.device for weight in module.parameters() if not weight.is_meta), torch.device("cpu"))
-
-
-def _check_selection(selection: dict[str, Any], block_size: tuple[int, int], heads: int) -> None:
-    """Has `select_blocks` refuse bad settings now, and not in the first long prompt."""
-    token = torch.zeros(1, 1, heads, 16, device="cpu")
-    on_cpu: dict[str, Any] = {
-        name: value.cpu() if isinstance(value, Tensor) else value for name, value in selection.items()
-    }
-    with sparsetile.use_backend("torch"):
-        sparsetile.select_blocks(token, token, causal=True, block_size=block_size, **on_cpu)
