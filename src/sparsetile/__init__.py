@@ -2,13 +2,13 @@
 
 from sparsetile.ops.attention.api import attention, attention_varlen
 from sparsetile.ops.attention.block_mask import BlockMask
-from sparsetile.ops.attention.cache import attention_with_cache
+from sparsetile.ops.attention.cache.api import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
-from sparsetile.ops.attention.selection import select_blocks
+from sparsetile.ops.attention.selection.api import select_blocks
 from sparsetile.ops.moe.api import moe_smoothquant
 from sparsetile.ops.moe.module import QuantizedExperts
-from sparsetile.ops.softmax import softmax, softmax_backward
+from sparsetile.ops.softmax.api import softmax, softmax_backward
 from sparsetile.ops.sparse24.api import sparse_linear, sparse_matmul
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import is_2_4, prune_2_4

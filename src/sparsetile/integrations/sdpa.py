@@ -14,6 +14,7 @@ from torch import Tensor
 
 import sparsetile
 from sparsetile.ops.attention.api import make_call
+from sparsetile.runtime.checks import needs_gradient
 
 __all__ = ["activate", "deactivate", "register"]
 
@@ -46,7 +47,7 @@ def _refuse_unsupported(
     if debug_mask:
         raise ValueError("sparsetile's flash back end does not support return_debug_mask; use sparsetile.dropout_mask")
     for name, extra in extras.items():
-        if extra is not None and torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        if extra is not None and needs_gradient(*inputs):
             raise ValueError(f"PyTorch does not pass {name} to the backward pass; call this under torch.no_grad()")
         if extra is not None and dropout_p and name != "alibi_slopes":
             raise ValueError(f"dropout_p must be 0 with {name}, got {dropout_p}")

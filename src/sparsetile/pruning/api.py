@@ -13,11 +13,11 @@ from torch import nn
 
 from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.ops.sparse24.module import SparseLinear
-from sparsetile.ops.sparse24.quantize import LARGEST
 from sparsetile.pruning.batches import Batch, as_batches
 from sparsetile.pruning.layers import HALVES, compressed, is_linear, matches, matrix, survey, swap
 from sparsetile.pruning.methods import METHODS, Magnitude, Method
 from sparsetile.pruning.schedule import Stage, find_blocks, walk
+from sparsetile.runtime.numerics import LARGEST
 from sparsetile.runtime.progress import progress as progress_bar
 
 _UNREACHED = "not reached by calibration"

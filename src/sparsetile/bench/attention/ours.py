@@ -10,9 +10,9 @@ from torch import Tensor
 import sparsetile
 from sparsetile.bench.attention.problem import Problem
 from sparsetile.ops.attention.api import backend_of
-from sparsetile.ops.attention.cache import attention_with_cache
+from sparsetile.ops.attention.cache.api import attention_with_cache
 from sparsetile.ops.attention.cache.call import CacheCall
-from sparsetile.ops.attention.cache.operator import backend_name as cache_backend_name
+from sparsetile.ops.attention.cache.operators import backend_name as cache_backend_name
 from sparsetile.runtime.backends import forced_backend
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -5,8 +5,8 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError('this integration needs transformers: pip install "transformers>=5.17"') from error
 
-from .experts import quantize_experts
-from .registration import register
-from .sparse import SparsePrefill, sparse_prefill
+from sparsetile.integrations.transformers.experts import quantize_experts
+from sparsetile.integrations.transformers.registration import register
+from sparsetile.integrations.transformers.sparse import SparsePrefill, sparse_prefill
 
 __all__ = ["SparsePrefill", "quantize_experts", "register", "sparse_prefill"]

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers.utils import logging
 
 import sparsetile
-
-from .masks import Side, SparsetileMask, as_bias
-from .patterns import ATTRIBUTE, Pattern
-from .rules import Rule
+from sparsetile.integrations.transformers.masks import Side, SparsetileMask, as_bias
+from sparsetile.integrations.transformers.patterns import ATTRIBUTE, Pattern
+from sparsetile.integrations.transformers.rules import Rule
+from sparsetile.runtime.checks import needs_gradient
 
 _logger: Any = logging.get_logger("transformers.sparsetile")
 
@@ -79,7 +79,7 @@ def _attend(
     if position_bias is None:
         if sides := _stated_sides(mask, extras) or mask.sides:
             return _packed(q, k, v, sides, ruled, pattern)
-        if mask.spans is not None and "dropout" not in options and not _needs_gradient(q, k, v, options["sink_logits"]):
+        if mask.spans is not None and "dropout" not in options and not needs_gradient(q, k, v, options["sink_logits"]):
             return sparsetile.attention_with_cache(q, k, v, mask.spans.ends, cache_starts=mask.spans.starts, **ruled)
         if mask.real is None and rule.sequences is None and not isinstance(mask.diagonal, Tensor):
             if rule.causal and (end := mask.diagonal + q.shape[1]) < mask.slots:
@@ -89,10 +89,6 @@ def _attend(
             return sparsetile.attention(q, k, v, **ruled)
     bias, aligned = as_bias(mask, q.shape[1], q.device)
     return _biased(q, k, v, bias, position_bias, ruled if aligned else options, pattern)
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _stated_sides(mask: SparsetileMask, extras: dict[str, Any]) -> tuple[Side, Side] | None:

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sparsetile import QuantizedExperts
+from sparsetile.integrations.transformers.checkpoint import DTYPES, ExpertsConfig, name_implementation
+from sparsetile.integrations.transformers.float_experts import find_experts, read_experts
+from sparsetile.integrations.transformers.registration import register
 from sparsetile.ops.moe.arguments import FLOATS
-
-from .checkpoint import DTYPES, ExpertsConfig, name_implementation
-from .float_experts import find_experts, read_experts
-from .registration import register
 
 Batch = Tensor | Mapping[str, Any]
 Routed = list[tuple[Tensor, Tensor]]

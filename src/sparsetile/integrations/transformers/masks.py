@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_cuda_stream_capturing, is_tracing
 
-from .rules import MaskFunction, Rule, recognise
+from sparsetile.integrations.transformers.rules import MaskFunction, Rule, recognise
 
 DECODED_TOKENS = 16
 """Up to this many queries go to the decoding kernels, which share the keys among more programs."""

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sparsetile.integrations._setting import SparseSetting, selection_keywords
+from sparsetile.integrations.transformers.masks import DECODED_TOKENS
+from sparsetile.integrations.transformers.patterns import ATTRIBUTE, Pattern, Selected, Streaming
+from sparsetile.integrations.transformers.registration import NAME, register
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.runtime.scalars import check_int
-
-from .masks import DECODED_TOKENS
-from .patterns import ATTRIBUTE, Pattern, Selected, Streaming
-from .registration import NAME, register
 
 _METHODS = ("antidiagonal", "pooled", "streaming")
 _RECOMMENDED_TOP_P = 0.98

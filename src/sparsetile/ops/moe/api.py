@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
+from sparsetile.ops.moe import smoothquant
+from sparsetile.ops.moe.arguments import check_quantized_dtype, check_routed, checked_out, smooth_rows
+from sparsetile.ops.moe.call import QuantCall
 from sparsetile.runtime.backends import forced_backend
-
-from . import smoothquant
-from .arguments import check_quantized_dtype, check_routed, checked_out, smooth_rows
-from .call import QuantCall
 
 
 def moe_smoothquant(

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsetile.ops.moe.arguments import check_routed
+from sparsetile.ops.moe.call import Projection
+from sparsetile.ops.moe.torch_backend import quantize_rows
 from sparsetile.runtime.numerics import ACTIVATIONS
-
-from .arguments import check_routed
-from .call import Projection
-from .torch_backend import quantize_rows
 
 _TOKENS_A_STEP = 4096
 

@@ -4,12 +4,11 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from sparsetile.ops.moe import portable, torch_backend
+from sparsetile.ops.moe.call import ExpertsCall, Projection
 from sparsetile.runtime.backends import choose
 from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
 from sparsetile.runtime.registration import register, register_backward
-
-from . import portable, torch_backend
-from .call import ExpertsCall, Projection
 
 _REFUSALS = {"portable": portable.unsupported_experts, "torch": lambda call: None}
 
@@ -32,7 +31,7 @@ def _run(call: ExpertsCall) -> Tensor:
         return call.x.new_zeros(call.x.shape)
     if name == "torch":
         return torch_backend.experts(call)
-    from .portable import layer
+    from sparsetile.ops.moe.portable import layer
 
     gate_up, down = (Projection(*map(Tensor.contiguous, tensors)) for tensors in (call.gate_up, call.down))
     return layer.run(

@@ -8,17 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from sparsetile.ops.moe import experts as operator
+from sparsetile.ops.moe import storage
+from sparsetile.ops.moe.arguments import check_float_weights, check_quantized_dtype, check_routed, check_size
+from sparsetile.ops.moe.calibration import fill_projection, measure_peaks, no_peaks
+from sparsetile.ops.moe.call import ExpertsCall, Projection
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
 from sparsetile.runtime.numerics import ACTIVATIONS
 from sparsetile.runtime.scalars import check_finite
 from sparsetile.runtime.tensors import FLOATS, check_tensor
-
-from . import experts as operator
-from . import storage
-from .arguments import check_float_weights, check_quantized_dtype, check_routed, check_size
-from .calibration import fill_projection, measure_peaks, no_peaks
-from .call import ExpertsCall, Projection
 
 Device = torch.device | str | int | None
 

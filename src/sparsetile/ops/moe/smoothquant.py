@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
+from sparsetile.ops.moe import hopper, portable, torch_backend
+from sparsetile.ops.moe.call import QuantCall
 from sparsetile.runtime.backends import choose
 from sparsetile.runtime.checks import skips_dispatcher
 from sparsetile.runtime.registration import register
-
-from . import hopper, portable, torch_backend
-from .call import QuantCall
 
 _REFUSALS = {"hopper": hopper.unsupported, "portable": portable.unsupported, "torch": lambda call: None}
 _KERNELS = {"hopper": hopper.smoothquant, "portable": portable.smoothquant, "torch": torch_backend.smoothquant}

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
+from sparsetile.ops.moe.call import SMALLEST_SCALE, ExpertsCall, Projection, QuantCall
 from sparsetile.runtime.numerics import ACTIVATIONS, LARGEST
-
-from .call import SMALLEST_SCALE, ExpertsCall, Projection, QuantCall
 
 _VALUES_A_STEP = {"cpu": 2**18}  # Temporaries of this size stay in the cache.
 _VALUES_A_STEP_ELSEWHERE = 2**26

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from sparsetile.ops.attention.cache import attention_with_cache
+from sparsetile import attention_with_cache
 from tests.ops.attention.oracle import check_forward
 from tests.poison import poison_free_memory
 

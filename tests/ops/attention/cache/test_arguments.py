@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import sparsetile
-from sparsetile import BlockMask
-from sparsetile.ops.attention.cache import attention_with_cache
+from sparsetile import BlockMask, attention_with_cache
 from tests.ops.attention.cache.caches import Scene, same
 
 

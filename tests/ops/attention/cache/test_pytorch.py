@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from sparsetile.ops.attention.cache import attention_with_cache, operator
+from sparsetile import attention_with_cache
+from sparsetile.ops.attention.cache import operators
 from tests.ops.attention.cache.caches import Scene
 
 
@@ -13,7 +14,7 @@ def test_opcheck(device, monkeypatch, page_size):
     scene, calls = Scene(device, [3, 20], 32, page_size=page_size), []
     for cache in scene.caches:
         cache.nan_to_num_()
-    monkeypatch.setattr(operator, "attend", calls.append)
+    monkeypatch.setattr(operators, "attend", calls.append)
     scene.run()
     results = torch.library.opcheck(torch.ops.sparsetile.attention_with_cache.default, tuple(calls[0]))
     assert set(results.values()) == {"SUCCESS"}

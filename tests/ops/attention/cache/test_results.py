@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import sparsetile
-from sparsetile import BlockMask
-from sparsetile.ops.attention.cache import attention_with_cache, operator
+from sparsetile import BlockMask, attention_with_cache
+from sparsetile.ops.attention.cache import operators
 from tests.ops.attention.cache.caches import Scene, same
 from tests.ops.attention.portable.test_random_calls import random_options
 
@@ -98,7 +98,7 @@ def test_empty_sizes(device, batch, queries, capacity):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Values go unread, as on a GPU."""
-    monkeypatch.setattr(operator, "checks_values", lambda tensor: False)
+    monkeypatch.setattr(operators, "checks_values", lambda tensor: False)
 
 
 def embed(scene):

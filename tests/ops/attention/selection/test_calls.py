@@ -61,7 +61,7 @@ def test_bad_packing_is_named(change, message):
 @both_methods
 @pytest.mark.parametrize("bounds", [[-(10**6), 20, 10**6], [2**31 - 1, -(2**31), 2**31 - 1], [50, 20, 0]], ids=str)
 def test_unchecked_lengths_are_clamped(backend, device, method, bounds, monkeypatch):
-    monkeypatch.setattr("sparsetile.ops.attention.selection.operator.checks_values", lambda tensor: False)
+    monkeypatch.setattr("sparsetile.ops.attention.selection.operators.checks_values", lambda tensor: False)
     q, k, packing = draw_packed(device, [20, 40], [20, 40])
     packing["cu_seqlens_q"] = packing["cu_seqlens_k"] = torch.tensor(bounds, device=device)
     keep = select_blocks(q, k, **packing, method=method, block_size=(64, 16), top_p=1.0).keep

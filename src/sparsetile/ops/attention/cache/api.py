@@ -4,13 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsetile.ops.attention import arguments as common
+from sparsetile.ops.attention.arguments import Window
+from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.cache import arguments, operators
+from sparsetile.ops.attention.cache.call import CacheCall
 from sparsetile.runtime.backends import forced_backend
-
-from .. import arguments
-from ..arguments import Window
-from ..block_mask import BlockMask
-from . import checks, operator
-from .call import CacheCall
 
 
 def attention_with_cache(
@@ -56,20 +55,20 @@ def attention_with_cache(
     Returns:
         `out`, shaped like q with `Dv`, or `(out, lse)`.
     """
-    q, k, v = checks.autocast(k_cache, q, k, v)
-    checks.check_caches(q, k_cache, v_cache, packed=cu_seqlens_q is not None)
-    cu_seqlens_q, batch, queries = checks.query_lengths(q, cu_seqlens_q, max_seqlen_q)
-    capacity = checks.check_addressing(k_cache, batch, cache_seqlens, block_table, cache_rows, cache_starts)
-    checks.check_new_tokens(q, k_cache, v_cache, batch, k, v)
+    q, k, v = arguments.autocast(k_cache, q, k, v)
+    arguments.check_caches(q, k_cache, v_cache, packed=cu_seqlens_q is not None)
+    cu_seqlens_q, batch, queries = arguments.query_lengths(q, cu_seqlens_q, max_seqlen_q)
+    capacity = arguments.check_addressing(k_cache, batch, cache_seqlens, block_table, cache_rows, cache_starts)
+    arguments.check_new_tokens(q, k_cache, v_cache, batch, k, v)
     device, (heads, dim) = q.device, q.shape[-2:]
-    lefts, left, right = arguments.window_bounds(window, causal, device, heads)
-    keep, block_q, block_k = arguments.mask_blocks(block_mask, device, (batch, heads, queries, capacity), causal)
-    sinks, sink_count = arguments.sink_counts(sink_tokens, device, heads)
+    lefts, left, right = common.window_bounds(window, causal, device, heads)
+    keep, block_q, block_k = common.mask_blocks(block_mask, device, (batch, heads, queries, capacity), causal)
+    sinks, sink_count = common.sink_counts(sink_tokens, device, heads)
     call = CacheCall(
         q, k_cache, v_cache, cache_seqlens, k, v, block_table, cache_rows, cache_starts, cu_seqlens_q,
-        arguments.sink_scores(sink_logits, q, heads), arguments.slopes(alibi_slopes, q, batch, heads), keep, lefts,
-        sinks, queries, block_q, block_k, left, right, sink_count, arguments.score_scale(scale, dim),
-        arguments.score_cap(softcap), arguments.operand_precision(precision, q), forced_backend(),
+        common.sink_scores(sink_logits, q, heads), common.slopes(alibi_slopes, q, batch, heads), keep, lefts,
+        sinks, queries, block_q, block_k, left, right, sink_count, common.score_scale(scale, dim),
+        common.score_cap(softcap), common.operand_precision(precision, q), forced_backend(),
     )  # fmt: skip
-    result = operator.attend(call)
+    result = operators.attend(call)
     return result if return_lse else result[0]

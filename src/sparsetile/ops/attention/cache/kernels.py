@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.cache.slots import Cache, find_slot, key_span
+from sparsetile.ops.attention.portable.block_lists import Lists
+from sparsetile.ops.attention.portable.launch import View
+from sparsetile.ops.attention.portable.problem import find_span, row_offset
+from sparsetile.ops.attention.portable.rules import Rules, head_rules
+from sparsetile.ops.attention.portable.scores import HIDDEN, Softmax, absorb, finish_softmax, score, start_softmax
+from sparsetile.ops.attention.portable.tiles import load_rows, load_tile, operand, product, select_plane, store_rows
+from sparsetile.ops.attention.portable.walk import Reach, Window, first_token, plan_walk, reach_of_queries
 from sparsetile.runtime.triton_launch import reveal
-
-from ..portable.block_lists import Lists
-from ..portable.launch import View
-from ..portable.problem import find_span, row_offset
-from ..portable.rules import Rules, head_rules
-from ..portable.scores import HIDDEN, Softmax, absorb, finish_softmax, score, start_softmax
-from ..portable.tiles import load_rows, load_tile, operand, product, select_plane, store_rows
-from ..portable.walk import Reach, Window, first_token, plan_walk, reach_of_queries
-from .slots import Cache, find_slot, key_span
 
 
 class Layout(NamedTuple):

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from sparsetile.ops.attention.cache.call import CacheCall
+from sparsetile.ops.attention.portable.tiling import Tiling, choose_tiling, family, padded
 from sparsetile.runtime.triton_support import card_of
-
-from ..portable.tiling import Tiling, choose_tiling, family, padded
-from .call import CacheCall
 
 MAX_SPLITS = 256
 

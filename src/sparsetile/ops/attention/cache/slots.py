@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.launch import View
+from sparsetile.ops.attention.portable.problem import Span, find_span, locate
+from sparsetile.ops.attention.portable.tiles import Plane, load_rows, select_plane, store_rows
+from sparsetile.ops.attention.portable.walk import clamp
 from sparsetile.runtime.triton_launch import reveal
-
-from ..portable.launch import View
-from ..portable.problem import Span, find_span, locate
-from ..portable.tiles import Plane, load_rows, select_plane, store_rows
-from ..portable.walk import clamp
 
 
 class Cache(NamedTuple):

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from .. import operators
-from ..arguments import sum_dtype
-from ..call import Call
-from .call import CacheCall
+from sparsetile.ops.attention import operators
+from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention.cache.call import CacheCall
+from sparsetile.ops.attention.call import Call
 
 
 def _clamp(value: int, low: int, high: int) -> int:

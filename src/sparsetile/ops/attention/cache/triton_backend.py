@@ -5,17 +5,16 @@ import math
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.cache.call import CacheCall
+from sparsetile.ops.attention.cache.kernels import Layout, Results, Work, attend_cache, combine
+from sparsetile.ops.attention.cache.plan import MAX_SPLITS, Plan, make_plan, programs_per_split
+from sparsetile.ops.attention.cache.slots import Cache, append
+from sparsetile.ops.attention.portable.block_lists import list_blocks
+from sparsetile.ops.attention.portable.launch import alignment, make_spec, view
+from sparsetile.ops.attention.portable.problem import Side
+from sparsetile.ops.attention.portable.rules import make_rules
+from sparsetile.ops.attention.portable.tiling import Tiling
 from sparsetile.runtime.triton_launch import conceal, launch
-
-from ..portable.block_lists import list_blocks
-from ..portable.launch import alignment, make_spec, view
-from ..portable.problem import Side
-from ..portable.rules import make_rules
-from ..portable.tiling import Tiling
-from .call import CacheCall
-from .kernels import Layout, Results, Work, attend_cache, combine
-from .plan import MAX_SPLITS, Plan, make_plan, programs_per_split
-from .slots import Cache, append
 
 _APPEND = Tiling(own=16, step=16, warps=4, stages=1)
 _FEW_SPLITS = 16

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
+from sparsetile.ops.attention.call import Call, Gradients
+from sparsetile.ops.attention.portable.tiling import unsupported_tiles
 from sparsetile.runtime.triton_support import unsupported_tensor
-
-from ..call import Call, Gradients
-from .tiling import unsupported_tiles
 
 
 def unsupported(call: Call) -> str | None:
@@ -14,7 +13,7 @@ def unsupported(call: Call) -> str | None:
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
-    from . import passes
+    from sparsetile.ops.attention.portable import passes
 
     return passes.forward(call)
 
@@ -22,6 +21,6 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 def backward(
     call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool
 ) -> Gradients:
-    from . import passes
+    from sparsetile.ops.attention.portable import passes
 
     return passes.backward(call, out, lse, grad_out, grad_lse, bias_grad)

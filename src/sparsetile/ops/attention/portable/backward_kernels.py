@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.block_lists import Lists
+from sparsetile.ops.attention.portable.launch import View
+from sparsetile.ops.attention.portable.philox import Stream, kept_tile, open_stream
+from sparsetile.ops.attention.portable.problem import Problem, find_span, locate, row_offset
+from sparsetile.ops.attention.portable.rules import HeadRules, Rules, head_rules
+from sparsetile.ops.attention.portable.scores import HIDDEN, probabilities, score
+from sparsetile.ops.attention.portable.tiles import load_tile, operand, product, select_plane, store_tile
+from sparsetile.ops.attention.portable.walk import first_token, plan_walk, reach_of_keys, reach_of_queries
 from sparsetile.runtime.triton_launch import reveal
-
-from .block_lists import Lists
-from .launch import View
-from .philox import Stream, kept_tile, open_stream
-from .problem import Problem, find_span, locate, row_offset
-from .rules import HeadRules, Rules, head_rules
-from .scores import HIDDEN, probabilities, score
-from .tiles import load_tile, operand, product, select_plane, store_tile
-from .walk import first_token, plan_walk, reach_of_keys, reach_of_queries
 
 
 class Upstream(NamedTuple):

@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsetile.ops.attention.portable.launch import broadcast_strides
 from sparsetile.runtime.triton_launch import conceal, launch, reveal
-
-from .launch import broadcast_strides
 
 _CHUNK = tl.constexpr(256)
 

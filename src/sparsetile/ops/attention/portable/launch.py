@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sparsetile.ops.attention.portable.tiling import Tiling, padded
 from sparsetile.runtime.triton_launch import conceal
 from sparsetile.runtime.triton_support import triton_mode
-
-from .tiling import Tiling, padded
 
 
 class Spec(NamedTuple):

@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.call import Call, Gradients
+from sparsetile.ops.attention.dropout import threshold
+from sparsetile.ops.attention.portable.backward_kernels import Upstream, bias_gradient, key_gradients, query_gradients
+from sparsetile.ops.attention.portable.block_lists import list_blocks
+from sparsetile.ops.attention.portable.forward_kernel import attend
+from sparsetile.ops.attention.portable.launch import Spec, alignment, broadcast_strides, make_spec, view
+from sparsetile.ops.attention.portable.philox import Dropout
+from sparsetile.ops.attention.portable.problem import Problem, Side
+from sparsetile.ops.attention.portable.rules import make_rules
+from sparsetile.ops.attention.portable.tiling import Tiling, choose_tiling
 from sparsetile.runtime.triton_launch import conceal, launch
 from sparsetile.runtime.triton_support import card_of
-
-from ..call import Call, Gradients
-from ..dropout import threshold
-from .backward_kernels import Upstream, bias_gradient, key_gradients, query_gradients
-from .block_lists import list_blocks
-from .forward_kernel import attend
-from .launch import Spec, alignment, broadcast_strides, make_spec, view
-from .philox import Dropout
-from .problem import Problem, Side
-from .rules import make_rules
-from .tiling import Tiling, choose_tiling
 
 _BIAS_PROGRAMS_PER_PROCESSOR = 4
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention import dropout
 from sparsetile.runtime.triton_launch import reveal
-
-from .. import dropout
 
 _ROUNDS = tl.constexpr(dropout.ROUNDS)
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.walk import clamp
 from sparsetile.runtime.triton_launch import reveal
-
-from .walk import clamp
 
 
 class Side(NamedTuple):

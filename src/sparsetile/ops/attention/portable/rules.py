@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsetile.ops.attention.call import SINKS_ONLY
+from sparsetile.ops.attention.portable.launch import broadcast_strides
+from sparsetile.ops.attention.portable.walk import Window, clamp
 from sparsetile.runtime.triton_launch import conceal, reveal
-
-from ..call import SINKS_ONLY
-from .launch import broadcast_strides
-from .walk import Window, clamp
 
 FAR = tl.constexpr(2**30 - 1)
 """A bound that hides nothing, and overflows nothing when it is added to a position."""

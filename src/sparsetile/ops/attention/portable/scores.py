@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable import launch
+from sparsetile.ops.attention.portable.rules import HeadRules, Rules
+from sparsetile.ops.attention.portable.tiles import operand, product
+from sparsetile.ops.attention.portable.walk import Window
 from sparsetile.runtime.triton_launch import reveal
-
-from . import launch
-from .rules import HeadRules, Rules
-from .tiles import operand, product
-from .walk import Window
 
 LOG2_E = tl.constexpr(launch.LOG2_E)
 HIDDEN = tl.constexpr(float("-inf"))

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.launch import View
 from sparsetile.runtime.triton_launch import reveal
-
-from .launch import View
 
 
 class Plane(NamedTuple):

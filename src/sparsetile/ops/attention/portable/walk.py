@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.block_lists import Lists
 from sparsetile.runtime.triton_launch import reveal
-
-from .block_lists import Lists
 
 
 class Window(NamedTuple):

@@ -5,15 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsetile.ops.attention import arguments as common
+from sparsetile.ops.attention.block_mask import BlockMask, block_pair
+from sparsetile.ops.attention.call import MAX_TOKENS
+from sparsetile.ops.attention.selection import arguments, operators
+from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, SelectionCall
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
 from sparsetile.runtime.scalars import check_count
-
-from .. import arguments
-from ..block_mask import BlockMask, block_pair
-from ..call import MAX_TOKENS
-from . import checks, operator
-from .call import LARGEST_BLOCK, SelectionCall
 
 
 def select_blocks(
@@ -56,7 +55,7 @@ def select_blocks(
         q, k, method, top_p, top_k, causal, block_size, stride, scale, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
         max_seqlen_k,
     )  # fmt: skip
-    return BlockMask(operator.select(call), (call.block_q, call.block_k))
+    return BlockMask(operators.select(call), (call.block_q, call.block_k))
 
 
 def make_call(
@@ -74,23 +73,23 @@ def make_call(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
 ) -> SelectionCall:
-    packed = checks.is_packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    packed = arguments.is_packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     q, k = autocast(q, k)
-    arguments.check_qkv(q, k, k, packed)
+    common.check_qkv(q, k, k, packed)
     q, k = q.detach(), k.detach()
     if packed:
-        sequences = arguments.packing(q.device, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)  # type: ignore[arg-type]
+        sequences = common.packing(q.device, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)  # type: ignore[arg-type]
     starts_q, starts_k, queries, keys = sequences if packed else (None, None, q.shape[1], k.shape[1])
     for name, length in (("max_seqlen_q", queries), ("max_seqlen_k", keys)):  # They size the mask.
         check_count(name, length, MAX_TOKENS)
-    top_ps, share = checks.shares(top_p, top_k, q)
+    top_ps, share = arguments.shares(top_p, top_k, q)
     return SelectionCall(
-        q, k, starts_q, starts_k, top_ps, queries, keys, checks.cap(top_k), share, checks.estimator(method),
-        arguments.check_causal(causal), *block_pair(block_size, LARGEST_BLOCK), checks.group_size(stride),
-        arguments.score_scale(scale, q.shape[-1]), arguments.default_precision(q), forced_backend(),
+        q, k, starts_q, starts_k, top_ps, queries, keys, arguments.cap(top_k), share, arguments.estimator(method),
+        common.check_causal(causal), *block_pair(block_size, LARGEST_BLOCK), arguments.group_size(stride),
+        common.score_scale(scale, q.shape[-1]), common.default_precision(q), forced_backend(),
     )  # fmt: skip
 
 
 def backend_of(q: Tensor, k: Tensor, **keywords: Any) -> str:
     """The back end that `select_blocks` runs these arguments on."""
-    return operator.backend_name(make_call(q, k, **keywords))
+    return operators.backend_name(make_call(q, k, **keywords))

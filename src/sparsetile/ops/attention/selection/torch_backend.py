@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import sum_dtype
-from .call import SelectionCall
+from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention.selection.call import SelectionCall
 
 _CHUNK = 2**22
 """About how many values a temporary tensor holds, unless one sequence's keys or one row of blocks needs more."""

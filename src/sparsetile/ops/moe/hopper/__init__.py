@@ -1,5 +1,5 @@
 """Smooth-quant for the H100 and H200, in CUDA C++."""
 
-from .launch import smoothquant, unsupported
+from sparsetile.ops.moe.hopper.launch import smoothquant, unsupported
 
 __all__ = ["smoothquant", "unsupported"]

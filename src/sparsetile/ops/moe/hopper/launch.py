@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from sparsetile.ops.moe.call import QuantCall
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.compiler import Program
 from sparsetile.runtime.kernel import Kernel
-
-from ..call import QuantCall
 
 MAX_HIDDEN = 20480
 """A block holds a smooth row and a product in its registers."""

@@ -2,9 +2,8 @@
 
 import torch
 
+from sparsetile.ops.moe.call import ExpertsCall, QuantCall
 from sparsetile.runtime.triton_support import card_of, unsupported_tensor
-
-from ..call import ExpertsCall, QuantCall
 
 _MAX_INT8_TERMS = 2**31 // 128**2 - 1
 
@@ -23,6 +22,6 @@ def unsupported_experts(call: ExpertsCall) -> str | None:
 
 
 def smoothquant(call: QuantCall) -> None:
-    from .quantize import run
+    from sparsetile.ops.moe.portable.quantize import run
 
     run(call)

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
+from sparsetile.ops.moe.call import ExpertsCall, Projection
+from sparsetile.ops.moe.portable import layer_kernels
+from sparsetile.ops.moe.portable.tiling import choose_tiling
+from sparsetile.ops.moe.smoothquant import quantize
 from sparsetile.runtime.triton_launch import launch
 from sparsetile.runtime.triton_support import card_of
-
-from ..call import ExpertsCall, Projection
-from ..smoothquant import quantize
-from . import layer_kernels
-from .tiling import choose_tiling
 
 _SORT_BLOCK, _SUM_WIDTH = 4096, 1024
 

@@ -4,11 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from sparsetile.ops.moe.call import SMALLEST_SCALE, QuantCall
 from sparsetile.runtime.numerics import LARGEST
 from sparsetile.runtime.triton_launch import launch
 from sparsetile.runtime.triton_support import card_of, triton_mode
-
-from ..call import SMALLEST_SCALE, QuantCall
 
 _MAX_WIDTH = 16384  # Longer rows are read twice, in pieces.
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)

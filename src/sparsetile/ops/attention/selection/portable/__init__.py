@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
+from sparsetile.ops.attention.portable.tiling import unsupported_tiles
+from sparsetile.ops.attention.selection.call import SelectionCall
 from sparsetile.runtime.triton_support import unsupported_tensor
-
-from ...portable.tiling import unsupported_tiles
-from ..call import SelectionCall
 
 
 def unsupported(call: SelectionCall) -> str | None:
@@ -15,6 +14,6 @@ def unsupported(call: SelectionCall) -> str | None:
 
 def select(call: SelectionCall, keep: Tensor) -> None:
     """Sets the chosen entries of `keep`, which is contiguous and holds zeros."""
-    from . import passes
+    from sparsetile.ops.attention.selection.portable import passes
 
     passes.select(call, keep)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.problem import find_span
+from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, keys_seen
 from sparsetile.runtime.triton_launch import reveal
-
-from ...portable.problem import find_span
-from .work import Work, finite_peak, group_row, keys_seen
 
 _CHUNK = tl.constexpr(512)
 _INFINITY_BITS = tl.constexpr(0x7F800000)

@@ -5,18 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.portable.launch import LOG2_E, alignment, make_spec, view
+from sparsetile.ops.attention.portable.problem import Side
+from sparsetile.ops.attention.portable.tiling import Tiling
+from sparsetile.ops.attention.selection.call import SelectionCall
+from sparsetile.ops.attention.selection.portable.choose_kernel import choose_blocks
+from sparsetile.ops.attention.selection.portable.plan import bands, make_plan
+from sparsetile.ops.attention.selection.portable.pool_kernel import pool_blocks
+from sparsetile.ops.attention.selection.portable.score_kernel import score_groups
+from sparsetile.ops.attention.selection.portable.work import Work
 from sparsetile.runtime.triton_launch import conceal, launch
 from sparsetile.runtime.triton_support import card_of
-
-from ...portable.launch import LOG2_E, alignment, make_spec, view
-from ...portable.problem import Side
-from ...portable.tiling import Tiling
-from ..call import SelectionCall
-from .choose_kernel import choose_blocks
-from .plan import bands, make_plan
-from .pool_kernel import pool_blocks
-from .score_kernel import score_groups
-from .work import Work
 
 
 def select(call: SelectionCall, keep: Tensor) -> None:

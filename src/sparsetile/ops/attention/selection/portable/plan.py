@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...portable.tiling import Tiling, family, padded
-from ..call import SelectionCall
+from sparsetile.ops.attention.portable.tiling import Tiling, family, padded
+from sparsetile.ops.attention.selection.call import SelectionCall
 
 WORKSPACE_VALUES = {"antidiagonal": 2**23, "pooled": 2**22}
 """Exceeded only where a single row of tiles needs more."""

@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.launch import View
+from sparsetile.ops.attention.portable.problem import Side, find_span
+from sparsetile.ops.attention.portable.tiles import load_tile, select_plane
 from sparsetile.runtime.triton_launch import reveal
-
-from ...portable.launch import View
-from ...portable.problem import Side, find_span
-from ...portable.tiles import load_tile, select_plane
 
 
 @triton.jit

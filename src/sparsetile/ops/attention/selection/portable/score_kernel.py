@@ -7,12 +7,11 @@ reverse. The operands are read where they lie. For the pooled estimator they are
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.launch import View
+from sparsetile.ops.attention.portable.problem import find_span
+from sparsetile.ops.attention.portable.tiles import Plane, operand, product, select_plane
+from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, keys_seen
 from sparsetile.runtime.triton_launch import reveal
-
-from ...portable.launch import View
-from ...portable.problem import find_span
-from ...portable.tiles import Plane, operand, product, select_plane
-from .work import Work, finite_peak, group_row, keys_seen
 
 _STRIP = tl.constexpr(16)
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.problem import Span
 from sparsetile.runtime.triton_launch import reveal
-
-from ...portable.problem import Span
 
 
 class Work(NamedTuple):

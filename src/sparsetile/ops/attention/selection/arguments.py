@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.arguments import check_sequence_starts, sum_dtype
+from sparsetile.ops.attention.selection.call import METHODS, NO_CAP, STRIDES, SelectionCall
 from sparsetile.runtime.scalars import check_finite, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor
-
-from ..arguments import check_sequence_starts, sum_dtype
-from .call import METHODS, NO_CAP, STRIDES, SelectionCall
 
 DEFAULT_TOP_P = 0.9
 

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention import arguments as common
+from sparsetile.ops.attention.cache.call import CacheCall
 from sparsetile.runtime.scalars import check_count
 from sparsetile.runtime.tensors import ALL_FLOATS, FLOATS, INDICES, check_tensor
-
-from .. import arguments
-from .call import CacheCall
 
 PAGE_MULTIPLE = 16
 
@@ -29,20 +28,20 @@ def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, packed: bool) -> N
     if q.dim() != (3 if packed else 4):
         layout = "(tokens, heads, dim) with cu_seqlens_q" if packed else "(batch, tokens, heads, dim)"
         raise ValueError(f"q must be {layout}, got shape {tuple(q.shape)}")
-    if q.shape[-3] > arguments.MAX_TOKENS:
-        raise ValueError(f"q may have at most {arguments.MAX_TOKENS} tokens, got {q.shape[-3]}")
+    if q.shape[-3] > common.MAX_TOKENS:
+        raise ValueError(f"q may have at most {common.MAX_TOKENS} tokens, got {q.shape[-3]}")
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         check_tensor(name, cache, (q.dtype,), device)
         if cache.dim() != 4:
             raise ValueError(f"{name} must be (rows or pages, tokens, heads, dim), got shape {tuple(cache.shape)}")
-        if not 1 <= cache.shape[3] <= arguments.MAX_HEAD_DIM:
-            raise ValueError(f"{name}'s head dim must be from 1 to {arguments.MAX_HEAD_DIM}, got {cache.shape[3]}")
+        if not 1 <= cache.shape[3] <= common.MAX_HEAD_DIM:
+            raise ValueError(f"{name}'s head dim must be from 1 to {common.MAX_HEAD_DIM}, got {cache.shape[3]}")
     shape = k_cache.shape
     if shape[3] != q.shape[-1]:
         raise ValueError(f"k_cache must have q's head dim {q.shape[-1]}, got {shape[3]}")
     if shape[:3] != v_cache.shape[:3]:
         raise ValueError(f"v_cache must start with k_cache's sizes {tuple(shape[:3])}, got {tuple(v_cache.shape)}")
-    arguments.check_heads(q.shape[-2], shape[2])
+    common.check_heads(q.shape[-2], shape[2])
 
 
 def query_lengths(q: Tensor, cu_seqlens_q: Tensor | None, max_seqlen_q: int | None) -> tuple[Tensor | None, int, int]:
@@ -51,7 +50,7 @@ def query_lengths(q: Tensor, cu_seqlens_q: Tensor | None, max_seqlen_q: int | No
         raise ValueError("cu_seqlens_q and max_seqlen_q must be given together")
     if cu_seqlens_q is None or max_seqlen_q is None:
         return None, q.shape[0], q.shape[1]
-    starts = arguments.sequence_starts("cu_seqlens_q", cu_seqlens_q, q.device)
+    starts = common.sequence_starts("cu_seqlens_q", cu_seqlens_q, q.device)
     return starts, starts.shape[0] - 1, check_count("max_seqlen_q", max_seqlen_q)
 
 
@@ -85,8 +84,8 @@ def check_addressing(
             f"k_cache must have {batch} rows, one for each sequence, got {k_cache.shape[0]}; "
             "pick rows with cache_rows, or pages with block_table"
         )
-    if capacity > arguments.MAX_TOKENS:
-        raise ValueError(f"k_cache may hold at most {arguments.MAX_TOKENS} tokens of a sequence, got {capacity}")
+    if capacity > common.MAX_TOKENS:
+        raise ValueError(f"k_cache may hold at most {common.MAX_TOKENS} tokens of a sequence, got {capacity}")
     return capacity
 
 
@@ -118,7 +117,7 @@ def _first(faults: Tensor) -> int | None:
 def check_values(call: CacheCall) -> None:
     """Reads the values, and so waits for the GPU."""
     if call.cu_seqlens_q is not None:
-        arguments.check_sequence_starts("q", call.cu_seqlens_q, call.q.shape[0], call.max_seqlen_q)
+        common.check_sequence_starts("q", call.cu_seqlens_q, call.q.shape[0], call.max_seqlen_q)
     if call.sinks is not None and (call.sinks < 0).any():
         raise ValueError(f"sink_tokens must be at least 0, got {call.sinks.tolist()}")
     lengths = call.cache_seqlens.cpu().long()

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.selection import portable, torch_backend
+from sparsetile.ops.attention.selection.arguments import check_values
+from sparsetile.ops.attention.selection.call import SelectionCall
 from sparsetile.runtime.backends import choose
 from sparsetile.runtime.checks import checks_values, skips_dispatcher
 from sparsetile.runtime.registration import register
-
-from . import portable, torch_backend
-from .call import SelectionCall
-from .checks import check_values
 
 _REFUSALS = {"portable": portable.unsupported, "torch": lambda call: None}
 

@@ -5,16 +5,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention.cache import torch_backend
+from sparsetile.ops.attention.cache.arguments import check_values
+from sparsetile.ops.attention.cache.call import CacheCall
+from sparsetile.ops.attention.portable.tiling import unsupported_tiles
 from sparsetile.runtime.backends import choose
 from sparsetile.runtime.checks import checks_values, needs_gradient, refuse_tangents, skips_dispatcher
 from sparsetile.runtime.registration import register
 from sparsetile.runtime.triton_support import unsupported_tensor
-
-from ..arguments import sum_dtype
-from ..portable.tiling import unsupported_tiles
-from . import torch_backend
-from .call import CacheCall
-from .checks import check_values
 
 _NO_BACKWARD = "attention_with_cache has no backward pass; call it under torch.no_grad(), or train with attention"
 
@@ -59,7 +58,7 @@ def _run(call: CacheCall) -> tuple[Tensor, Tensor]:
         check_values(call)
     if name == "torch":
         return torch_backend.run(call)
-    from . import triton_backend
+    from sparsetile.ops.attention.cache import triton_backend
 
     return triton_backend.run(call)
 
