@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModel, LlamaConfig, PreTrainedModel
 
-from sparsetile.bench.timing import Effort, race
+from sparsetile.bench.timing import Effort, race  # internal: the benchmarks' timer
 from sparsetile.integrations.transformers import register, sparse_prefill
-from sparsetile.ops.attention.api import backend_of
+from sparsetile.ops.attention.api import backend_of  # internal: it only labels the output
 
 GPU = DEVICE == "cuda"
 HEADS, KEY_HEADS, INTERMEDIATE = (32, 8, 14336) if GPU else (2, 1, 256)

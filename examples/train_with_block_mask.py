@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import sparsetile
-from sparsetile.ops.attention.api import backend_of
+from sparsetile.ops.attention.api import backend_of  # internal: it only labels the output
 
 HEAD_DIM = 64
 REPORTS = 10

@@ -18,7 +18,7 @@ def test_every_type_and_layout_is_checked_and_timed(cli, on_cpu):
     ended = cli(f"bench sparse-gemm --sizes 70x9x100 {options}")
     rows = json.loads(Path("out.json").read_text())["rows"]
     assert ended.status == 0 and len(rows) == 9 and all(row["dense PyTorch ms"] > 0 for row in rows)
-    assert ended.out.count("expect dense to win") == 9 and "cuSPARSELt needs a CUDA card" in ended.out
+    assert ended.out.count("expect no gain from sparsity") == 9 and "cuSPARSELt needs a CUDA card" in ended.out
 
 
 def test_one_wrong_value_fails_the_command(cli, on_cpu, monkeypatch):

@@ -10,7 +10,7 @@ _LAUNCH_MS = 0.005  # A product with less work than this is mostly the launch.
 
 def _expectation(case: Case, limits: Limits, backend: str) -> str:
     if backend == "torch":
-        return "the torch back end expands the weight, so expect dense to win"
+        return "the torch back end expands the weight, so expect no gain from sparsity"
     sparse, dense_ms = case.work(sparse=True), limits.least_ms(case.work(sparse=False))
     if dense_ms < _LAUNCH_MS:
         return "bound by the launch, so expect no gain"

@@ -58,13 +58,13 @@ class BlockMask:
     a few small operations on the pattern's device, and never waits for it. Use the constructors below.
 
     Attributes:
-        keep: bool `(B or 1, H or 1, rows, cols)`, each plane contiguous. Do not change it.
         block_size: tokens in a block of queries and in a block of keys.
-        needs_causal: the pattern came from a causal FlexAttention mask, and is only right with `causal=True`.
     """
 
     def __init__(self, keep: Tensor, block_size: int | tuple[int, int], needs_causal: bool = False) -> None:
-        self.keep, self.block_size, self.needs_causal = keep, block_pair(block_size), needs_causal
+        self.keep = keep  # bool (B or 1, H or 1, rows, cols), each plane contiguous
+        self.block_size = block_pair(block_size)
+        self.needs_causal = needs_causal  # It came from a causal FlexAttention mask, and needs `causal=True`.
 
     @staticmethod
     def from_dense(keep: Tensor, block_size: int | tuple[int, int] = 128) -> BlockMask:
