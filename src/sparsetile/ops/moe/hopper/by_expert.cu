@@ -5,7 +5,7 @@
 // so that a token comes from DRAM once and from L2 for its other experts.
 #include "rows.cuh"
 
-constexpr int WARPS = THREADS / 32, IDS_IN_FLIGHT = 8;
+constexpr int WARPS = THREADS / 32, IDS_IN_FLIGHT = 8, ROW_BYTES = HIDDEN * VALUE_BYTES;
 
 // What a stage holds: the output row, and where x's row begins.
 struct alignas(8) Staged { int row, offset; };
@@ -40,14 +40,26 @@ DEV void find_slots(const Params& p, Shared& shared) {
   }
 }
 
+// How many bytes of a ragged row the copy engine takes, from the 16-byte boundary `first`. It moves whole units, so
+// this thread copies a last one that would pass the end of x.
+DEV int whole_units(const Params& p, const u8* first, int length, u8* stage) {
+  const int bytes = (length + 15) & ~15;
+  if (first + bytes <= p.x + (p.tokens - 1) * p.x_stride + ROW_BYTES) return bytes;
+  NO_UNROLL for (int i = bytes - 16; i < length; i++) stage[i] = first[i];
+  fence_async_proxy();  // The engine writes the stage's next row after these.
+  return bytes - 16;
+}
+
 // One thread starts the copy of the list's nth token.
 DEV void fetch(const Params& p, Shared& shared, u32 n) {
   const u32 stage = n % STAGES, slot = first_slot(p) + shared.slots[n], barrier = shared_address(shared.full + stage);
   const u8* from = p.x + slot / p.topk * p.x_stride;
-  const int offset = ALIGNED ? 0 : (u64)from % 16, bytes = (offset + HIDDEN * VALUE_BYTES + 15) & ~15;
-  shared.staged[stage] = {output_row(p, slot), offset};  // The arrival publishes it.
-  barrier_expect(barrier, bytes);
-  bulk_load(shared_address(stages + stage * STAGE_BYTES), from - offset, bytes, barrier);
+  u8* to = stages + stage * STAGE_BYTES;
+  const int offset = ALIGNED ? 0 : (u64)from % 16;
+  const int bytes = ALIGNED ? ROW_BYTES : whole_units(p, from - offset, offset + ROW_BYTES, to);
+  shared.staged[stage] = {output_row(p, slot), offset};
+  barrier_expect(barrier, bytes);  // The arrival publishes what this thread wrote.
+  if (bytes) bulk_load(shared_address(to), from - offset, bytes, barrier);
 }
 
 DEV u32 block_peak(u32 own, u32* peaks) {
