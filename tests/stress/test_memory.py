@@ -1,5 +1,6 @@
 """Running out of GPU memory leaves the process usable."""
 
+import contextlib
 import gc
 
 import pytest
@@ -49,13 +50,14 @@ def test_each_allocation_fails_in_turn(backend, build, device):
 def test_a_full_card(device):
     """The driver may run out too, while it loads a kernel."""
     calls = [build(Inputs(device, copies=48)) for _, build in CALLS.values()]
-    hoard, size, refused = [], 2**34, 0
+    # Requests of up to 1 MiB have a pool of their own, so only one just above that takes the other pool's last blocks.
+    sizes, hoard, refused = sorted([2**20 + 512, *(2**n for n in range(9, 35))], reverse=True), [], 0
+    gc.collect()
     try:
-        while size >= 512:
-            try:
-                hoard.append(torch.empty(size, dtype=torch.uint8, device=device))
-            except torch.OutOfMemoryError:
-                size //= 2
+        for size in sizes:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                while True:
+                    hoard.append(torch.empty(size, dtype=torch.uint8, device=device))
         for call in calls:
             try:
                 call()
