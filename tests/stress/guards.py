@@ -27,11 +27,26 @@ def _strides(shape, layout):
 @contextlib.contextmanager
 def replacing_allocators(wrap):
     """Wraps the functions that the library allocates with. A dispatch mode would turn off its eager paths."""
-    makers = [(torch.Tensor, name) for name in ("new_empty", "new_zeros", "new_full")] + [(torch, "empty_like")]
+    methods = "new_empty", "new_empty_strided", "new_zeros", "new_full"
+    makers = [(torch.Tensor, name) for name in methods] + [(torch, "empty_like")]
     with contextlib.ExitStack() as stack:
         for owner, name in makers:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         yield
+
+
+def poisoning_allocations():
+    """A context in which results and workspaces start as NaN, in every thread and in each replay of a graph."""
+
+    def poisoning(function):
+        def allocate(*arguments, **keywords):
+            tensor = function(*arguments, **keywords)
+            torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(0xFF)
+            return tensor
+
+        return allocate if "empty" in function.__name__ else function
+
+    return replacing_allocators(poisoning)
 
 
 class Guards:

@@ -12,7 +12,7 @@ from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.tensor_map import TensorMapLayout
 from tests.stress.calls import CALLS, WITH_INDICES, Inputs, differs, each_of
-from tests.stress.guards import Guards
+from tests.stress.guards import Guards, poisoning_allocations
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
 
@@ -75,6 +75,15 @@ def pretended_card(launches, monkeypatch):
     monkeypatch.setattr(TensorMapLayout, "at", lambda layout, address: b"")
     monkeypatch.setattr(Kernel, "resident_clusters", lambda kernel, device, size: 132 // size)
     return launches
+
+
+@pytest.mark.parametrize("name", [name for name, (backends, _) in CALLS.items() if "hopper" in backends])
+def test_repeated_calls_allocate_where_the_tests_can_intervene(pretended_card, device, name):
+    """A shortcut may allocate with another function. No kernel runs here, so its result stays as it was poisoned."""
+    call = CALLS[name][1](Inputs(device))
+    with sparsetile.use_backend("hopper"), poisoning_allocations():
+        results = [call()[0] for _ in range(2)]
+    assert all((result.flatten().view(torch.uint8) == 0xFF).all() for result in results)
 
 
 def test_the_calls_launch_every_kernel(pretended_card, device, monkeypatch):

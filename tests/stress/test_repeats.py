@@ -8,13 +8,20 @@ import torch
 
 import sparsetile
 from tests.ops.attention.suite.problems import capture
-from tests.poison import poison_free_memory
 from tests.stress.calls import CALLS, Inputs, differs, each_of
+from tests.stress.guards import poisoning_allocations
 
 pytestmark = [pytest.mark.gpu, each_of(CALLS)]
 
 REPEATS, THREADS = 1000, 4
 COPIES = 48  # Enough for most kernels to have more tiles than the card has multiprocessors.
+
+
+@pytest.fixture(autouse=True)
+def _poisoned():
+    """A call gets the memory of the one before, whose results would stand in for any that it failed to write."""
+    with poisoning_allocations():
+        yield
 
 
 def prepared(build, device, count=1):
@@ -31,9 +38,7 @@ def count_differences(call, expected, times):
 
 def test_alone(backend, build, device):
     ((call, expected),) = prepared(build, device)
-    for _ in range(REPEATS // 100):
-        poison_free_memory(device)
-        assert count_differences(call, expected, 100) == 0
+    assert count_differences(call, expected, REPEATS) == 0
 
 
 def test_beside_a_busy_stream(backend, build, device):
