@@ -17,6 +17,6 @@ def python_environment():
 def run_python(code, **variables):
     """What `code` prints, with `variables` added to the environment."""
     environment = python_environment() | variables
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout

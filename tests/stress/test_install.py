@@ -69,7 +69,7 @@ def link(distributions, site):
 
 def test_the_wheel_holds_every_source_file_and_one_package(wheel):
     names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
-    files = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".typed")]
+    files = [path for path in (ROOT / "src").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
     assert wheel.name.endswith("-py3-none-any.whl")
     assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= set(names)
     assert all(name.startswith("sparsetile/") and not name.endswith(".pyc") for name in names)
