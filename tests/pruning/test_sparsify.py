@@ -182,12 +182,22 @@ def test_a_layer_that_is_never_called_stays_dense(method):
 
 
 @pytest.mark.parametrize("quantize", [torch.int8, torch.float8_e4m3fn])
-def test_a_float32_model_can_be_quantised(quantize):
+def test_a_float32_model_can_be_quantised(device, quantize):
     model, x = mlp(torch.float32), torch.randn(50, 12)
     expected = oracle.prune_in_stages(model, [["0"], ["2"]], [x], oracle.wanda)(x)
-    sparsify(model, "wanda", calibration=[(x,)], quantize=quantize, progress=False)
+    sparsify(model.to(device), "wanda", calibration=[(x,)], quantize=quantize, progress=False)
     assert model[0].weight.dtype == quantize
-    assert (model(x) - expected).norm() < 0.06 * expected.norm()
+    assert (model(x.to(device)).cpu() - expected).norm() < 0.06 * expected.norm()
+
+
+def test_autocast_does_not_keep_the_dense_weights(device):
+    model, x = mlp(torch.float32).to(device), torch.randn(50, 12, device=device)
+    results = []
+    for cache, each in ((True, model), (False, copy.deepcopy(model))):
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=cache):
+            sparsify(each, "sparsegpt", calibration=x, compress=False, progress=False)
+            results.append((each.state_dict(), each(x)))
+    torch.testing.assert_close(*results)
 
 
 def test_modes_are_restored_and_dense_weights_freed(capsys):

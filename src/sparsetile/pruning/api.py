@@ -191,6 +191,7 @@ def _prune_stage(
             if not result.isfinite().all():
                 raise ValueError(f"pruning {name} overflows {weight.dtype}; use bfloat16, or method='wanda'")
             weight.copy_(result)
+            torch.clear_autocast_cache()  # It would go on serving its cast of the dense weight.
             done.append(name)
     stage.finish()
     return done
