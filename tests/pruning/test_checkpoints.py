@@ -98,7 +98,7 @@ def test_version_1_still_opens():
 
 @pytest.mark.parametrize("shard", ["1GB", "3KB"])
 @pytest.mark.parametrize("form", ["dense", "bitmask", "save_pretrained"])
-def test_other_checkpoints_load_with_their_tied_weights(tmp_path, form, shard):
+def test_other_checkpoints_load_with_their_tied_weights(tmp_path, device, form, shard):
     model = language_model(attention_bias=True)
     dense, sparse = pruned(copy.deepcopy(model), compress=False, skip="1.mlp"), pruned(model, skip="1.mlp")
     if form == "bitmask":
@@ -106,7 +106,9 @@ def test_other_checkpoints_load_with_their_tied_weights(tmp_path, form, shard):
     else:
         (dense if form == "dense" else sparse).save_pretrained(tmp_path, max_shard_size=shard)
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "3KB")
-    for loaded in (load_sparse(tmp_path), load_sparse(tmp_path, model=language_model(attention_bias=True))):
+    for options in ({"device": device}, {"model": language_model(attention_bias=True).to(device)}):
+        loaded = load_sparse(tmp_path, **options)
+        assert {tensor.device for tensor in (*loaded.parameters(), *loaded.buffers())} == {device}
         assert len(sparse_names(loaded)) == 11
         assert_same_state(loaded, sparse)
         assert loaded.lm_head.weight is loaded.model.embed_tokens.weight

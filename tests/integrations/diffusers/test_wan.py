@@ -181,6 +181,34 @@ def test_compiles_to_one_graph(device):
     torch.testing.assert_close(run(compiled, inputs), run(model, inputs), **CLOSE)
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_selection_never_waits_and_a_cuda_graph_is_not_counted(device):
+    model, inputs = build(device)
+    sparse = sparse_attention(model, top_p=[0.3, 0.6], window=(0, 1, 1), block_size=BLOCK)
+    layer = torch.nn.Module.bfloat16(model.blocks[0].attn1)
+    x = torch.randn(2, GRID[0] * GRID[1] * GRID[2], 48, device=device, dtype=torch.bfloat16)
+
+    def attend():
+        return layer(x, None, None, model.rope(inputs["hidden_states"]))
+
+    try:
+        for mode in ("default", "error"):  # The first call compiles the kernels.
+            torch.cuda.set_sync_debug_mode(mode)
+            attend()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    sparse.reset()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = attend()
+    x.normal_()
+    graph.replay()
+    assert sparse.density is None
+    torch.testing.assert_close(replayed, attend())
+    assert 0 < sparse.density < 1
+
+
 def test_in_a_pipeline(device):
     model, inputs = build(device)
     vae = diffusers.AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
