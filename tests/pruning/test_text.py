@@ -64,7 +64,7 @@ def test_rarer_forms(tmp_path, name, data, options, text):
         (b"one", {"encoding": "klingon"}, "not a text encoding"),
         (b"PK\3\4" + bytes(20), {}, "binary"),
         (TEXT.encode("utf-16")[:-1], {}, "not utf-16"),
-        (gzip.compress(b"text")[:-5], {}, "damaged gzip"),
+        (gzip.compress(b"text", mtime=0)[:-5], {}, "damaged gzip"),
         (b'{"text": "a"}\n\n{"text": "b\n', {}, "line 3 is not JSON"),
         (b'{"text": "a"}\n{"q": "b", "a": "c"}', {}, "line 2 has no field 'text'.*--field.*'q', 'a'"),
         (b'{"text": "a"}\n{"error": "timed out"}', {}, "line 2 has no field 'text'"),
