@@ -4,6 +4,8 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup --timeout 900
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+# pip would compile thousands of modules that nothing imports. Python caches those that are used.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lint sanitize stress test test-gpu
 
@@ -39,5 +41,5 @@ sanitize: $(SETUP)
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import importlib.util
 import os
 
 import pytest
@@ -17,6 +19,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
 import sparsetile  # noqa: E402
 from sparsetile.runtime import driver  # noqa: E402
 from sparsetile.runtime.kernel import Kernel  # noqa: E402
+from tests import interpreter  # noqa: E402
+
+if not HAS_GPU and importlib.util.find_spec("triton"):
+    interpreter.speed_up()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through all of PyTorch and transformers.
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own version of this hook.
