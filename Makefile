@@ -7,7 +7,7 @@ export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 # pip would compile thousands of modules that nothing imports. Python caches those that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint sanitize stress test test-gpu
+.PHONY: demo lint sanitize stress test test-all test-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m sparsetile demo
@@ -20,12 +20,15 @@ lint: $(SETUP)
 
 # The GPU is hidden, so that this means the same on every machine: Triton's kernels run in its interpreter.
 test: lint
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not exhaustive"
+
+test-all: lint
 	CUDA_VISIBLE_DEVICES= $(PYTEST)
 
 # A signal cannot interrupt the wait for a kernel that hangs, so timeouts use a thread.
 test-gpu: $(SETUP)
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
-	$(PYTEST) --timeout-method thread -m "not large"
+	$(PYTEST) --timeout-method thread -m "not large and not exhaustive"
 	$(PYTHON) -m pytest -q --timeout 900 --timeout-method thread -m large
 
 stress: export STRESS_CASES ?= 5000

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from sparsetile.runtime import triton_support as support
@@ -20,6 +21,7 @@ from sparsetile.runtime.driver import Card
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TENSOR_MEMORY_COLUMNS = 512
+CARDS = [card if card in (80, 90) else pytest.param(card, marks=pytest.mark.exhaustive) for card in SHARED_BYTES]
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from sparsetile.ops.moe.hopper.launch import (
 )
 from sparsetile.ops.moe.portable import layer
 from sparsetile.runtime import compiler
-from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess
+from tests.offline_triton import CARDS, SHARED_BYTES, assert_fit, compile_in_subprocess
 from tests.ops.moe.oracle import FP8, INT8
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
@@ -69,8 +69,9 @@ def launch_layer(fp8, lengths):
         layer.run(module._call(x, ids, ids.float()))
 
 
-@pytest.mark.parametrize(("capability", "fp8"), [(80, False), (89, True), (90, True), (100, False), (120, False)])
-def test_the_triton_kernels_fit_the_card_and_new_lengths_compile_nothing(capability, fp8):
+@pytest.mark.parametrize("capability", CARDS)
+def test_the_triton_kernels_fit_the_card_and_new_lengths_compile_nothing(capability):
+    fp8 = capability in (89, 90)
     kernels = compile_in_subprocess(launch_layer, capability, fp8, [1, 16, 37, 1000, 1024])
     assert_fit(kernels, capability)
     few_rows, many_rows = ({kernel["hash"] for kernel in part} for part in (kernels[: 3 * 6], kernels[3 * 6 :]))

@@ -6,7 +6,7 @@ import torch
 from sparsetile.ops.attention.cache import triton_backend
 from sparsetile.ops.attention.cache.call import CacheCall
 from sparsetile.ops.attention.call import UNBOUNDED
-from tests.offline_triton import assert_fit, compile_in_subprocess
+from tests.offline_triton import CARDS, assert_fit, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 
@@ -38,7 +38,7 @@ def launch_kernels(dim, queries, page_size=0, extras=False, batch=2, capacity=81
 CALLS = {80: (128, 100), 89: (256, 8, 16), 90: (128, 1, 16, True), 100: (128, 1), 120: (128, 8, 64)}
 
 
-@pytest.mark.parametrize("capability", CALLS)
+@pytest.mark.parametrize("capability", CARDS)
 def test_kernels_fit_the_card(capability):
     kernels = compile_in_subprocess(launch_kernels, capability, *CALLS[capability])
     assert {"append", "attend_cache", "combine"} <= {kernel["name"] for kernel in kernels}

@@ -30,7 +30,15 @@ def kernels(variant):
         yield dq_sums_kernel("clear_dq", variant)
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(str(int(value)) for value in variant))
+def case(variant):
+    """Each shape is always compiled in bf16 with no option and with all, and the 128 x 128 one in fp16 too."""
+    options = {variant.softcap, variant.alibi, variant.dropout}
+    always = len(options) == 1 and (variant.bf16 or variant.head_dim == variant.tile == 128)
+    name = "-".join(str(int(value)) for value in variant)
+    return pytest.param(variant, id=name, marks=() if always else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("variant", [case(variant) for variant in VARIANTS])
 def test_compiles_without_spills_or_remarks(variant):
     for kernel in kernels(variant):
         binary, log = compiler.compile_program(kernel.program, "sm_90a")

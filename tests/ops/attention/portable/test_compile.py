@@ -5,7 +5,7 @@ import torch
 
 from sparsetile.ops.attention import portable
 from sparsetile.ops.attention.call import UNBOUNDED, Call
-from tests.offline_triton import assert_fit, assert_one_swizzle, compile_in_subprocess
+from tests.offline_triton import CARDS, assert_fit, assert_one_swizzle, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 
@@ -54,7 +54,7 @@ def card_calls(capability):
         both_passes(*arguments)
 
 
-@pytest.mark.parametrize("capability", CALLS)
+@pytest.mark.parametrize("capability", CARDS)
 def test_kernels_fit_the_card(capability):
     kernels = compile_in_subprocess(card_calls, capability, capability)
     assert {"attend", "query_gradients", "key_gradients"} <= {kernel["name"] for kernel in kernels}

@@ -53,7 +53,9 @@ def check(variant, team, folder):
     assert not late_loads(lines), variant
 
 
-@pytest.mark.parametrize("capacity", CAPACITIES)
+@pytest.mark.parametrize(
+    "capacity", [*CAPACITIES[1::2], *(pytest.param(size, marks=pytest.mark.exhaustive) for size in CAPACITIES[::2])]
+)
 def test_every_team_compiles(capacity, tmp_path):
     team = team_for(capacity)
     assert team.lanes * team.cluster * team.vectors >= capacity
