@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.selection.api import make_call
+from sparsetile.runtime.checks import is_recording
 
 
 def selection_keywords(heads: int, **options: Any) -> dict[str, Any]:
@@ -28,7 +29,7 @@ class BlockCount:
     def add(self, kept: Tensor, total: Tensor | int) -> None:
         """Counts eager calls only. A sum made in a CUDA graph lives in the graph's memory, which the next run reuses,
         and a compiled checkpoint may change nothing outside itself."""
-        if torch.compiler.is_compiling() or (kept.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if is_recording(kept):
             return
         sums = torch.stack((kept, total if isinstance(total, Tensor) else kept.new_full((), total)))
         self._sums = sums if self._sums is None else sums + self._sums.to(sums.device)

@@ -23,6 +23,11 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def is_recording(tensor: Tensor) -> bool:
+    """Whether work on `tensor` goes into a compiled function or a CUDA graph, to be run later."""
+    return torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in eager code: no compiler, tracer, transform or subclass is watching."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():

@@ -13,6 +13,7 @@ from sparsetile.integrations.distributed.plan import ContextPlan, agreed_work, m
 from sparsetile.integrations.distributed.work import heads_differ
 from sparsetile.ops.attention import operators
 from sparsetile.ops.attention.call import Call
+from sparsetile.runtime.checks import is_recording
 
 Dims = dict[str, int]
 """The dimensions of a tensor that run over "batch", "tokens" and "heads", for those of them that are to be split."""
@@ -135,7 +136,7 @@ def _local_call(call: Call, split: _Split, dims: Dims) -> Call:
 def _context_plan(local: Call, split: _Split) -> ContextPlan:
     dim = split.roles.index("tokens")
     group, ranks = split.mesh.get_group(dim), split.mesh.size(dim)
-    recording = torch.compiler.is_compiling() or (local.q.is_cuda and torch.cuda.is_current_stream_capturing())
+    recording = is_recording(local.q)
     work = agreed_work(local, group) if heads_differ(local) and not recording else [1.0] * local.q.shape[2]
     tokens_q, tokens_k = _chunk_sizes(local.max_seqlen_q, ranks), _chunk_sizes(local.max_seqlen_k, ranks)
     return make_plan(group, tokens_q, tokens_k, work, local.k.shape[2])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sequence_starts
-from sparsetile.ops.attention.head_patterns.call import BLOCK, Patterns
+from sparsetile.ops.attention.head_patterns.call import BLOCK, Patterns, plane_numbers
 from sparsetile.runtime.scalars import check_count
 from sparsetile.runtime.tensors import INDICES, check_tensor
 
@@ -61,7 +61,7 @@ def check_values(p: Patterns) -> None:
     """Reads the values, and so waits for the GPU."""
     types = p.types.cpu()
     planes = 0 if p.base is None else p.base.shape[1]
-    for head, (kind, plane) in enumerate(zip(types.tolist(), p.plane_numbers.tolist(), strict=True)):
+    for head, (kind, plane) in enumerate(zip(types.tolist(), plane_numbers(types).tolist(), strict=True)):
         if kind > 0 and plane >= planes:
             found = "is None or empty" if p.base is None else f"has only {planes}"
             raise ValueError(f"head_mask_type gives head {head} plane {plane}, but base_blockmask {found}")

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 BLOCK = 128
-MAX_BOUND = 2**30
 
 
 class Patterns(NamedTuple):
@@ -34,11 +33,6 @@ class Patterns(NamedTuple):
     def has_windows(self) -> bool:
         return self.streaming is not None and self.in_tokens
 
-    @property
-    def plane_numbers(self) -> Tensor:
-        """Each block-sparse head's plane of `base`."""
-        return torch.where(self.types == 1, (self.types == 1).cumsum(0), self.types.long()) - 1
-
     def allocate(self) -> list[Tensor]:
         """`keep` if it has blocks, then `lefts` and `sinks` if it has windows."""
         types, heads, results = self.types, self.types.shape[0], []
@@ -49,3 +43,8 @@ class Patterns(NamedTuple):
         if self.has_windows:
             results += types.new_empty(heads, dtype=torch.int32), types.new_empty(heads, dtype=torch.int32)
         return results
+
+
+def plane_numbers(types: Tensor) -> Tensor:
+    """Each block-sparse head's plane of `base`."""
+    return torch.where(types == 1, (types == 1).cumsum(0), types.long()) - 1
