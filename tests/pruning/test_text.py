@@ -42,7 +42,7 @@ def test_every_form_gives_the_same_text(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "data", "options", "text"),
     [
-        ("a.json.gz", gzip.compress(FORMS["a.jsonl"].encode()), {}, TEXT),
+        ("a.json.gz", gzip.compress(FORMS["a.jsonl"].encode(), mtime=0), {}, TEXT),
         ("a.txt", TEXT.encode("utf-32"), {}, TEXT),
         ("a.jsonl", FORMS["a.jsonl"].encode("utf-8-sig") * 2, {}, f"{TEXT}\n\n{TEXT}"),
         ("a.jsonl", FORMS["a.jsonl"].encode(), {"field": "url"}, "x\n\nx"),
