@@ -15,6 +15,10 @@ DEV void tma_load(u32 to, const TensorMap& map, Box at, u32 barrier) {
 DEV void tma_prefetch(const TensorMap& map, Box at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), BOX(at) : "memory");
 }
+// `bytes` and the address are multiples of 16.
+DEV void tma_prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
 DEV void tma_store(const TensorMap& map, Box at, u32 from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                ::"l"(&map), BOX(at), "r"(from) : "memory");

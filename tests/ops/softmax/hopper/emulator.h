@@ -1,5 +1,5 @@
-// Runs a softmax kernel on the CPU, one cluster at a time, with a coroutine for each thread. It stands in for the three
-// headers that hold PTX: base.cuh, element.cuh and exchange.cuh. So it checks indexing and arithmetic, not barriers.
+// Runs a softmax kernel on the CPU, one cluster at a time, with a coroutine for each thread. It stands in for the headers
+// that hold PTX, which emulator.py lists. So it checks indexing and arithmetic, not barriers.
 #pragma once
 #include <math.h>
 #include <stdlib.h>
@@ -47,6 +47,9 @@ static void meet() { swapcontext(fibers + current, &scheduler); }
 static int lane_index() { return threadIdx.x % 32; }
 static void join_team() {}
 static void __trap() { abort(); }
+static void tma_prefetch(const void* from, u32 bytes) {
+  if (((u64)from | bytes) % 16) abort();
+}
 
 static float __shfl_xor_sync(u32, float value, int step) {
   static float offered[2][FIBERS];

@@ -15,7 +15,7 @@ from sparsetile.runtime import compiler
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import layout_of
 
-_REPLACED = ("base.cuh", "element.cuh", "exchange.cuh")
+_REPLACED = ("base.cuh", "element.cuh", "exchange.cuh", "tma.cuh")
 # A vector access that a GPU would refuse as misaligned stops the process here too.
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 _ENTRY = """

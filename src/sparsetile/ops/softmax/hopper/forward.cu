@@ -3,6 +3,7 @@
 // A warp weighs its scores against its own maximum. So the team needs one exchange, of each warp's maximum and sum,
 // and the correction to the row's maximum folds into the factor that normalises.
 #include "row.cuh"
+#include "tma.cuh"
 
 // Subtracts before it scales by log2(e), which would overflow a mask's most negative float.
 DEV float weight(float score, float top) { return exp2f((score - (top == -INF ? 0.f : top)) * LOG2_E); }
@@ -95,6 +96,19 @@ DEV float normaliser(const Row& row, float top, float total) {
   return total == 0.f ? 0.f : share / total;
 }
 
+// A team loads nothing while it computes and exchanges, so it asks L2 for a row that a later team will need. On an H100
+// a lead of 2 to 4 MB is best, and 8 MB is worse than none.
+DEV void prefetch_later_row(const Params& p, const Row& row) {
+  constexpr u32 LEAD_ROWS = (3 << 20) / (16 * MEMBERS * VECTORS);
+  const u32 index = row.index + LEAD_ROWS;
+  if (LANES < 32 || threadIdx.x % LANES || index >= p.rows) return;
+  const i64 first = (i64)index * p.width;
+  const int head = ALIGNED ? 0 : (int)(-first & (VECTOR - 1));
+  const int vectors = (max(min(causal_end(p, index), p.width), head) - head) / VECTOR, share = (vectors + CLUSTER - 1) / CLUSTER;
+  const int before = blockIdx.x % CLUSTER * share, count = min(share, vectors - before);
+  if (count > 0) tma_prefetch(p.x + (first + head) * BYTES + 16 * before, 16 * count);
+}
+
 TEAM_KERNEL void softmax_forward(const __grid_constant__ Params p) {
   join_team();
   const Row row(p);
@@ -102,6 +116,7 @@ TEAM_KERNEL void softmax_forward(const __grid_constant__ Params p) {
   Scores<Edges> edges;
   body.load(p, row);
   if (!ALIGNED) edges.load(p, row);
+  prefetch_later_row(p, row);
   finish_starting_loads(p);
   const float top = lanes_max<WARP_LANES>(fmaxf(body.score(p, row), ALIGNED ? -INF : edges.score(p, row)));
   const float total = lanes_sum<WARP_LANES>(body.weigh(top) + (ALIGNED ? 0.f : edges.weigh(top)));
