@@ -39,8 +39,24 @@ DEV void prefetch_token(const Params& p, int token) {
   if (token < p.tokens && first < own_columns() * VALUE_BYTES) prefetch(slice_of(p, token) + first);
 }
 
+// The first COUNT runs of a 16-bit slice that starts anywhere, with as many of its values as possible read in pairs.
+template <int COUNT> DEV void read_pairs(float (&x)[RUNS][4], const u8* slice) {
+  u32 words[RUNS][3];
+  const bool odd = (u64)slice % 4;
+  UNROLL for (int run = 0; run < COUNT; run++) {
+    const u16* from = (const u16*)slice + column_of(run);
+    if (odd) words[run][0] = __ldg(from), words[run][1] = __ldg((const u32*)(from + 1)), words[run][2] = __ldg(from + 3);
+    else words[run][0] = __ldg((const u32*)from), words[run][1] = __ldg((const u32*)(from + 2));
+  }
+  UNROLL for (int run = 0; run < COUNT; run++)
+    UNROLL for (int i = 0; i < 4; i++)
+      x[run][i] = odd ? from_16_bits(words[run][(i + 1) / 2], i == 2) : from_16_bits(words[run][i / 2], i % 2);
+}
+
 DEV void read_token(float (&x)[RUNS][4], const u8* slice) {
-  UNROLL for (int run = 0; run < RUNS; run++) {
+  constexpr int PAIRED = ALIGNED || INPUT == FP32 ? 0 : LAST_SLICE / 128;  // runs that are whole in every block
+  read_pairs<PAIRED>(x, slice);
+  UNROLL for (int run = PAIRED; run < RUNS; run++) {
     const u8* from = slice + column_of(run) * VALUE_BYTES;
     if constexpr (!ALIGNED) {
       UNROLL for (int i = 0; i < 4; i++) {
