@@ -34,9 +34,10 @@ class Feed {
   }
 
  private:
-  static constexpr int LOADERS = THREADS / SPLITS, BAND_LOADERS = LOADERS / BANDS, LINE_LOADERS = X_DOWN ? LOADERS / 64 : 8;
-  static constexpr int TOKENS_A_COPY = X_DOWN ? 8 * LINE_LOADERS : LOADERS / 8;
-  static constexpr int WEIGHT_COPIES = (FRAGMENT_BYTES / 16 - 1) / BAND_LOADERS + 1, X_COPIES = (TILE_TOKENS - 1) / TOKENS_A_COPY + 1;
+  static constexpr int LOADERS = THREADS / SPLITS, BAND_LOADERS = LOADERS / BANDS;
+  // Neighbouring threads copy a whole line of x, which keeps their writes out of each other's banks.
+  static constexpr int LINES = X_DOWN ? 64 : TILE_TOKENS, LINE_LOADERS = X_DOWN ? TILE_TOKENS / 8 : 8, LINES_A_COPY = LOADERS / LINE_LOADERS;
+  static constexpr int WEIGHT_COPIES = (FRAGMENT_BYTES / 16 - 1) / BAND_LOADERS + 1, X_COPIES = (LINES - 1) / LINES_A_COPY + 1;
 
   const Params& p;
   const char *weight, *x;
@@ -45,7 +46,7 @@ class Feed {
   DEV static int band() { return threadIdx.x % LOADERS / BAND_LOADERS; }
   DEV static int in_band() { return 16 * (threadIdx.x % BAND_LOADERS); }
   DEV static int line() { return threadIdx.x % LOADERS / LINE_LOADERS; }
-  DEV static int chunk() { return threadIdx.x % LINE_LOADERS; }
+  DEV static int chunk() { return threadIdx.x % LOADERS % LINE_LOADERS; }
 
   // Does nothing unless `wanted`. Without `present` it reads nothing, and writes zeros.
   DEV static void copy_chunk(const char* to, const char* from, bool wanted, bool present) {
@@ -59,10 +60,10 @@ class Feed {
   }
 
   DEV void copy_x(Step& to, int i) const {
-    const int token = TOKENS_A_COPY * i;
-    const bool wanted = token + (X_DOWN ? 8 * chunk() : line()) < TILE_TOKENS;
-    const bool present = token < tokens_left && (X_DOWN ? 64 * step + line() < p.columns : 8 * step + chunk() < p.x_chunks);
-    if (X_DOWN) copy_chunk(to.x + line() * COLUMN_BYTES + 16 * chunk() + 2 * token, x + 2 * token, wanted, present);
-    else copy_chunk(to.x + (line() + token) * STEP_BYTES + ((chunk() ^ line() % 8) << 4), x + token * p.x_stride, wanted, present);
+    const int skipped = LINES_A_COPY * i, own = skipped + line();
+    const bool wanted = line() < min(LINES_A_COPY, LINES - skipped);
+    const bool present = X_DOWN ? tokens_left > 0 && 64 * step + own < p.columns : skipped < tokens_left && 8 * step + chunk() < p.x_chunks;
+    const int at = X_DOWN ? own * COLUMN_BYTES + 16 * chunk() : own * STEP_BYTES + ((chunk() ^ line() % 8) << 4);
+    copy_chunk(to.x + at, x + skipped * p.x_stride, wanted, present);
   }
 };
