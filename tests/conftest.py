@@ -12,6 +12,7 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set before any is imported.
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # Beside a card NVRTC has a cache of its own, whose hits come without a log.
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

@@ -46,8 +46,9 @@ template <int SLOTS> struct Ring {
   DEV u32 full(u32 slot) const { return barriers + 8 * slot; }
   DEV u32 empty(u32 slot) const { return barriers + 8 * (SLOTS + slot); }
 
+  DEV void await_free() const { barrier_wait(empty(next), parity ^ 1); }
   DEV u32 acquire() {
-    barrier_wait(empty(next), parity ^ 1);
+    await_free();
     return advance();
   }
   DEV void publish(u32 slot) const { warp_arrive(full(slot)); }

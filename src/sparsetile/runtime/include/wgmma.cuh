@@ -80,8 +80,9 @@ template <int PENDING, typename... Registers> DEV void wgmma_wait(Registers&... 
                 "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NEXT32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA(columns, add) \
-  "{.reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." ELEMENT "." ELEMENT
+#define WGMMA_OF(type, columns, add) \
+  "{.reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type
+#define WGMMA(columns, add) WGMMA_OF(ELEMENT, columns, add)
 
 // One instruction, d = a b + (add ? d : 0), for 16 terms. DOWN says that shared operands are summed down their rows.
 template <int DOWN> DEV void wgmma(Accumulator<64>& d, u64 a, u64 b, int add) {
@@ -102,9 +103,24 @@ template <int DOWN> DEV void wgmma(Accumulator<128>& d, const u32* a, u64 b, int
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(DOWN));
 }
 
+// d += a b, for bf16 operands whatever the kernel's type.
+DEV void wgmma_add_bf16(Accumulator<64>& d, u64 a, u64 b) {
+  asm volatile(WGMMA_OF("bf16", "64", "1") " {" FIRST32 "}, %32, %33, p, 1, 1, 0, 0;}" : SUM32("+f", 0) : "l"(a), "l"(b));
+}
+DEV void wgmma_add_bf16(Accumulator<128>& d, u64 a, u64 b) {
+  asm volatile(WGMMA_OF("bf16", "128", "1") " {" FIRST32 "," NEXT32 "}, %64, %65, p, 1, 1, 0, 0;}"
+               : SUM32("+f", 0), SUM32("+f", 32) : "l"(a), "l"(b));
+}
+
 // Declares that an accumulator's old values are no longer needed, which frees its registers up to here.
 template <int N> DEV void discard(float (&d)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "=f"(d[i]));
+}
+
+// d = a b^T, over TERMS columns. The caller may add more instructions before it commits them as one product.
+template <int TERMS, int N, int A, int B> DEV void issue_product_nt(float (&d)[N], Tile<A> a, Tile<B> b) {
+  discard(d), wgmma_fence();
+  UNROLL for (int k = 0; k < TERMS / 16; k++) wgmma<0>(d, a.across(k), b.across(k), k > 0);
 }
 
 // Each function below starts one product, which wgmma_wait counts as one.
@@ -115,11 +131,9 @@ template <int N, int K, int ROWS> DEV void start_product_nt(float (&d)[N], u32 (
   UNROLL for (int k = 0; k < K / 4; k++) wgmma<0>(d, a + 4 * k, b.across(k), k > 0);
   wgmma_commit();
 }
-// d = a b^T + (ADD ? d : 0), over TERMS columns
-template <int TERMS, bool ADD, int N, int A, int B> DEV void start_product_nt(float (&d)[N], Tile<A> a, Tile<B> b) {
-  ADD ? pin(d) : discard(d);
-  wgmma_fence();
-  UNROLL for (int k = 0; k < TERMS / 16; k++) wgmma<0>(d, a.across(k), b.across(k), ADD || k > 0);
+// d = a b^T, over TERMS columns
+template <int TERMS, int N, int A, int B> DEV void start_product_nt(float (&d)[N], Tile<A> a, Tile<B> b) {
+  issue_product_nt<TERMS>(d, a, b);
   wgmma_commit();
 }
 // d = a^T b

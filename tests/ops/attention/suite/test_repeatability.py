@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from sparsetile.ops.attention.hopper import configuration, passes
 from tests.ops.attention.oracle import check_attention, check_results, evaluate, library_attention
 from tests.ops.attention.suite.problems import HOPPER, KERNELS, assert_alike, assert_same, on
 from tests.poison import poison_free_memory
@@ -109,13 +108,6 @@ def test_deterministic_mode(make, switch):
         torch.use_deterministic_algorithms(False)
     assert_same(second, first)
     check_results(first, *inputs, **options)
-
-
-@pytest.fixture
-def always_fused(monkeypatch):
-    """Problems small enough for the oracle would otherwise take the two separate backward kernels."""
-    for module in (configuration, passes):
-        monkeypatch.setattr(module, "fusing_keys", lambda variant: 0)
 
 
 @on(*HOPPER)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import sparsetile
-from tests.ops.attention.oracle import check_attention, library_attention
-from tests.ops.attention.suite.problems import HOPPER, assert_alike, on
+from tests.ops.attention.oracle import check_attention, evaluate, library_attention, naive_attention
+from tests.ops.attention.suite.problems import HOPPER, assert_alike, assert_same, on
 
 WITH_BIAS = ("torch", "portable")
 
@@ -29,6 +29,29 @@ def test_any_scale_with_every_option(make, scale):
 def test_no_finite_number_stands_in_for_minus_infinity(make):
     q, k, v = make.qkv(4, heads=1)
     assert_alike(sparsetile.attention(q.fill_(64), k.fill_(-64), v), v.mean(1, keepdim=True).expand_as(v))
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("deterministic", [False, True], ids=["fused", "separate"])
+def test_backward_subtracts_all_bits_of_a_large_log_sum_exp(make, always_fused, deterministic):
+    """The tensor cores add it in three parts of 8 bits. Here it is about 500, so two parts would be about 1% off."""
+    q, k, v = make.qkv(600)
+    q[..., 0], k[..., 0] = 64, 64
+    found = evaluate(library_attention, q, k, v, deterministic=deterministic, scale=0.125)["dv"]
+    expected = evaluate(naive_attention, q, k, v, cast=torch.float64, scale=0.125)["dv"]
+    assert (found - expected).norm() < torch.finfo(make.dtype).eps * expected.norm()
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize("deterministic", [False, True], ids=["fused", "separate"])
+def test_a_nan_in_v_stays_out_of_its_gradient(make, always_fused, deterministic):
+    """It makes delta NaN, which dV does not depend on."""
+    q, k, v = make.qkv(600)
+    expected = evaluate(library_attention, q, k, v, deterministic=deterministic)
+    v[:, 7] = torch.nan
+    results = evaluate(library_attention, q, k, v, deterministic=deterministic)
+    assert results["dk"].isnan().all()
+    assert_same(results, expected, ["dv"])
 
 
 @on()

@@ -113,7 +113,7 @@ def fusing_keys(variant: Variant) -> int:
     It needs five matrix products where two kernels need seven, and draws dropout's mask once, but pays for clearing and
     rounding dQ's sums.
     """
-    return variant.head_dim * (4 if variant.dropout else 8)
+    return 4 * variant.head_dim + (0 if variant.dropout else 512)
 
 
 def may_fuse(call: Call, variant: Variant) -> bool:

@@ -93,7 +93,7 @@ class Consumer {
     const u32 slot = ring.take();
     const Tile<TILE> keys = shared.slots[slot].tile();
     if (QUERIES_IN_REGISTERS) start_product_nt(scores, queries, keys);
-    else start_product_nt<HEAD_DIM, false>(scores, shared.queries().from_row(warp / 4 * 64), keys);
+    else start_product_nt<HEAD_DIM>(scores, shared.queries().from_row(warp / 4 * 64), keys);
     return slot;
   }
 

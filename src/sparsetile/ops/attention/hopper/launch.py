@@ -74,6 +74,7 @@ def fixed_values(call: Call) -> dict[str, Any]:
         "sink_tokens": call.sink_tokens,
         "tail_tiles": 0 if call.right < 0 else _TAIL_TILES,
         "scale": call.scale,
+        "inverse_scale": 1 / call.scale,
         "softcap": call.softcap,
         "dropout_scale": 1 / (1 - call.dropout),
         "dropout_threshold": threshold(call.dropout),

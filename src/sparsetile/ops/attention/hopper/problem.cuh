@@ -24,7 +24,7 @@ struct Params {
   int left, right, sink_tokens, slopes_batch_stride;
   int stream_index, fusing_keys, tail_tiles;
   int wrap;  // 2^30 when packed, else 0
-  float scale, softcap, dropout_scale;  // scale is positive
+  float scale, inverse_scale, softcap, dropout_scale;  // scale is positive
   u32 dropout_threshold;
 };
 

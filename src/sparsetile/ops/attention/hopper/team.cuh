@@ -3,8 +3,15 @@
 #include "planner.cuh"
 #include "wgmma.cuh"
 
-// Gives each warp its role. Shared has `plan` and `init()`; Loader and Consumer have `run()`.
-template <typename Shared, typename Planner, typename Loader, typename Consumer> DEV void run_roles(const Params& p) {
+struct Idle {
+  template <typename Shared> DEV Idle(const Params&, Shared&, int) {}
+  DEV void run() {}
+};
+
+// Gives each warp its role. Shared has `plan` and `init()`, and the others have `run()`. A single team leaves two warps
+// over, one Helper for each of its warpgroups.
+template <typename Shared, typename Planner, typename Loader, typename Consumer, typename Helper = Idle>
+DEV void run_roles(const Params& p) {
   static_assert(sizeof(Shared) <= TEAM_SHARED_BYTES);
   extern __shared__ __align__(1024) char memory[];
   Shared* teams = (Shared*)memory;
@@ -22,6 +29,8 @@ template <typename Shared, typename Planner, typename Loader, typename Consumer>
     if (warp < 2 * TEAMS) {
       if (warp % 2) Planner(p, teams[team].plan).run(team);
       else Loader(p, teams[team]).run();
+    } else {
+      Helper(p, teams[0], warp - 2).run();
     }
   } else {
     claim_registers<CONSUMER_REGISTERS>();
