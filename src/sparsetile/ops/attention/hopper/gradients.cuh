@@ -13,8 +13,8 @@ struct RowTerms {
 // dP as dropout scales it, less delta.
 DEV float less_delta(const Params& p, float dp, float delta) { return DROPOUT ? fmaf(dp, p.dropout_scale, -delta) : dp - delta; }
 
-// For element i, `lse(i)` is that of its query and `difference(i, dp)` is `less_delta`. A minus sign marks a dropped
-// probability.
+// For element i, `lse(i)` is that of its query and `difference(i, dp)` is `less_delta`, unless the products have
+// subtracted those already. A minus sign marks a dropped probability.
 template <bool KEY_ROWS, int N, typename Lse, typename Difference> struct StepGradients {
   const Patch<KEY_ROWS>& patch;
   const Dropout& dropout;

@@ -19,7 +19,7 @@ class Consumer {
       for (int flags = run_step<true>(slot); !(flags & Step::LAST);) flags = run_step<false>(steps.take());
       end_tile();
     }
-    if (FUSED) staging.publish(staging.acquire());
+    if (FUSED) staging.publish(staging.acquire());  // The adder looks at the step that says DONE.
   }
 
  private:
@@ -95,7 +95,7 @@ class Consumer {
     wgmma_wait<0>(dq);
     tiles.release(0);
     staging.acquire(), stage(dq), staging.publish(0);
-    staging.await_free();
+    staging.await_free();  // dV and dK pass through the same buffer.
 #else
     tiles.release(0);
 #endif

@@ -42,8 +42,8 @@ struct Shared {
     for (int i = 0; i < 2; i++) staging_barriers[i].init(4, 1), barrier_init(ds_barrier(i), 2);
   }
 
-  // It opens when both adders have passed on the dS of the step with this number. The dS of two steps before has then
-  // been read, so the buffers need no barrier for that.
+  // It opens when both adders have passed on the dS of the step with this number. A warpgroup hands that over only after
+  // it has read the dS of the step before, so the next step may overwrite that one without a barrier of its own.
   DEV u32 ds_barrier(u32 count) const { return shared_address(ds_full + count % 2); }
   DEV void await_ds(u32 count) const { barrier_wait(ds_barrier(count), count / 2 % 2); }
 };

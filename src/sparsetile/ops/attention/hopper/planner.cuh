@@ -6,8 +6,8 @@
 #include "pipeline.cuh"
 #include "sequences.cuh"
 
-// The planner leads the loader by at most LEAD steps, and the loader leads the oldest step that a consumer still reads
-// by fewer than SIZE - LEAD. So consumers need no barrier of their own: a step is theirs once its first load arrives.
+// The planner leads the loader by at most LEAD steps, and the loader leads the oldest step that any other warp still
+// reads by fewer than SIZE - LEAD. So those need no barrier of their own: a step is theirs once its first load arrives.
 struct Plan {
   static constexpr int SIZE = 16, LEAD = 4;
   Step steps[SIZE];

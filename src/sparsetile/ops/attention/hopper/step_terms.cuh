@@ -6,9 +6,9 @@
 #pragma once
 #include "gradients.cuh"
 
-constexpr bool TERMS_IN_PRODUCTS = !SOFTCAP && !DROPOUT;
+#define TERMS_IN_PRODUCTS (!SOFTCAP && !DROPOUT)
 
-#if !SOFTCAP && !DROPOUT
+#if TERMS_IN_PRODUCTS
 
 // The left operand of that instruction. Its right one repeats its 8 values to fill 16, so every entry here is a half.
 struct alignas(16) Halves {

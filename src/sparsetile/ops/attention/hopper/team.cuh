@@ -18,7 +18,7 @@ DEV void run_roles(const Params& p) {
   if (threadIdx.x < TEAMS) {
     teams[threadIdx.x].plan.barriers.init(1, 1);
     teams[threadIdx.x].init();
-    fence_async_proxy();  // the copy engine signals these barriers
+    fence_async_proxy();  // for the copy engine and the tensor cores, which use what `init` wrote
   }
   __syncthreads();
 
