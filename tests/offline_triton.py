@@ -61,6 +61,8 @@ def assert_fit(kernels, capability):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
+        # Four lanes share a row of a product's left operand. `score` says what happens if it is too short for them.
+        assert all(4 * width <= terms for terms, width in kernel["operands"]), kernel
 
 
 def assert_one_swizzle(kernels):
@@ -76,7 +78,12 @@ def _describe(kernel):
         "shared": kernel.metadata.shared,
         "tensor_memory": tensor_memory,
     }
-    return record | {"swizzles": sorted(set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])))}
+    code = kernel.asm["ttgir"]
+    operands = re.findall(r"x(\d+)x\w+, #ttg.dot_op<\{opIdx = 0, parent = #mma\d*, kWidth = (\d+)", code)
+    return record | {
+        "swizzles": sorted(set(re.findall(r"swizzlingByteWidth = (\d+)", code))),
+        "operands": sorted({(int(terms), int(width)) for terms, width in operands}),
+    }
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by th
 
 
 def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
-    """`extras` names options: `mask`, `packed`, `bias`, `dropout`, and `scores` for all the remaining ones."""
+    """`extras` names options: `mask`, `packed`, `bias`, `dropout`, `scores` for all the remaining ones, and `narrow`."""
     heads, blocks = 4, -(-length // 128)
     shape = (batch * length,) if "packed" in extras else (batch, length)
     q, k = (torch.empty(*shape, count, dim, dtype=getattr(torch, dtype)) for count in (heads, 2))
@@ -21,6 +21,12 @@ def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
         "mask": {"keep": torch.rand(batch, heads, blocks, blocks) < 0.5, "block_q": 128, "block_k": 128},
         "packed": {"cu_seqlens_q": starts, "cu_seqlens_k": starts},
         "bias": {"bias": torch.empty(1, heads, length, length)},
+        "narrow": {
+            "keep": torch.ones(1, 1, 8 * blocks, 8 * blocks, dtype=torch.bool),
+            "block_q": 16,
+            "block_k": 16,
+            "bias": torch.ones(1, 1, length, length, dtype=torch.bool),
+        },
         "dropout": {"dropout": 0.1, "seed_offset": torch.zeros(2, dtype=torch.int64)},
         "scores": {
             "sink_logits": floats,
@@ -61,6 +67,12 @@ def test_kernels_fit_the_card(capability):
     assert_fit(kernels, capability)
     if capability == 90:
         assert_one_swizzle(kernels)
+
+
+def test_products_of_16_terms_survive_a_bool_bias_with_dropout():
+    kernels = compile_in_subprocess(both_passes, 90, "float16", "fp16", 16, "narrow dropout")
+    assert sum(bool(kernel["operands"]) for kernel in kernels) == 3
+    assert_fit(kernels, 90)
 
 
 def many_lengths():

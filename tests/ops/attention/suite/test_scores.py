@@ -156,6 +156,13 @@ def test_bool_bias(make):
 
 
 @on(*WITH_BIAS)
+def test_bool_bias_with_dropout_in_the_smallest_tiles(make):
+    """Triton 3.6 miscompiles these, unless `score` hides the bias's load from it."""
+    options = {"block_mask": make.mask(40, 70, block=16), "dropout": 0.5, "seed_offset": torch.tensor([3, 5])}
+    check_attention(*make.qkv(40, 70), bias=make.flags(make.heads, 40, 70), **options)
+
+
+@on(*WITH_BIAS)
 def test_packed_bias_with_every_option(make):
     bias = make.randn(2, make.heads, 50, 70, dtype=torch.float32)
     check_attention(*make.packed([50, 20], [33, 70]), bias=bias, through_lse=True, **make.score_options())

@@ -60,6 +60,10 @@ def score(
         if bias.dtype.is_floating():
             scores += bias.to(tl.float32)
         else:
+            # Triton 3.6 lays out a product's operand by the narrowest load that it depends on. For bytes, beside
+            # dropout, that takes 32 terms, and gives wrong sums of 16. A reduction hides the load from it.
+            if spec.step == 16:
+                bias = tl.max(bias.to(tl.int32)[:, :, None], 2)
             scores = tl.where(bias != 0, scores, HIDDEN)
     if rules.slopes is not None:
         scores -= local.slope * spec.unit * tl.abs((i + window.shift).to(tl.float32) - j.to(tl.float32))
