@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by th
 
 
 def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
-    """`extras` names options: `mask`, `packed`, `bias`, `dropout`, `scores` for all the remaining ones, and `narrow`."""
+    """`extras` names options: `mask`, `packed`, `bias`, `narrow`, `dropout`, and `scores` for the remaining ones."""
     heads, blocks = 4, -(-length // 128)
     shape = (batch * length,) if "packed" in extras else (batch, length)
     q, k = (torch.empty(*shape, count, dim, dtype=getattr(torch, dtype)) for count in (heads, 2))
