@@ -164,6 +164,7 @@ WITH_INDICES = {
     "smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=1096)),
     "ragged-smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=313, dtype=FP8, ids_dtype=torch.int64)),
     "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),
+    "ragged-smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2055)),
     "experts": (PORTABLE, experts),
 }
 CALLS = WITH_INDICES | {
