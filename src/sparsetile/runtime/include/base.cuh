@@ -20,6 +20,11 @@ DEV int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // Tells the compiler that a value is the same in all lanes, so that what depends on it can use uniform registers.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// A branch that is never taken, but that ptxas cannot see through, so it moves no arithmetic from one side to the other.
+DEV void scheduling_fence(int not_negative) {
+  if (not_negative < 0) __trap();
+}
+
 // True in one lane of a converged warp, and always the same one.
 DEV bool elect_one() {
   u32 elected;

@@ -46,7 +46,9 @@ static int current, round_number;
 static void meet() { swapcontext(fibers + current, &scheduler); }
 static int lane_index() { return threadIdx.x % 32; }
 static void join_team() {}
-static void __trap() { abort(); }
+static void scheduling_fence(int not_negative) {
+  if (not_negative < 0) abort();
+}
 static void tma_prefetch(const void* from, u32 bytes) {
   if (((u64)from | bytes) % 16) abort();
 }

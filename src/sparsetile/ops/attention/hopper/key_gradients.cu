@@ -53,7 +53,8 @@ class Consumer {
     wgmma_wait<1>(scores);
     turns.wait();
     gradients.begin(flags);
-    if (TERMS_IN_PRODUCTS && (FUSED || QUERY_STEP == 128)) finish_arithmetic(p.heads);
+    // Without the fences ptxas puts off the arithmetic before them, and runs out of registers.
+    if (TERMS_IN_PRODUCTS && (FUSED || QUERY_STEP == 128)) scheduling_fence(p.heads);
     turns.pass();
     if (DV_FIRST) {
       UNROLL for (int k = 0; k < QUERY_STEP / 16; k++) gradients.pack_probabilities(probabilities, k);
@@ -62,7 +63,7 @@ class Consumer {
     if (!DV_FIRST) steps.keep_order();
     wgmma_wait<DV_FIRST>(dp);
     gradients.finish(dp, ds, DV_FIRST ? nullptr : probabilities);
-    if (TERMS_IN_PRODUCTS && QUERY_STEP == 128) pin(ds), finish_arithmetic(p.kv_heads);
+    if (TERMS_IN_PRODUCTS && QUERY_STEP == 128) pin(ds), scheduling_fence(p.kv_heads);
     if (!DV_FIRST) start_product_nn(dv, probabilities, grad_out, !FIRST);
 
 #if FUSED
@@ -81,11 +82,6 @@ class Consumer {
     steps.release(slot);
     count++;
     return flags;
-  }
-
-  // A branch that is never taken. Without it ptxas puts off the arithmetic before it, and runs out of registers.
-  DEV static void finish_arithmetic(int positive) {
-    if (positive < 0) __trap();
   }
 
   DEV void end_tile() {

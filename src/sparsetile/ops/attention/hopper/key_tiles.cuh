@@ -94,11 +94,12 @@ class Loader {
   // The products keep shared memory so busy that each wait for it is long. So `step` is read once, before any branch.
   DEV void load_step(const Step& step) {
     Box box = step.query_box(p, step.position);
+    // Without the shuffles ptxas works the box out only after the wait for a stage, and at head dim 64 it spills.
     box.row = uniform(box.row), box.z = uniform(box.z), box.w = uniform(box.w);
     const i64 row = step.first_row(p) + step.position + lane_index();
     const int remaining = step.queries - step.position - lane_index();
     const float *lses = p.lse + row, *deltas = p.delta + row;
-    asm volatile("" : "+l"(lses), "+l"(deltas));
+    asm volatile("" : "+l"(lses), "+l"(deltas));  // Or each guarded load would work out its whole address again.
     float lse[QUERY_STEP / 32], delta[QUERY_STEP / 32];
     UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) {
       lse[i] = 32 * i < remaining ? __ldg(lses + 32 * i) : -INF;

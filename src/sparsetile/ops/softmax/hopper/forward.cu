@@ -103,7 +103,7 @@ DEV void prefetch_later_row(const Params& p, const Row& row) {
   const u32 index = row.index + LEAD_ROWS;
   if (LANES < 32 || threadIdx.x % LANES || index >= p.rows) return;
   const i64 first = (i64)index * p.width;
-  const int head = ALIGNED ? 0 : (int)(-first & (VECTOR - 1));
+  const int head = to_alignment(first);
   const int vectors = (max(min(causal_end(p, index), p.width), head) - head) / VECTOR, share = (vectors + CLUSTER - 1) / CLUSTER;
   const int before = blockIdx.x % CLUSTER * share, count = min(share, vectors - before);
   if (count > 0) tma_prefetch(p.x + (first + head) * BYTES + 16 * before, 16 * count);

@@ -25,6 +25,9 @@ struct Params {
 // n / d, given 2^63 / d rounded up. Exact for n and d below 2^31.
 DEV u32 divide(u32 n, u64 per_d) { return __umul64hi(2 * n, per_d); }
 
+// How many elements lie between element `first` of the array and the next whole vector.
+DEV int to_alignment(i64 first) { return ALIGNED ? 0 : (int)(-first & (VECTOR - 1)); }
+
 struct Row {
   u32 index;
   int member;  // this thread's place in the team
@@ -37,7 +40,7 @@ struct Row {
     member = blockIdx.x % CLUSTER * LANES + threadIdx.x % LANES;
     width = index < p.rows ? p.width : 0;
     const i64 first = (i64)index * p.width;
-    head = ALIGNED ? 0 : min((int)(-first & (VECTOR - 1)), width);
+    head = ALIGNED ? 0 : min(to_alignment(first), width);
     body = (width - head) & -VECTOR;
     offset = first * BYTES;
   }
@@ -59,10 +62,8 @@ struct Edges {
 };
 
 // Left alone, ptxas saves registers by working on the first loads before it starts the last, and so waits for memory
-// several times over. This branch is never taken, but keeps the arithmetic behind it.
-DEV void finish_starting_loads(const Params& p) {
-  if (p.width < 0) __trap();
-}
+// several times over.
+DEV void finish_starting_loads(const Params& p) { scheduling_fence(p.width); }
 
 template <int AMONG> DEV float lanes_max(float value) {
   UNROLL for (int step = AMONG / 2; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, step));
