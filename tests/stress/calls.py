@@ -51,30 +51,48 @@ def _packed(make, queries, keys, dim):
     return tensors, [make.indices([0, 30, 30, total - 3], total + 1) for total in (queries, keys)]
 
 
-def packed_attention(make, block=128, dim=128, queries=150, keys=200, deterministic=True, **options):
-    tensors, bounds = _packed(make, queries, keys, dim)
+def _block_mask(make, block, queries, keys):
     rows, columns = -(-queries // block), -(-keys // block)
     indices = make.indices(torch.arange(columns).expand(3, 2 * make.copies, rows, -1), columns)
     counts = make.indices(torch.full(indices.shape[:-1], columns), columns + 1)
+    return partial(BlockMask.from_indices, indices, counts, key_blocks=columns, block_size=block)
+
+
+def _limited_attention(make, dim, queries, keys, build_mask, **options):
+    tensors, bounds = _packed(make, queries, keys, dim)
     left, sinks = (make.indices([keys, 70] * make.copies, keys + 1) for _ in range(2))
 
     def attend(*qkv):
-        mask = BlockMask.from_indices(indices, counts, key_blocks=columns, block_size=block)
-        limits = {"block_mask": mask, "window": (left, None), "sink_tokens": sinks, "deterministic": deterministic}
+        limits = {"block_mask": build_mask and build_mask(), "window": (left, None), "sink_tokens": sinks}
         return sparsetile.attention_varlen(*qkv, *bounds, queries, keys, **limits, **options)
 
-    results = partial(_both_passes, attend, *tensors)
-    return results if deterministic else lambda: _without_dq(*results())
+    return partial(_both_passes, attend, *tensors)
 
 
-def _without_dq(out, dq, dk, dv):
-    """Outside the deterministic mode, its sums may come in any order."""
-    return out, dk, dv
+def _score_options(make):
+    slopes = make.randn(2 * make.copies, dtype=torch.float32).abs() / 32
+    return {"softcap": 3.0, "alibi_slopes": slopes, "dropout": 0.2, "seed_offset": make.hold(torch.tensor([7, 9]))}
+
+
+def packed_attention(make, block=128, dim=128, **options):
+    return _limited_attention(make, dim, 150, 200, _block_mask(make, block, 150, 200), deterministic=True, **options)
 
 
 def attention_with_options(make):
-    options = {"softcap": 3.0, "alibi_slopes": make.randn(2 * make.copies, dtype=torch.float32).abs() / 32}
-    return packed_attention(make, 64, 56, dropout=0.2, seed_offset=make.hold(torch.tensor([7, 9])), **options)
+    return packed_attention(make, 64, 56, **_score_options(make))
+
+
+def fused_backward(make, dim, masked, options=False):
+    """The mask's indices stay valid, because a thinner mask would take the separate kernels."""
+    queries, keys = 450, 1100
+    build_mask = _block_mask(make._replace(wild=None), 128, queries, keys) if masked else None
+    results = _limited_attention(make, dim, queries, keys, build_mask, **(_score_options(make) if options else {}))
+
+    def without_dq():  # Its sums come in any order.
+        out, _, dk, dv = results()
+        return out, dk, dv
+
+    return without_dq
 
 
 def long_dense_attention(make):
@@ -152,10 +170,14 @@ def quantized_sparse_layer(make):
 
 
 BOTH, HOPPER, PORTABLE = ("hopper", "portable"), ("hopper",), ("portable",)
-WITH_INDICES = {
+FUSED = {
+    "fused-backward-64": (HOPPER, partial(fused_backward, dim=64, masked=True)),
+    "fused-backward-128": (HOPPER, partial(fused_backward, dim=128, masked=False)),
+    "fused-backward-with-options": (HOPPER, partial(fused_backward, dim=120, masked=True, options=True)),
+}
+WITH_INDICES = FUSED | {
     "packed-attention": (BOTH, packed_attention),
     "attention-with-options": (BOTH, attention_with_options),
-    "fused-backward": (HOPPER, partial(packed_attention, dim=64, queries=700, keys=900, deterministic=False)),
     "head-patterns": (HOPPER, head_patterns),
     "paged-decoding": (PORTABLE, paged_decoding),
     "packed-prefill": (PORTABLE, packed_prefill),

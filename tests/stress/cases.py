@@ -1,5 +1,6 @@
 """One random case of each operation, held against that operation's oracle."""
 
+from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
@@ -7,6 +8,7 @@ import torch
 import sparsetile
 from sparsetile import BlockMask
 from tests.ops.attention.cache.caches import Scene
+from tests.ops.attention.fusing import always_fusing
 from tests.ops.attention.oracle import check_attention
 from tests.ops.attention.selection import scenes
 from tests.ops.moe import oracle as moe
@@ -81,7 +83,8 @@ def attention(d, packed=False):
             "bias", d.flags(*shape, keys) if bias == "bool" else d.randn(*shape, keys, dtype=dtype)
         )
     options |= {"through_lse": d.flag("through_lse", PORTABLE), "deterministic": d.flag("deterministic")}
-    check_attention(*inputs, *packing, **options)
+    with always_fusing() if d.backend == "hopper" and d.pick("always fused", (True, True, False)) else nullcontext():
+        check_attention(*inputs, *packing, **options)
 
 
 def attention_varlen(d):

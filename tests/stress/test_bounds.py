@@ -1,6 +1,7 @@
 """No kernel leaves its tensors, whatever lengths and indices it is given. `make sanitize` runs the `bare` tests."""
 
 import ast
+import ctypes
 import re
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import sparsetile
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.tensor_map import TensorMapLayout
-from tests.stress.calls import CALLS, WITH_INDICES, Inputs, differs, each_of
+from tests.stress.calls import CALLS, FUSED, WITH_INDICES, Inputs, differs, each_of
 from tests.stress.guards import Guards, poisoning_allocations
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
@@ -45,6 +46,27 @@ def run_guarded(build, device, wild):
 def test_kernels_stay_within_their_tensors(backend, build, device, runner):
     first, *_, last = [runner(build, device, wild) for wild in wildness(build)]
     assert not differs(last, first)
+
+
+@pytest.mark.gpu
+@each_of(FUSED)
+def test_bad_values_reach_the_fused_kernel(backend, build, device, monkeypatch):
+    """With a mask it is launched in any case, and returns at once unless the GPU has chosen it."""
+    enqueue, chosen = Kernel.enqueue, []
+
+    def recording(kernel, card, stream, blocks, values):
+        enqueue(kernel, card, stream, blocks, values)
+        if dict(kernel.program.defines).get("FUSED"):
+            choice = ctypes.c_int(1)
+            if values["fuse"]:
+                torch.cuda.synchronize()
+                driver.checked(driver.api().cuMemcpyDtoH(ctypes.addressof(choice), values["fuse"], 4))
+            chosen.append(choice.value)
+
+    monkeypatch.setattr(Kernel, "enqueue", recording)
+    for wild in wildness(build):
+        run(build, device, wild)
+    assert chosen == [1] * len(wildness(build))
 
 
 def triton_kernels():

@@ -1,6 +1,6 @@
 import pytest
 
-from sparsetile.ops.attention.hopper import configuration, passes
+from tests.ops.attention.fusing import always_fusing
 from tests.ops.attention.suite.problems import Maker
 
 
@@ -11,7 +11,6 @@ def make(request, backend, device):
 
 
 @pytest.fixture
-def always_fused(monkeypatch):
-    """Problems small enough for the oracle would otherwise take the two separate backward kernels."""
-    for module in (configuration, passes):
-        monkeypatch.setattr(module, "fusing_keys", lambda variant: 0)
+def always_fused():
+    with always_fusing():
+        yield
