@@ -128,11 +128,24 @@ def test_every_hopper_tiling(backend, dtype, tiling, x_down, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["portable"], indirect=True)
 @pytest.mark.parametrize(("dtype", "x_down"), [(F16, False), (F16, True), (INT8, False), (FP8, False)])
-@pytest.mark.parametrize(("rows", "tokens"), [(329, 8), (329, 300), (328, 296)])
+@pytest.mark.parametrize(("rows", "tokens"), [(329, 8), (200, 24), (329, 300), (328, 296)])
 def test_every_portable_tiling(backend, dtype, x_down, rows, tokens, device):
     call, expected = product(dtype, rows, tokens, 2512, device, x_down)
     for tiling in portable.tilings(shape_of(call), driver.card(device.index)):
         check_tiling(portable, tiling, call, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+@pytest.mark.parametrize("x_down", [False, True])
+def test_the_portable_loop_ends_at_every_stage(backend, x_down, device):
+    """The longest ring holds 24 steps of 64 columns."""
+    for columns in range(8, 26 * 64, 56):
+        call, expected = product(F16, 72, 152, columns, device, x_down)
+        for tiling in portable.tilings(shape_of(call), driver.card(device.index)):
+            out = call.new_out().fill_(torch.nan)
+            portable.multiply(call, out, tiling)
+            assert_matches(out, expected, summing_error(F16))
 
 
 @pytest.mark.parametrize(("source", "target", "card"), [(F16, INT8, "sm_80"), (torch.float32, FP8, "sm_89")])

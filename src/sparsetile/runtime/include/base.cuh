@@ -20,6 +20,13 @@ DEV int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // Tells the compiler that a value is the same in all lanes, so that what depends on it can use uniform registers.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// Hides how a value came about. The compiler then keeps it, and reaches its neighbours by constant offsets.
+template <class T> DEV T opaque(T value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+  return value;
+}
+
 // A branch that is never taken, but that ptxas cannot see through, so it moves no arithmetic from one side to the other.
 DEV void scheduling_fence(int not_negative) {
   if (not_negative < 0) __trap();

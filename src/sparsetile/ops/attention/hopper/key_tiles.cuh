@@ -98,8 +98,7 @@ class Loader {
     box.row = uniform(box.row), box.z = uniform(box.z), box.w = uniform(box.w);
     const i64 row = step.first_row(p) + step.position + lane_index();
     const int remaining = step.queries - step.position - lane_index();
-    const float *lses = p.lse + row, *deltas = p.delta + row;
-    asm volatile("" : "+l"(lses), "+l"(deltas));  // Or each guarded load would work out its whole address again.
+    const float *lses = opaque(p.lse + row), *deltas = opaque(p.delta + row);
     float lse[QUERY_STEP / 32], delta[QUERY_STEP / 32];
     UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) {
       lse[i] = 32 * i < remaining ? __ldg(lses + 32 * i) : -INF;
