@@ -82,6 +82,13 @@ def attention_with_options(make):
     return packed_attention(make, 64, 56, **_score_options(make))
 
 
+def declined_fusing(make):
+    """The fused kernels are launched, and return at once because the mask is thin."""
+    keep = torch.zeros(3, 2 * make.copies, 4, 9, dtype=torch.bool)
+    keep[..., 0] = True
+    return _limited_attention(make, 64, 450, 1100, partial(BlockMask.from_dense, make.hold(keep)))
+
+
 def fused_backward(make, dim, masked, options=False):
     """The mask's indices stay valid, because a thinner mask would take the separate kernels."""
     queries, keys = 450, 1100
@@ -175,7 +182,10 @@ FUSED = {
     "fused-backward-128": (HOPPER, partial(fused_backward, dim=128, masked=False)),
     "fused-backward-with-options": (HOPPER, partial(fused_backward, dim=120, masked=True, options=True)),
 }
-WITH_INDICES = FUSED | {
+DECLINED = {"declined-fusing": (HOPPER, declined_fusing)}
+WITH_INDICES = {
+    **FUSED,
+    **DECLINED,
     "packed-attention": (BOTH, packed_attention),
     "attention-with-options": (BOTH, attention_with_options),
     "head-patterns": (HOPPER, head_patterns),

@@ -12,7 +12,7 @@ import sparsetile
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.tensor_map import TensorMapLayout
-from tests.stress.calls import CALLS, FUSED, WITH_INDICES, Inputs, differs, each_of
+from tests.stress.calls import CALLS, DECLINED, FUSED, WITH_INDICES, Inputs, declined_fusing, differs, each_of
 from tests.stress.guards import Guards, poisoning_allocations
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
@@ -49,7 +49,7 @@ def test_kernels_stay_within_their_tensors(backend, build, device, runner):
 
 
 @pytest.mark.gpu
-@each_of(FUSED)
+@each_of(FUSED | DECLINED)
 def test_bad_values_reach_the_fused_kernel(backend, build, device, monkeypatch):
     """With a mask it is launched in any case, and returns at once unless the GPU has chosen it."""
     enqueue, chosen = Kernel.enqueue, []
@@ -66,7 +66,7 @@ def test_bad_values_reach_the_fused_kernel(backend, build, device, monkeypatch):
     monkeypatch.setattr(Kernel, "enqueue", recording)
     for wild in wildness(build):
         run(build, device, wild)
-    assert chosen == [1] * len(wildness(build))
+    assert chosen == [int(build is not declined_fusing)] * len(wildness(build))
 
 
 def triton_kernels():

@@ -138,10 +138,11 @@ def test_every_portable_tiling(backend, dtype, x_down, rows, tokens, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["portable"], indirect=True)
 @pytest.mark.parametrize("x_down", [False, True])
-def test_the_portable_loop_ends_at_every_stage(backend, x_down, device):
+@pytest.mark.parametrize("tokens", [16, 152])
+def test_the_portable_loop_ends_at_every_stage(backend, tokens, x_down, device):
     """The longest ring holds 24 steps of 64 columns."""
     for columns in range(8, 26 * 64, 56):
-        call, expected = product(F16, 72, 152, columns, device, x_down)
+        call, expected = product(F16, 72, tokens, columns, device, x_down)
         for tiling in portable.tilings(shape_of(call), driver.card(device.index)):
             out = call.new_out().fill_(torch.nan)
             portable.multiply(call, out, tiling)

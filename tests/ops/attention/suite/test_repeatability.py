@@ -32,7 +32,7 @@ def check_many_times(inputs, **options):
 
 
 @on(*HOPPER)
-@pytest.mark.parametrize("deterministic", [False, True], ids=["fused", "deterministic"])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["ordinary", "deterministic"])
 @pytest.mark.parametrize(
     ("block", "share", "causal"),
     [

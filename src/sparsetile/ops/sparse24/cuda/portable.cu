@@ -6,7 +6,7 @@
 //
 // Shared memory is nearly as busy as the tensor cores, so neither may wait for the other: operands are read a little
 // ahead of their products, across the end of a stage too, and the copies are issued between the products. Any other
-// instruction also delays the products, so the loop is unrolled over the ring and its addresses are constant offsets.
+// instruction also delays the products, so the unsplit tiles' loop is unrolled over the ring, with constant offsets.
 #include "portable_feed.cuh"
 #include "staged_store.cuh"
 

@@ -109,7 +109,7 @@ def shared_limit(card: Card) -> int:
 
 
 def portable_stage_bytes(tiling: Tiling, item_bytes: int, x_down: bool) -> int:
-    """`Stage` in portable.cu, which pads the 64 lines of a row-major x to an odd multiple of 32 bytes."""
+    """`STAGE_BYTES` in portable_feed.cuh, which pads the 64 lines of a row-major x to an odd multiple of 32 bytes."""
     padding = 64 * 32 if x_down and tiling.tokens % 32 == 0 else 0
     return tiling.splits * (tiling.step_bytes(item_bytes) + padding)
 
