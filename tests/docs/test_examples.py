@@ -32,7 +32,7 @@ def test_a_page_shares_names_with_no_other_and_a_failure_names_its_line(tmp_path
 
 def test_every_mark_finds_a_block():
     for name, marks in examples.MARKS.items():
-        codes = [block.code for block in examples.blocks(examples.ROOT / "docs" / name)]
+        codes = [block.code for block in examples.blocks(examples.ROOT / "docs" / "guides" / name)]
         assert [piece for piece in marks if not any(piece in code for code in codes)] == [], name
 
 

@@ -1,4 +1,4 @@
-"""The examples of docs/transformers.md, on tiny random models."""
+"""The examples of docs/guides/transformers.md, on tiny random models."""
 
 import random
 import runpy

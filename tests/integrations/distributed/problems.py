@@ -103,5 +103,5 @@ def distinct_planes(out):
 
 
 def shard_mask(state, shard, shape, p):
-    """The mask that docs/distributed.md promises for a shard."""
+    """The mask that docs/guides/distributed.md promises for a shard."""
     return sparsetile.dropout_mask(state + torch.tensor([0, shard * 2**40], device=state.device), shape, p)

@@ -1,4 +1,4 @@
-"""Sparse self-attention for diffusers' Wan video transformers. docs/diffusers.md is the manual."""
+"""Sparse self-attention for diffusers' Wan video transformers. docs/guides/diffusers.md is the manual."""
 
 from sparsetile.integrations.diffusers.wan import SparseAttention, sparse_attention
 

@@ -1,4 +1,4 @@
-"""Attention across the processes of `torch.distributed`. docs/distributed.md is the manual."""
+"""Attention across the processes of `torch.distributed`. docs/guides/distributed.md is the manual."""
 
 from sparsetile.integrations.distributed.context import context_parallel_attention, plan_context
 from sparsetile.integrations.distributed.dtensor import register

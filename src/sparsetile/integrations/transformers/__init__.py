@@ -1,4 +1,4 @@
-"""Runs models of the transformers library on sparsetile. docs/transformers.md is the manual."""
+"""Runs models of the transformers library on sparsetile. docs/guides/transformers.md is the manual."""
 
 try:
     import transformers  # noqa: F401

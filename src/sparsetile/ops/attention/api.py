@@ -1,4 +1,4 @@
-"""The attention functions. docs/attention.md gives each argument's meaning."""
+"""The attention functions. docs/guides/attention.md gives each argument's meaning."""
 
 from collections.abc import Hashable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The public functions. docs/softmax.md describes them."""
+"""The public functions. docs/guides/softmax.md describes them."""
 
 from torch import Tensor
 

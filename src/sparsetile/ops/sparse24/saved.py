@@ -1,4 +1,4 @@
-"""The saved form of a 2:4 matrix, which docs/sparse-gemm.md specifies. No kernel's order appears in it."""
+"""The saved form of a 2:4 matrix, which docs/guides/sparse-gemm.md specifies. No kernel's order appears in it."""
 
 from collections.abc import Mapping
 from typing import NoReturn

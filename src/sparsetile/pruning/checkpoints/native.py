@@ -1,4 +1,4 @@
-"""The folder that `save_sparse` writes, which docs/pruning.md specifies."""
+"""The folder that `save_sparse` writes, which docs/guides/pruning.md specifies."""
 
 import json
 import zlib

@@ -1,4 +1,4 @@
-"""The public function. docs/decoding.md describes it."""
+"""The public function. docs/guides/decoding.md describes it."""
 
 from typing import Any
 

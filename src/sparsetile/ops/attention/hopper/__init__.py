@@ -1,4 +1,4 @@
-"""Attention for the H100 and H200, in CUDA C++. docs/hopper-kernels.md explains the kernels."""
+"""Attention for the H100 and H200, in CUDA C++. docs/design/hopper-kernels.md explains the kernels."""
 
 from sparsetile.ops.attention.hopper.configuration import unsupported
 from sparsetile.ops.attention.hopper.passes import backward, forward

@@ -1,4 +1,4 @@
-// Attention's forward pass. docs/hopper-kernels.md derives the schedule.
+// Attention's forward pass. docs/design/hopper-kernels.md derives the schedule.
 //
 // A warpgroup starts each step's Q K^T right behind the P V of the step before, and then works out the softmax while
 // another warpgroup has the tensor cores. That holds across the end of a tile too, however short the tiles are.

@@ -1,5 +1,5 @@
 // dK and dV. A team keeps a tile of keys, and steps through the queries of every head that reads it, so both repeat.
-// With the macro FUSED it also adds each step's part of dQ to fp32 sums. docs/hopper-kernels.md derives the schedule.
+// With the macro FUSED it also adds each step's part of dQ to fp32 sums. docs/design/hopper-kernels.md derives the schedule.
 //
 // Scores are computed transposed, so that P and dS feed the products for dV and dK straight from registers.
 #include "key_tiles.cuh"

@@ -1,4 +1,4 @@
-"""`select_blocks`. docs/select-blocks.md gives each argument's meaning."""
+"""`select_blocks`. docs/guides/select-blocks.md gives each argument's meaning."""
 
 from collections.abc import Sequence
 from typing import Any
