@@ -1,6 +1,5 @@
 """Block-Sparse-Attention's functions: dense, streaming and block-sparse heads in one launch."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,12 +10,9 @@ from sparsetile.compat import flash_attn as _flash
 from sparsetile.compat._attend import Result, attend, packing_of
 from sparsetile.compat._probabilities import TILE
 from sparsetile.compat.block_sparse_attn._conventions import convert_results, early_version
-from sparsetile.compat.block_sparse_attn._shortcut import PatternedShortcut, find_patterned_shortcut
 from sparsetile.ops.attention.head_patterns.arguments import checked_patterns
 from sparsetile.ops.attention.head_patterns.call import BLOCK
 from sparsetile.ops.attention.head_patterns.operators import head_patterns
-from sparsetile.ops.attention.shortcut import shortcut_key
-from sparsetile.runtime.repeats import remember
 
 flash_attn_func = early_version(_flash.flash_attn_func)
 flash_attn_kvpacked_func = early_version(_flash.flash_attn_kvpacked_func)
@@ -28,8 +24,6 @@ flash_attn_with_kvcache = early_version(_flash.flash_attn_with_kvcache)
 
 __all__ = ["block_sparse_attn_func", "block_streaming_attn_func", "token_streaming_attn_func"]
 __all__ += _flash.__all__
-
-_shortcuts: dict[Hashable, PatternedShortcut | None] = {}
 
 
 def _get_block_size(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> tuple[int, int]:
@@ -64,14 +58,6 @@ def block_sparse_attn_func(
 
     With `return_attn_probs`, returns `(out, lse, S_dmask)`, where lse is `(B, H, max_q)`.
     """
-    tensors = q, k, v, head_mask_type, streaming_info, base_blockmask, cu_seqlens_q, cu_seqlens_k
-    key = None
-    if not (return_attn_probs or torch.compiler.is_compiling()):
-        scalars = max_seqlen_q_, max_seqlen_k_, p_dropout, deterministic, softmax_scale, is_causal, exact_streaming
-        key = shortcut_key(tensors, scalars)
-    if key is not None and (shortcut := _shortcuts.get(key)):
-        return shortcut.run(*tensors)
-
     causal = bool(is_causal)
     packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q_, max_seqlen_k_)
     patterns = checked_patterns(
@@ -89,8 +75,6 @@ def block_sparse_attn_func(
     if lefts is not None:
         options["window"], options["sink_tokens"] = (lefts, 0), sinks
     results = attend(q, k, v, packing, options, return_attn_probs)
-    if key is not None and key not in _shortcuts:
-        remember(_shortcuts, key, find_patterned_shortcut(tensors, patterns, packing, options))
     return convert_results(results, cu_seqlens_q, packing.max_seqlen_q) if isinstance(results, tuple) else results
 
 
