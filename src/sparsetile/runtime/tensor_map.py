@@ -1,4 +1,4 @@
-"""Descriptors for the copy engine (TMA): tiles of 16-bit elements with 128-byte swizzle, zero outside the tensor."""
+"""TMA descriptors: tiles with 128-byte swizzle, zero outside the tensor."""
 
 import ctypes
 import threading
@@ -15,10 +15,14 @@ class TensorMapLayout:
     """A descriptor without its address. Encoding one costs far more than moving it to another address.
 
     `sizes` and `box` run from the innermost dimension outwards. `strides` are in bytes, and leave out the innermost.
+    TMA only moves elements, so their size (1, 2 or 4 bytes) is all that it needs to know of their type.
     """
 
-    def __init__(self, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> None:
+    def __init__(
+        self, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], element_bytes: int = 2
+    ) -> None:
         self._shape = sizes, strides, box
+        self._data_type = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
         self._map = None
         self._lock = threading.Lock()
 
@@ -37,7 +41,7 @@ class TensorMapLayout:
         sizes, strides, box = self._shape
         encoded = driver.checked(
             cuda.cuTensorMapEncodeTiled(
-                cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                getattr(cuda.CUtensorMapDataType, self._data_type),
                 len(sizes),
                 address,
                 [cuda.cuuint64_t(size) for size in sizes],

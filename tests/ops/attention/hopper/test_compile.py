@@ -4,37 +4,45 @@ import itertools
 import re
 
 import pytest
+import torch
 
-from sparsetile.ops.attention.hopper.configuration import Variant, dq_sums_kernel, persistent_kernel
+from sparsetile.ops.attention.hopper.kernels import (
+    Configuration,
+    dq_sums_kernel,
+    forward_kernel,
+    key_gradients_kernel,
+    query_gradients_kernel,
+)
 from sparsetile.runtime import compiler
 from tests.ops.attention.hopper.machine_code import disassemble, held_operands
 
 pytestmark = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
 
+DTYPES = (torch.float16, torch.bfloat16)
 OPTIONS = list(itertools.product((False, True), repeat=3))
 # The dtype changes instruction names alone, so with options the two take turns.
 VARIANTS = [
-    Variant(bf16, head_dim, tile, *options)
+    Configuration(DTYPES[bf16], head_dim, head_dim, tile, *options)
     for head_dim, tile, options, bf16 in itertools.product((64, 128), (64, 128), OPTIONS, (False, True))
     if not any(options) or bf16 == sum(options) % 2
-] + [Variant(bf16, 64, 192) for bf16 in (False, True)]
+] + [Configuration(DTYPES[bf16], 64, 64, 192) for bf16 in (False, True)]
 
 
 def kernels(variant):
-    yield persistent_kernel("forward", variant)
-    if variant.tile == 192:
+    yield forward_kernel(variant)
+    if variant.tile_rows == 192:
         return
-    yield from (persistent_kernel(job, variant) for job in ("query_gradients", "key_gradients"))
+    yield from (query_gradients_kernel(variant), key_gradients_kernel(variant, False))
     if variant.can_fuse:
-        yield persistent_kernel("key_gradients", variant, True)
-        yield dq_sums_kernel("clear_dq", variant)
+        yield key_gradients_kernel(variant, True)
+        yield dq_sums_kernel(variant, "clear_dq")
 
 
 def case(variant):
     """Each shape is always compiled in bf16 with no option and with all, and the 128 x 128 one in fp16 too."""
     options = {variant.softcap, variant.alibi, variant.dropout}
-    always = len(options) == 1 and (variant.bf16 or variant.head_dim == variant.tile == 128)
-    name = "-".join(str(int(value)) for value in variant)
+    always = len(options) == 1 and (variant.dtype == torch.bfloat16 or variant.qk_dim == variant.tile_rows == 128)
+    name = "-".join(str(value) for value in variant)
     return pytest.param(variant, id=name, marks=() if always else pytest.mark.exhaustive)
 
 
@@ -44,7 +52,7 @@ def test_compiles_without_spills_or_remarks(variant):
         binary, log = compiler.compile_program(kernel.program, "sm_90a")
         assert kernel.name.encode() in binary
         assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
-        if kernel.name.endswith(("forward", "query_gradients")) and variant.tile != 192:
+        if kernel.name.endswith(("forward", "query_gradients")) and variant.tile_rows != 192:
             loops = list(held_operands(disassemble(binary)))
             assert loops and not any(held & written for held, written in loops), kernel.program
         # With options, backward's accumulators leave too few registers for a handful of temporaries.

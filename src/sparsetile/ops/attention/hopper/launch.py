@@ -11,18 +11,15 @@ from torch import Tensor
 
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.dropout import threshold
+from sparsetile.ops.attention.hopper.kernels import STREAMS
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import layout_of
 from sparsetile.runtime.tensor_map import ALIGNMENT, TensorMapLayout
 
-STORE_ROWS = 16
-"""Each warp stores its own rows."""
-
 _NO_BOUND = 1 << 30
 _WRAP = 1 << 30
 _TAIL_TILES = 400  # about three for each multiprocessor; see `locate` in sequences.cuh
-_STREAMS = 1024  # STREAMS in planner.cuh
 _stream_indices: dict[tuple[int, int], int] = {}
 _next_stream_index = itertools.count()
 
@@ -146,7 +143,7 @@ class Launcher:
         if index is None:
             index = _stream_indices.setdefault(key, next(_next_stream_index))
         # A graph may be replayed on any stream, beside other graphs that were captured on this one.
-        if index >= _STREAMS or driver.is_capturing(self.stream):
+        if index >= STREAMS or driver.is_capturing(self.stream):
             self._held.append(self.call.q.new_zeros(1, dtype=torch.int32))
             self.values["tile_counter"] = self._held[-1].data_ptr()
         self.values["stream_index"] = index

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.call import Call, Gradients
-from sparsetile.ops.attention.hopper.configuration import (
-    Variant,
-    choosing_kernel,
+from sparsetile.ops.attention.hopper.configuration import configuration_of, forward_configuration, fusing_keys, may_fuse
+from sparsetile.ops.attention.hopper.kernels import (
+    STORE_ROWS,
+    Configuration,
+    choose_backward_kernel,
     dq_sums_kernel,
-    fusing_keys,
-    may_fuse,
-    persistent_kernel,
+    forward_kernel,
+    key_gradients_kernel,
+    query_gradients_kernel,
 )
-from sparsetile.ops.attention.hopper.launch import STORE_ROWS, Launcher, count_tiles, fixed_values, signature
+from sparsetile.ops.attention.hopper.launch import Launcher, count_tiles, fixed_values, signature
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import address
@@ -64,9 +66,15 @@ def plan_forward(call: Call) -> Forward:
     key = signature(call)
     if plan := _forwards.get(key):
         return plan
-    variant = Variant.for_forward(call)
-    sizes = variant.tile, variant.key_step, count_tiles(call, call.q, variant.tile), call.out_shape, call.lse_shape
-    return remember(_forwards, key, Forward(persistent_kernel("forward", variant), fixed_values(call), *sizes))
+    variant = forward_configuration(call)
+    sizes = (
+        variant.tile_rows,
+        variant.key_step,
+        count_tiles(call, call.q, variant.tile_rows),
+        call.out_shape,
+        call.lse_shape,
+    )
+    return remember(_forwards, key, Forward(forward_kernel(variant), fixed_values(call), *sizes))
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
@@ -79,25 +87,25 @@ def backward(
     call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool
 ) -> Gradients:
     call, q_factor = _positive_scale(call)
-    variant = Variant.of(call)
+    variant = configuration_of(call)
     grads = Gradients(*(tensor.new_empty(tensor.shape) for tensor in (call.q, call.k, call.v, lse)))
     with driver.on_device(out.get_device()):
         launcher = Launcher(call, out.get_device(), fixed_values(call), lse)
         launcher.values.update(delta=grads.delta.data_ptr(), grad_lse=address(grad_lse))
-        launcher.map("k_map", call.k, variant.tile)
-        launcher.map("v_map", call.v, variant.tile)
+        launcher.map("k_map", call.k, variant.tile_rows)
+        launcher.map("v_map", call.v, variant.tile_rows)
         for field, grad in (("dq_map", grads.q), ("dk_map", grads.k), ("dv_map", grads.v)):
             launcher.map(field, grad, STORE_ROWS)
-        out = launcher.map("out_map", out, variant.tile)
-        grad_out = launcher.map("grad_out_map", grad_out, variant.tile)
-        q = launcher.map("q_map", call.q, variant.tile)
+        out = launcher.map("out_map", out, variant.tile_rows)
+        grad_out = launcher.map("grad_out_map", grad_out, variant.tile_rows)
+        q = launcher.map("q_map", call.q, variant.tile_rows)
         _differentiate(launcher, variant, q, out, grad_out)
     if q_factor != 1:
         grads.q.mul_(q_factor)
     return grads
 
 
-def _differentiate(launcher: Launcher, variant: Variant, q: Tensor, out: Tensor, grad_out: Tensor) -> None:
+def _differentiate(launcher: Launcher, variant: Configuration, q: Tensor, out: Tensor, grad_out: Tensor) -> None:
     """Launches the fused kernel, the two separate ones, or both kinds for the GPU to choose between."""
     call = launcher.call
     fused = may_fuse(call, variant)
@@ -105,21 +113,21 @@ def _differentiate(launcher: Launcher, variant: Variant, q: Tensor, out: Tensor,
     if fused and separate:
         choice = q.new_empty(1, dtype=torch.int32)
         launcher.values.update(fuse=choice.data_ptr(), fusing_keys=fusing_keys(variant))
-        launcher.run(choosing_kernel(), 1)
+        launcher.run(choose_backward_kernel(), 1)
     if separate:
-        launcher.run_persistent(persistent_kernel("query_gradients", variant), count_tiles(call, q, variant.tile))
+        launcher.run_persistent(query_gradients_kernel(variant), count_tiles(call, q, variant.tile_rows))
     launcher.map("q_map", q, variant.query_step)
     launcher.map("grad_out_map", grad_out, variant.query_step)
     if separate:
-        launcher.run_persistent(persistent_kernel("key_gradients", variant), count_tiles(call, call.k, variant.tile))
+        launcher.run_persistent(key_gradients_kernel(variant, False), count_tiles(call, call.k, variant.tile_rows))
     if fused:
         _run_fused(launcher, variant, out, grad_out)
 
 
-def _run_fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tensor) -> None:
+def _run_fused(launcher: Launcher, variant: Configuration, out: Tensor, grad_out: Tensor) -> None:
     call = launcher.call
     shares = count_tiles(call, call.q, variant.query_step)
-    sums = out.new_empty((shares, variant.query_step, variant.head_dim), dtype=torch.float32)
+    sums = out.new_empty((shares, variant.query_step, variant.qk_dim), dtype=torch.float32)
     launcher.values.update(
         dq_sums=sums.data_ptr(),
         out=out.data_ptr(),
@@ -130,6 +138,6 @@ def _run_fused(launcher: Launcher, variant: Variant, out: Tensor, grad_out: Tens
     )
     # Enough blocks to even out their ends, and few enough to return quickly when they are not needed.
     blocks = min(shares, 32 * driver.card(launcher.device).multiprocessors)
-    launcher.run(dq_sums_kernel("clear_dq", variant), blocks)
-    launcher.run_persistent(persistent_kernel("key_gradients", variant, True), count_tiles(call, call.k, variant.tile))
-    launcher.run(dq_sums_kernel("round_dq", variant), blocks)
+    launcher.run(dq_sums_kernel(variant, "clear_dq"), blocks)
+    launcher.run_persistent(key_gradients_kernel(variant, True), count_tiles(call, call.k, variant.tile_rows))
+    launcher.run(dq_sums_kernel(variant, "round_dq"), blocks)

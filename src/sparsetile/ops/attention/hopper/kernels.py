@@ -1,0 +1,114 @@
+"""The Hopper attention kernels, and the configuration that each is compiled for. Nothing here looks at a call."""
+
+import functools
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from sparsetile.runtime.compiler import Program
+from sparsetile.runtime.kernel import Kernel
+
+STORE_ROWS = 16
+"""The rows in a TMA box of out, dq, dk and dv. Each warp stores its own rows."""
+
+STREAMS = 1024
+"""How many streams have a tile counter of their own in each kernel's module."""
+
+_SHARED_BYTES = 227 * 1024
+
+
+class Configuration(NamedTuple):
+    """All that is fixed at compile time. Masks, windows and packing are not part of it, so they compile nothing.
+
+    The fields and properties reach the kernels as macros. A kernel takes them as given, and asserts that they fit.
+    """
+
+    dtype: torch.dtype  # float16 or bfloat16
+    qk_dim: int  # the head dim of Q K^T, a multiple of 64; TMA pads smaller heads with zeros
+    v_dim: int  # the head dim of V, likewise
+    tile_rows: int  # the tokens that a team of warpgroups keeps: 64, 128 or (forward only) 192
+    softcap: bool = False
+    alibi: bool = False
+    dropout: bool = False
+
+    @property
+    def teams(self) -> int:
+        """With tiles of 64 rows each consumer warpgroup is a team, with its own tile scheduler and producer."""
+        return 2 if self.tile_rows == 64 else 1
+
+    @property
+    def threads(self) -> int:
+        """One producer warpgroup, and one consumer warpgroup for each 64 rows."""
+        return 128 + self.teams * self.tile_rows * 2
+
+    @property
+    def key_step(self) -> int:
+        """The keys in a step of the forward and dQ kernels."""
+        return min(self.tile_rows, 128)
+
+    @property
+    def query_step(self) -> int:
+        """The columns of scores that backward holds at once, and so the queries in a step of the dK and dV kernel.
+
+        Registers suffice for 128 only at head dim 64, and without softcap, which needs some of its own.
+        """
+        return self.key_step if max(self.qk_dim, self.v_dim) == 64 and not self.softcap else 64
+
+    @property
+    def can_fuse(self) -> bool:
+        """The fused backward kernel gives each of its two warpgroups a 64 x 64 square of a step's dQ."""
+        return self.tile_rows == 128 and self.qk_dim == self.v_dim and self.query_step * self.qk_dim == 2 * 64 * 64
+
+
+def _program(source: str, configuration: Configuration, **more: int) -> Program:
+    macros = {
+        "bf16": configuration.dtype == torch.bfloat16,
+        "head_dim": configuration.qk_dim,
+        "tile": configuration.tile_rows,
+        "softcap": configuration.softcap,
+        "alibi": configuration.alibi,
+        "dropout": configuration.dropout,
+    }
+    defines = tuple((name.upper(), value) for name, value in (macros | more).items())
+    return Program(Path(__file__).with_name(source), defines)
+
+
+def _persistent(job: str, configuration: Configuration, **more: int) -> Kernel:
+    program = _program(f"{job}.cu", configuration, **more)
+    return Kernel(program, f"sparsetile_attention_{job}", configuration.threads, _SHARED_BYTES)
+
+
+@functools.cache
+def forward_kernel(configuration: Configuration) -> Kernel:
+    """Writes out and lse. It is persistent, and loads Q in boxes of `tile_rows`, and K and V in boxes of `key_step`."""
+    return _persistent("forward", configuration)
+
+
+@functools.cache
+def query_gradients_kernel(configuration: Configuration) -> Kernel:
+    """Writes dq and delta. It is persistent, and loads all tensors in boxes of `tile_rows`."""
+    return _persistent("query_gradients", configuration)
+
+
+@functools.cache
+def key_gradients_kernel(configuration: Configuration, fused: bool) -> Kernel:
+    """Writes dk and dv, and if `fused` adds to dQ's accumulators.
+
+    It is persistent, and loads K and V in boxes of `tile_rows`, and Q and dO in boxes of `query_step`.
+    """
+    return _persistent("key_gradients", configuration, fused=fused)
+
+
+@functools.cache
+def dq_sums_kernel(configuration: Configuration, job: Literal["clear_dq", "round_dq"]) -> Kernel:
+    """The pass before the fused kernel, which also writes delta, or the pass after it, which writes dq."""
+    plain = configuration._replace(softcap=False, alibi=False, dropout=False)
+    return Kernel(_program("dq_sums.cu", plain), f"sparsetile_attention_{job}", 256)
+
+
+@functools.cache
+def choose_backward_kernel() -> Kernel:
+    """One thread block, which samples the block mask and writes `fuse`."""
+    program = _program("choose_backward.cu", Configuration(torch.float16, 128, 128, 128))
+    return Kernel(program, "sparsetile_attention_choose_backward", 1024)
