@@ -1,5 +1,6 @@
 """Sparse and fused transformer kernels for PyTorch."""
 
+from sparsetile.checkpoints.api import load_sparse, save_sparse
 from sparsetile.ops.attention.api import attention, attention_varlen
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.cache.api import attention_with_cache
@@ -14,7 +15,6 @@ from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import is_2_4, prune_2_4
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
 from sparsetile.pruning.api import sparsify
-from sparsetile.pruning.checkpoints.api import load_sparse, save_sparse
 from sparsetile.runtime.backends import use_backend
 
 __version__ = "0.1.0"

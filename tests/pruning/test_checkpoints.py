@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sparsetile import load_sparse, save_sparse, sparsify
-from sparsetile.pruning.checkpoints import native
+from sparsetile.checkpoints import native
 from tests.pruning import oracle
 from tests.pruning.models import (
     assert_same_state,
@@ -289,7 +289,7 @@ def test_a_folder_that_appears_meanwhile_costs_neither_side_its_work(tmp_path):
             (tmp_path / "out" / "theirs.json").write_text("1")
 
     model = pruned(mlp())
-    with pytest.raises(FileExistsError, match="the new checkpoint is in") as raised:
+    with pytest.raises(FileExistsError, match="the result is in") as raised:
         save_sparse(model, tmp_path / "out", tokenizer=Tokenizer())
     assert json.loads((tmp_path / "out" / "theirs.json").read_text()) == 1
     assert_same_state(load_sparse(str(raised.value).rpartition(" is in ")[2], model=mlp()), model)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import sparsetile
 from sparsetile.runtime import cache
 from tests.processes import run_python
 
@@ -51,16 +52,18 @@ def test_a_failed_write_warns_and_leaves_no_draft(folder, caplog):
 
 
 def test_processes_that_write_at_once_always_read_a_whole_entry(folder):
-    # The module is run by its path, which spares each process the import of PyTorch.
+    # The package's __init__ is skipped, which spares each process the import of PyTorch.
     code = f"""
-import os, runpy, time
-cache = runpy.run_path({cache.__file__!r})
+import os, sys, time, types
+sys.modules["sparsetile"] = types.ModuleType("sparsetile")
+sys.modules["sparsetile"].__path__ = {sparsetile.__path__!r}
+from sparsetile.runtime import cache
 open({str(folder.parent)!r} + "/ready" + os.environ["WRITER"], "w").close()
 while sum(name.startswith("ready") for name in os.listdir({str(folder.parent)!r})) < 4:
     time.sleep(0.005)
 for _ in range(40):
-    cache["write"]("shared", os.environ["WRITER"].encode() * 300_000)
-    entry = cache["read"]("shared")
+    cache.write("shared", os.environ["WRITER"].encode() * 300_000)
+    entry = cache.read("shared")
     assert entry == entry[:1] * 300_000
 """
     with ThreadPoolExecutor(4) as pool:

@@ -89,11 +89,7 @@ def test_eight_processes_fill_an_empty_cache_and_one_is_killed_while_writing(tmp
     codes = run_python(FORKING + ONE_IS_KILLED, CUDA_CACHE_DISABLE="1")
     assert list(map(int, codes.split())) == [-signal.SIGXFSZ] + [0] * 7
     assert len(list(folder.glob("*.cubin"))) == 3
-    (draft,) = folder.glob(".*")
-    assert draft.stat().st_size == 1000
     (bystander := folder / ".notes.old.tmp").touch()
-    for file in folder.iterdir():
-        os.utime(file, (0, 0))
     cache.write("later", b"")
     assert list(folder.glob(".*")) == [bystander] and len(list(folder.glob("*.cubin"))) == 4
 

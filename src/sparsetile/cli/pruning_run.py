@@ -11,17 +11,18 @@ from torch import Tensor
 
 from sparsetile.bench.environment import best_device
 from sparsetile.bench.errors import one_line
+from sparsetile.checkpoints import pretrained
+from sparsetile.checkpoints.api import loading, save_sparse
+from sparsetile.checkpoints.contents import read_contents
+from sparsetile.checkpoints.files import require
+from sparsetile.checkpoints.output import check_output
 from sparsetile.cli.options import parse_list
 from sparsetile.cli.prune import Method, Pruning, Texts
 from sparsetile.pruning.api import choose_layers, sparsify
-from sparsetile.pruning.checkpoints import pretrained
-from sparsetile.pruning.checkpoints.api import loading, save_sparse
-from sparsetile.pruning.checkpoints.contents import read_contents
-from sparsetile.pruning.checkpoints.files import require
-from sparsetile.pruning.checkpoints.output import check_output, spare_name
 from sparsetile.pruning.layers import HALVES
 from sparsetile.pruning.perplexity import perplexity, token_windows
 from sparsetile.pruning.text import read_text
+from sparsetile.runtime.files import spare_name
 from sparsetile.runtime.progress import progress
 
 _DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8, "fp8": torch.float8_e4m3fn}

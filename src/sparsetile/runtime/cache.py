@@ -10,16 +10,15 @@ import logging
 import os
 import stat
 import tempfile
-import time
 from pathlib import Path
+
+from sparsetile.runtime import files
 
 TUNED = "tuned-"
 """Starts the key of an entry that names a tiling and holds no kernel."""
 
 _SUFFIX = ".cubin"
 _DIGEST_BYTES = 32
-_DRAFTS = ".*." + "[0-9a-f]" * 16 + ".tmp"
-_ABANDONED_SECONDS = 3600
 
 _logger = logging.getLogger("sparsetile")
 
@@ -83,29 +82,15 @@ def read(key: str) -> bytes | None:
     return None
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """A writer that is killed leaves its draft. A young one may belong to a writer that is still at work."""
-    with contextlib.suppress(OSError):
-        for draft in folder.glob(_DRAFTS):
-            with contextlib.suppress(OSError):
-                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
-                    draft.unlink()
-
-
 def write(key: str, content: bytes) -> None:
     folder = writable_directory()
     if folder is None:
         _logger.warning("%s", describe())
         return
-    _remove_abandoned_drafts(folder)
-    draft = folder / f".{key}.{os.urandom(8).hex()}.tmp"
     try:
-        draft.write_bytes(_digest(key, content) + content)
-        draft.replace(folder / (key + _SUFFIX))
+        files.write_bytes(folder / (key + _SUFFIX), _digest(key, content) + content, overwrite=True)
     except OSError as error:
         _logger.warning("could not keep a compiled kernel in %s: %s", folder, error)
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def describe() -> str:

@@ -8,9 +8,9 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from sparsetile import QuantizedExperts
+from sparsetile.checkpoints.experts import METHOD
 from sparsetile.integrations.transformers.float_experts import find_experts, read_experts
 from sparsetile.ops.moe import storage
-from sparsetile.pruning.checkpoints.experts import METHOD
 
 VERSION = 1
 DTYPES = {"int8": torch.int8, "float8_e4m3fn": torch.float8_e4m3fn}

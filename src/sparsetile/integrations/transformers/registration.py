@@ -4,10 +4,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers import auto
 
+from sparsetile.checkpoints.experts import METHOD
 from sparsetile.integrations.transformers.attention import attention_forward
 from sparsetile.integrations.transformers.checkpoint import ExpertsConfig, ExpertsLoader, refuse_float_experts
 from sparsetile.integrations.transformers.masks import make_mask
-from sparsetile.pruning.checkpoints.experts import METHOD
 
 NAME = "sparsetile"
 

@@ -1,7 +1,5 @@
 """The saved form of `QuantizedExperts`: named tensors, in a state dict or a safetensors file."""
 
-import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsetile.runtime.files import new_file
 from sparsetile.runtime.numerics import ACTIVATIONS, LARGEST
 from sparsetile.runtime.saved import unreadable
 
@@ -91,24 +90,10 @@ def write(tensors: Mapping[str, Tensor], path: Path, overwrite: bool) -> None:
     """The file appears whole or not at all."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: the folder {path.parent} does not exist")
-    _check_free(path, overwrite)
-    draft = path.with_name(f".sparsetile-{uuid.uuid4().hex}")
-    try:
-        draft.touch()
-        mode = draft.stat().st_mode  # The user's default, which safetensors would replace with a private one.
-        _safetensors().torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft)
-        draft.chmod(mode)
-        _check_free(path, overwrite)  # Writing can take minutes.
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _check_free(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name a file")
-    if os.path.lexists(path) and not overwrite:
+    if path.is_file() and not overwrite:
         raise FileExistsError(f"{path} exists; choose another name or pass overwrite=True")
+    with new_file(path, overwrite=overwrite) as draft:
+        _safetensors().torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft)
 
 
 def read(path: Path) -> dict[str, Tensor]:

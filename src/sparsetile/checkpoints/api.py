@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsetile.pruning.checkpoints import files, modules, native, pretrained
-from sparsetile.pruning.checkpoints.contents import check_half, read_contents
-from sparsetile.pruning.checkpoints.output import new_folder
+from sparsetile.checkpoints import files, modules, native, pretrained
+from sparsetile.checkpoints.contents import check_half, read_contents
+from sparsetile.checkpoints.output import check_output
 from sparsetile.pruning.layers import HALVES
+from sparsetile.runtime.files import new_folder
 
 
 def save_sparse(
@@ -32,7 +33,9 @@ def save_sparse(
         if not isinstance(value, torch.Tensor) or value.is_meta:
             raise TypeError(f"{name} is not a tensor with values, so it cannot be saved")
     transformers = sys.modules.get("transformers")
-    with new_folder(Path(path).expanduser(), overwrite) as folder:
+    target = Path(path).expanduser()
+    check_output(target, overwrite)
+    with new_folder(target, lambda: check_output(target, overwrite)) as folder:
         if transformers and isinstance(model, transformers.PreTrainedModel):
             pretrained.write_configs(model, folder)
         if tokenizer is not None:

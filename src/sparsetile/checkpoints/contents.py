@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsetile.checkpoints import bitmask, files, native
+from sparsetile.checkpoints.experts import take_experts
 from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.ops.sparse24 import saved
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
-from sparsetile.pruning.checkpoints import bitmask, files, native
-from sparsetile.pruning.checkpoints.experts import take_experts
 from sparsetile.pruning.layers import HALVES
 from sparsetile.runtime.numerics import LARGEST
 

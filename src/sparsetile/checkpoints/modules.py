@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
+from sparsetile.checkpoints.contents import Contents, check_half
+from sparsetile.checkpoints.experts import down_weight, expert_places
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import first_crowded_group
-from sparsetile.pruning.checkpoints.contents import Contents, check_half
-from sparsetile.pruning.checkpoints.experts import down_weight, expert_places
 from sparsetile.pruning.layers import HALVES, compressed, is_linear, matrix, survey, swap
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetile.pruning.checkpoints import files, native
-from sparsetile.pruning.checkpoints.contents import Contents, cast_layers
-from sparsetile.pruning.checkpoints.experts import expert_places
-from sparsetile.pruning.checkpoints.modules import check_names, check_shapes, places
+from sparsetile.checkpoints import files, native
+from sparsetile.checkpoints.contents import Contents, cast_layers
+from sparsetile.checkpoints.experts import expert_places
+from sparsetile.checkpoints.modules import check_names, check_shapes, places
 from sparsetile.pruning.layers import swap
 
 

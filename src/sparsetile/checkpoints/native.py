@@ -1,4 +1,4 @@
-"""The folder that `save_sparse` writes, which docs/guides/pruning.md specifies."""
+"""The folder that `save_sparse` writes, which docs/guides/checkpoints.md specifies."""
 
 import json
 import zlib
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetile.pruning.checkpoints.files import member, read_json, read_shards, require
+from sparsetile.checkpoints.files import member, read_json, read_shards, require
 
 VERSION = 1
 MANIFEST = "sparsetile.json"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetile.checkpoints import experts
 from sparsetile.ops.sparse24 import saved
 from sparsetile.ops.sparse24.groups import DTYPES, FIRST_TWO, ceil_div, slabs
-from sparsetile.pruning.checkpoints import experts
 
 FORMAT = "sparse-24-bitmask"
 _PARTS = ("shape", "compressed", "bitmask")
