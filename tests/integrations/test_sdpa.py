@@ -7,6 +7,7 @@ from torch.nn import attention as registry
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
 import sparsetile
 from sparsetile.integrations import sdpa
@@ -98,6 +99,78 @@ def test_autocast_is_left_to_pytorch_and_the_debug_mask_is_refused(device, calls
     assert [x.stride() for x in gradients] == [x.stride() for x in qkv]
     with pytest.raises(ValueError, match="return_debug_mask"):
         aten._scaled_dot_product_flash_attention(*qkv, 0.1, False, True)
+
+
+@pytest.fixture
+def other_library(device):
+    """PyTorch's flash kernels. The CPU has none, so there a stand-in draws other masks from a state like theirs."""
+
+    def forward(q, k, v, p=0.0, causal=False, debug=False, *, scale=None):
+        state = 4 * torch.randint(2**40, (2,))
+        out, lse = attend(q, k, v, p, state)
+        unused = torch.zeros((), dtype=torch.uint64)
+        return out, lse, None, None, q.shape[2], k.shape[2], state.view(torch.uint64), unused, q.new_empty(0)
+
+    def backward(grad, q, k, v, *rest, scale=None):
+        p, _, state, _ = rest[-4:]
+        weights = attend(
+            q, k, torch.eye(k.shape[2], dtype=k.dtype).expand(*k.shape[:3], -1), p, state.view(torch.int64)
+        )
+        return torch.zeros_like(q), torch.zeros_like(k), torch.empty_like(v).copy_(weights[0].mT @ grad)
+
+    def attend(q, k, v, p, state):
+        qkv = (x.transpose(1, 2) for x in (q, k, v))
+        out, lse = sparsetile.attention(*qkv, dropout=p, seed_offset=state + 2, return_lse=True)
+        return out.transpose(1, 2).contiguous(), lse
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_flash_attention", forward, "CPU")
+        library.impl("_scaled_dot_product_flash_attention_backward", backward, "CPU")
+        yield
+    sdpa.deactivate()
+
+
+def dropping(q, k, v):
+    return aten._scaled_dot_product_flash_attention(q, k, v, 0.5)[0]
+
+
+def offloaded(q, k, v):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        return dropping(q, k, v)
+
+
+@pytest.mark.parametrize("starts_here", [True, False])
+@pytest.mark.parametrize(
+    "run",
+    [
+        dropping,
+        offloaded,
+        lambda *qkv: checkpoint(dropping, *qkv, use_reentrant=False),
+        lambda *qkv: checkpoint(dropping, *qkv, use_reentrant=True),
+        lambda *qkv: torch.compile(dropping, fullgraph=True, backend="inductor" if qkv[0].is_cuda else "aot_eager")(
+            *qkv
+        ),
+    ],
+    ids=["plain", "offloaded", "checkpoint", "reentrant checkpoint", "compiled"],
+)
+def test_backward_uses_the_forward_mask_after_the_routing_changes(device, other_library, run, starts_here):
+    """With the identity as v, the output is the dropped probabilities, which give v's gradient."""
+    q, k = (ref.random(1, 2, 32, 32, device=device) for _ in "qk")
+    v = torch.eye(32, dtype=q.dtype, device=device).repeat(1, 2, 1, 1).requires_grad_()
+    first, second = (sdpa.activate, sdpa.deactivate) if starts_here else (sdpa.deactivate, sdpa.activate)
+    first()
+    out, upstream = run(q, k, v), torch.randn_like(v)
+    second()
+    out.backward(upstream)
+    torch.testing.assert_close(v.grad.float(), out.float().mT @ upstream.float(), atol=4e-3, rtol=4e-3)
+    assert bool(q.grad.any()) == (starts_here or q.is_cuda)  # The stand-in gives q no gradient.
+
+
+def test_used_keys_cannot_reach_into_the_next_sequence(calls):
+    q, k = torch.zeros(2, 1, 8), torch.zeros(8, 1, 8)
+    arguments = q, k, k, ref.starts((1, 1), "cpu"), ref.starts((4, 4), "cpu"), 1, 4, 0.0, False, False
+    with pytest.raises(ValueError, match=r"seqused_k must be from 0 to each sequence's keys, \[4, 4\]"):
+        aten._flash_attention_forward(*arguments, seqused_k=torch.tensor([5, 4], dtype=torch.int32))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """The attention call behind both drop-in modules, and the return values that they share."""
 
-import math
 import operator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from sparsetile import attention, attention_varlen, dropout_state
 from sparsetile.compat._probabilities import signed_probabilities
+from sparsetile.integrations._flash import original_lse
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -34,11 +34,6 @@ def packing_of(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: Any, ma
     return Packing(
         cu_seqlens_q, cu_seqlens_k, as_int("max_seqlen_q", max_seqlen_q), as_int("max_seqlen_k", max_seqlen_k)
     )
-
-
-def original_lse(lse: Tensor) -> Tensor:
-    """The originals report an empty row as +inf."""
-    return lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], probs: bool) -> Result:

@@ -1,11 +1,14 @@
 """Routes the flash back end of `torch.nn.functional.scaled_dot_product_attention` to sparsetile.
 
-It replaces the ATen operators behind that back end. In them `is_causal` is aligned bottom-right, as ours is. SDPA's own
-rule is top-left, and it keeps that rule by never sending them a causal call with unequal lengths.
+It intercepts the ATen operators behind that back end. In them `is_causal` is aligned bottom-right, as ours is. SDPA's
+own rule is top-left, and it keeps that rule by never sending them a causal call with unequal lengths.
+
+The two libraries draw different dropout masks. So a call with dropout stays with the library that ran its forward pass,
+through its backward pass and a checkpoint's recomputation, whatever is active by then.
 """
 
-import math
-import warnings
+import functools
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -13,13 +16,20 @@ import torch.nn.attention
 from torch import Tensor
 
 import sparsetile
+from sparsetile.integrations._flash import attend_used_keys, native_lse, original_lse
 from sparsetile.ops.attention.api import make_call
-from sparsetile.runtime.checks import needs_gradient
+from sparsetile.runtime.checks import is_recording, needs_gradient
 
 __all__ = ["activate", "deactivate", "register"]
 
 _NAME = "sparsetile"
 """Its name in `torch.nn.attention.list_flash_attention_impls()`."""
+
+_OUR_STATE_BYTES, _PYTORCH_STATE_BYTES = 32, 48
+"""The size of a random state's storage tells who drew it. Compiled graphs assert all its other properties."""
+
+_REMEMBERED_CALLS = 2**16
+"""A checkpoint's recomputation is recognised among this many of the latest calls with dropout."""
 
 
 def _laid_out_like(result: Tensor, original: Tensor) -> Tensor:
@@ -27,18 +37,9 @@ def _laid_out_like(result: Tensor, original: Tensor) -> Tensor:
     return result if result.stride() == original.stride() else torch.empty_like(original).copy_(result)
 
 
-def _attend_used_keys(
-    q: Tensor, k: Tensor, v: Tensor, packing: tuple[Any, ...], used: Tensor | None, table: Tensor | None, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """The calls of a server: k and v are caches, perhaps paged, and each sequence has filled `used` slots."""
-    cu_seqlens_q, cu_seqlens_k, max_q, _ = packing
-    lengths = cu_seqlens_k.diff() if used is None else used
-    if cu_seqlens_q is not None:
-        options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_q)
-        if table is None:  # Every sequence gets the whole packed tensor as its cache, and starts at its own token.
-            options["cache_starts"] = starts = cu_seqlens_k[:-1]
-            k, v, lengths = k.expand(len(starts), *k.shape), v.expand(len(starts), *v.shape), starts + lengths
-    return sparsetile.attention_with_cache(q, k, v, lengths, block_table=table, return_lse=True, **options)
+def _tagged(state: Tensor, storage_bytes: int) -> Tensor:
+    tagged = state.new_empty(storage_bytes // 8, dtype=torch.int64)[:2]
+    return tagged.copy_(state.view(torch.int64))
 
 
 def _refuse_unsupported(
@@ -73,17 +74,20 @@ def _forward(
     )
     options: dict[str, Any] = {"causal": causal, "scale": scale, "alibi_slopes": alibi_slopes}
     options["window"] = window_size_left, window_size_right
-    state = sparsetile.dropout_state(q.device) if dropout_p else q.new_empty(2, dtype=torch.int64)
+    if dropout_p:  # PyTorch's offsets are multiples of 4, so an odd one marks even a copy of the state as ours.
+        state = _tagged(sparsetile.dropout_state(q.device) | 1, _OUR_STATE_BYTES)
+    else:
+        state = q.new_empty(2, dtype=torch.int64)
     with torch.no_grad(), torch._C._DisableAutocast():
         if seqused_k is not None or block_table is not None:
-            out, lse = _attend_used_keys(q, k, v, packing, seqused_k, block_table, **options)
+            out, lse = attend_used_keys(q, k, v, packing, block_table, seqused_k, **options)
         else:
             options.update(dropout=dropout_p, seed_offset=state, return_lse=True)
             dense = packing[0] is None
             function: Any = sparsetile.attention if dense else sparsetile.attention_varlen
             out, lse = function(q, k, v, *(() if dense else packing), **options)
-    lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)  # PyTorch's kernels mark an empty row with +inf.
-    return _laid_out_like(out, q), lse, state.view(torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
+    unused = q.new_empty((), dtype=torch.uint64)
+    return _laid_out_like(out, q), original_lse(lse), state.view(torch.uint64), unused, q.new_empty(0)
 
 
 def _backward(
@@ -112,8 +116,7 @@ def _backward(
             dropout=dropout_p,
             seed_offset=state.view(torch.int64) if dropout_p else None,
         )
-        lse = lse.nan_to_num(nan=math.nan, posinf=-math.inf, neginf=-math.inf)
-        gradients = torch.ops.sparsetile.attention_backward(out, lse, grad_out, None, False, *call)
+        gradients = torch.ops.sparsetile.attention_backward(out, native_lse(lse), grad_out, None, False, *call)
     return tuple(map(_laid_out_like, gradients, (q, k, v)))
 
 
@@ -144,32 +147,91 @@ def _sdpa_backward(*positional: Any, scale: float | None = None) -> tuple[Tensor
     return tuple(_swap_heads_and_tokens(*_backward(grad_out, q, k, v, out, *positional[5:], scale=scale)))
 
 
-_OPERATORS: dict[str, Any] = {
-    "_flash_attention_forward": _forward,
-    "_flash_attention_backward": _backward,
-    "_scaled_dot_product_flash_attention": _sdpa_forward,
-    "_scaled_dot_product_flash_attention_backward": _sdpa_backward,
-}
+def _is_routable(q: Tensor) -> bool:
+    """PyTorch has no CPU kernels for these operators, so that device costs nothing. It unpacks nested tensors first."""
+    return (q.is_cuda or q.is_cpu) and not q.is_nested
 
 
-class _Routing:
-    """While one exists the operators run here. PyTorch has no CPU kernels for them, so that device costs nothing."""
+class _Router:
+    """Sends each call to sparsetile or on to PyTorch.
+
+    It sits at the dispatcher's BackendSelect key, which leaves the device's key to PyTorch and other implementations.
+    Once it has run a call with dropout, it stays there after `remove`, for that call's backward pass.
+    """
 
     def __init__(self) -> None:
-        self._library = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, kernel in _OPERATORS.items():
-                for device in ("CUDA", "CPU"):
-                    self._library.impl(name, kernel, device)
+        self._active = self._has_dropped = False
+        self._library: torch.library.Library | None = None
+        self._was_ours: OrderedDict[int, bool] = OrderedDict()  # by a hash of the generator's state before the call
+
+    def activate(self) -> "_Router":
+        if self._library is None:
+            self._library = torch.library.Library("aten", "IMPL")
+            # Each is given the position of dropout_p, and a forward pass that of the random state in its results.
+            for name, route in {
+                "_flash_attention_forward": functools.partial(self._route_forward, _forward, 7, 2),
+                "_scaled_dot_product_flash_attention": functools.partial(self._route_forward, _sdpa_forward, 3, 6),
+                "_flash_attention_backward": functools.partial(self._route_backward, _backward),
+                "_scaled_dot_product_flash_attention_backward": functools.partial(self._route_backward, _sdpa_backward),
+            }.items():
+                kernel = functools.partial(route, getattr(torch.ops.aten, name).default)
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        self._active = True
+        return self
 
     def remove(self) -> None:
-        self._library._destroy()
+        self._active = False
+        if self._library is not None and not self._has_dropped:
+            self._library._destroy()
+            self._library = None
+
+    def _takes_dropout(self, q: Tensor) -> bool:
+        """A checkpoint restores the generator before it recomputes, so that state identifies the first run."""
+        if is_recording(q):
+            return self._active
+        generator = torch.default_generator if q.is_cpu else torch.cuda.default_generators[q.device.index]
+        draw = hash((q.device, generator.get_state().numpy().tobytes()))
+        if torch._C._current_graph_task_id() >= 0:  # Inside a backward pass.
+            return self._was_ours.get(draw, self._active and self._has_dropped)
+        self._was_ours[draw] = self._active
+        self._was_ours.move_to_end(draw)
+        if len(self._was_ours) > _REMEMBERED_CALLS:
+            self._was_ours.popitem(last=False)
+        return self._active
+
+    def _drew(self, state: Tensor) -> bool:
+        storage_bytes = state.untyped_storage().nbytes()
+        if not self._has_dropped or storage_bytes in (_OUR_STATE_BYTES, _PYTORCH_STATE_BYTES):
+            return self._has_dropped and storage_bytes == _OUR_STATE_BYTES
+        # Offloading has copied the state, or it is older than the router. Reading it waits for the GPU.
+        return self._active if is_recording(state) else bool(state.view(torch.int64)[1] & 1)
+
+    def _route_forward(
+        self, ours: Any, dropout_at: int, state_at: int, operator: Any, keys: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        drops = len(args) > dropout_at and args[dropout_at] > 0
+        routable = _is_routable(args[0])
+        if routable and (self._takes_dropout(args[0]) if drops else self._active):
+            self._has_dropped |= drops
+            return ours(*args, **kwargs)
+        results = list(operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs))
+        if routable and drops and results[state_at].shape == (2,):
+            results[state_at] = _tagged(results[state_at], _PYTORCH_STATE_BYTES).view(torch.uint64)
+        return tuple(results)
+
+    def _route_backward(self, ours: Any, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        dropout_p, _, state = args[10:13]
+        if _is_routable(args[1]) and (self._drew(state) if dropout_p else self._active):
+            return ours(*args, **kwargs)
+        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+_router = _Router()
 
 
 def register() -> None:
     """Offer "sparsetile" to `torch.nn.attention.activate_flash_attention_impl`, without activating it."""
-    torch.nn.attention.register_flash_attention_impl(_NAME, register_fn=_Routing)
+    torch.nn.attention.register_flash_attention_impl(_NAME, register_fn=_router.activate)
 
 
 def activate() -> None:
@@ -179,6 +241,6 @@ def activate() -> None:
 
 
 def deactivate() -> None:
-    """Give the flash back end back to PyTorch. Does nothing unless sparsetile has it."""
+    """Give the flash back end back to PyTorch, if sparsetile has it. Earlier calls may still run backward."""
     if torch.nn.attention.current_flash_attention_impl() == _NAME:
         torch.nn.attention.restore_flash_attention_impl()
