@@ -97,3 +97,42 @@ def test_a_program_and_its_spawned_child_get_the_drop_ins(python, tmp_path):
     )
     status, output, errors = python("launcher/launch.py", "train.py", path=SOURCE.parent)
     assert (status, output) == (0, "3.0 4\n"), errors
+
+
+FAKE_TRANSFORMERS = {
+    "transformers/__init__.py": "__version__ = '4.0'\n",
+    "transformers/modeling_utils.py": "class AttentionInterface:\n    known = {}\n    register = known.__setitem__\n",
+    "light/sparsetile/__init__.py": f"__path__.append({str(SOURCE)!r})\n",
+    "light/sparsetile/integrations/__init__.py": "",
+}
+INTEGRATION = """
+from transformers.modeling_utils import AttentionInterface
+def register():
+    AttentionInterface.register("sparsetile", lambda: "ours")
+"""
+
+
+@pytest.mark.parametrize(
+    ("first_import", "integration", "printed"),
+    [
+        ("transformers.modeling_utils", INTEGRATION, "ours"),
+        ("sparsetile.integrations.transformers", INTEGRATION, "ours"),
+        ("transformers.modeling_utils", "from transformers import Newer", "5.17 or later, and failed on 4.0: cannot"),
+    ],
+)
+def test_attention_is_registered_when_the_models_are_imported(python, tmp_path, first_import, integration, printed):
+    """Small stand-ins show the order of events. tests/programs does the same with real releases."""
+    for name, text in (FAKE_TRANSFORMERS | {"light/sparsetile/integrations/transformers.py": integration}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "model.py").write_text(
+        "import sys, transformers\n"
+        "assert 'transformers.modeling_utils' not in sys.modules\n"
+        f"import {first_import}\n"
+        "try:\n"
+        "    print(transformers.modeling_utils.AttentionInterface.known['sparsetile']())\n"
+        "except ImportError as error:\n"
+        "    print(error)\n"
+    )
+    status, output, errors = python("launcher/launch.py", "model.py")
+    assert status == 0 and printed in output, errors

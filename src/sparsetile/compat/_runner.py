@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from sparsetile.compat import install
+from sparsetile.compat._transformers_hook import register_on_import
 
 _USAGE = "usage: sparsetile run SCRIPT [ARGS...]\n       sparsetile run -m MODULE [ARGS...]"
 
@@ -26,9 +27,14 @@ def _refuse(message: str) -> NoReturn:
     raise SystemExit(2)
 
 
+def _set_up() -> None:
+    install()
+    register_on_import()
+
+
 class _InstallWhenUnpickled:
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return install, ()
+        return _set_up, ()
 
 
 def _install_in_spawned_children() -> None:
@@ -95,7 +101,7 @@ def run(argv: list[str]) -> None:
     first, *rest = argv
     if first.startswith("-") and not first.startswith("-m"):
         _refuse(f"unknown option {first}\n{_USAGE}")
-    install()
+    _set_up()
     _install_in_spawned_children()
     try:
         if first == "-m":
