@@ -31,3 +31,9 @@ def test_unused_slots_are_packed_but_not_counted_as_used():
 def test_a_mask_of_another_shape_is_refused():
     with pytest.raises(ValueError, match=r"attention_mask must have .* \(3, 5\)"):
         bert_padding.unpad_input(torch.zeros(3, 5, 2), torch.tensor(MASK))
+
+
+def test_einops_functions_are_there_on_demand():
+    einops = pytest.importorskip("einops")
+    assert (bert_padding.rearrange, bert_padding.repeat) == (einops.rearrange, einops.repeat)
+    assert not hasattr(bert_padding, "reduce")

@@ -123,3 +123,8 @@ def test_compiles_whole(device):
         qkv = ref.random(2, length, 3, 4, 64, device=device)
         runs = [function(qkv) for function in (compiled, attend)]
         torch.testing.assert_close(*[(*run, *torch.autograd.grad(run[0].sum(), qkv)) for run in runs])
+
+
+def test_a_negative_softcap_is_off(device):
+    q = ref.random(1, 9, 2, 16, device=device)
+    assert torch.equal(flash_attn.flash_attn_func(q, q, q, softcap=-1.0), flash_attn.flash_attn_func(q, q, q))

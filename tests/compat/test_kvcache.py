@@ -103,7 +103,7 @@ def test_varlen_over_pages(device):
     check(ref.padded(out, lengths_q), None, q.split(lengths_q), keys, values, causal=True)
     assert s_dmask.numel() == 0 and lse.shape == (4, 133)
     assert lse.isposinf().all(0).nonzero().flatten().tolist() == list(range(113, 124))
-    with pytest.raises(RuntimeError, match="no backward pass with a block_table"):
+    with pytest.raises(RuntimeError, match="no backward pass"):
         out.sum().backward()
     with pytest.raises(ValueError, match="dropout_p must be 0 with a block_table"):
         flash_attn_varlen_func(*arguments, 0.1, block_table=table)
@@ -122,6 +122,19 @@ def test_bad_arguments_leave_the_cache_alone():
         with pytest.raises(ValueError, match=message):
             flash_attn_with_kvcache(new, cache, cache, **keywords)
     assert not cache.any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("table", [None, [[1, 0]]])
+def test_appending_to_a_full_cache_raises_at_the_call(device, compiled, table):
+    """On the meta device no value can be read, so the host alone must know."""
+    for place in (device, "meta"):
+        cache = torch.zeros((2, 16, 1, 8) if table else (1, 32, 1, 8), device=place)
+        new, pages = torch.ones(1, 1, 1, 8, device=place), table and integers(table, place)
+        append = torch.compile(flash_attn_with_kvcache, backend="eager") if compiled else flash_attn_with_kvcache
+        with pytest.raises(ValueError, match="room for 1 new tokens in the cache's capacity of 32, got 32"):
+            append(new, cache, cache, new, new, cache_seqlens=32, block_table=pages)
+        assert cache.is_meta or not cache.any()
 
 
 class Decoder:

@@ -66,7 +66,7 @@ class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
         for name, value in list(vars(ours).items()):
             if isinstance(value, ModuleType) and value.__name__ == f"{ours.__name__}.{name}":
                 importlib.import_module(f"{module.__name__}.{name}")
-            elif not name.startswith("__") or name in ("__all__", "__doc__", "__version__"):
+            elif not name.startswith("__") or name in ("__all__", "__doc__", "__getattr__", "__version__"):
                 setattr(module, name, value)
 
     def find_distributions(

@@ -1,28 +1,35 @@
 """FlashAttention-2's conventions for key-value caches, in the terms of `attention_with_cache`."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import sparsetile
-from sparsetile.compat._attend import Packing, Result, as_int, original_lse
+from sparsetile.compat._attend import Packing, Result, as_int
 from sparsetile.compat.flash_attn.layers.rotary import apply_rotary_emb
+from sparsetile.integrations._flash import attend_used_keys, original_lse
+from sparsetile.runtime.tensors import check_tensor
 
 
 def cached_lengths(
-    cache_seqlens: int | Tensor | None, q: Tensor, k_cache: Tensor, block_table: Tensor | None
+    cache_seqlens: int | Tensor | None, q: Tensor, k_cache: Tensor, k: Tensor | None, block_table: Tensor | None
 ) -> Tensor:
-    """One length for each sequence. None stands for the whole cache."""
+    """One length for each sequence. None stands for the whole cache. An int is checked here, where the host has it."""
     if isinstance(cache_seqlens, Tensor):
         return cache_seqlens
-    for name, tensor in (("q", q), ("k_cache", k_cache)):
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} must have 4 dimensions, got shape {tuple(tensor.shape)}")
-    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+    for name, tensor, rank in (("q", q, 4), ("k_cache", k_cache, 4), ("k", k, 4), ("block_table", block_table, 2)):
+        if tensor is not None or name in ("q", "k_cache"):
+            check_tensor(name, tensor)
+        if tensor is not None and tensor.dim() != rank:
+            raise ValueError(f"{name} must have {rank} dimensions, got shape {tuple(tensor.shape)}")
+    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
     length = capacity if cache_seqlens is None else as_int("cache_seqlens", cache_seqlens)
-    if not 0 <= length <= capacity:
-        raise ValueError(f"cache_seqlens must be from 0 to the cache's capacity of {capacity}, got {length}")
+    new = 0 if k is None else k.shape[1]
+    if not 0 <= length <= capacity - new:
+        raise ValueError(
+            f"cache_seqlens must be at least 0 and leave room for {new} new tokens in the cache's capacity of "
+            f"{capacity}, got {length}"
+        )
     return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
 
 
@@ -31,7 +38,7 @@ def rotate_new_tokens(
     k: Tensor | None,
     cos: Tensor | None,
     sin: Tensor | None,
-    lengths: Tensor,
+    lengths: int | Tensor,
     interleaved: bool,
     ordered: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -45,37 +52,21 @@ def rotate_new_tokens(
     return queries.reshape(q.shape), k
 
 
-class _NoBackward(torch.autograd.Function):
-    """Ties the output to the inputs, so that training fails loudly where it would lose their gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.mark_dirty(out)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError("flash_attn_varlen_func has no backward pass with a block_table")
-
-
-def attend_pages(
-    q: Tensor, k: Tensor, v: Tensor, packing: Packing, block_table: Tensor, options: dict[str, Any], probs: bool
+def attend_cached_keys(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: Packing,
+    options: dict[str, Any],
+    probs: bool,
+    block_table: Tensor | None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
 ) -> Result:
-    """Packed queries over paged caches."""
+    """Packed queries over keys that are paged or only partly used. There is no backward pass."""
     if options["dropout"]:
-        raise ValueError(f"dropout_p must be 0 with a block_table, got {options['dropout']}")
-    with torch.no_grad():
-        out, lse = sparsetile.attention_with_cache(
-            q,
-            k,
-            v,
-            packing.cu_seqlens_k.diff(),
-            block_table=block_table,
-            cu_seqlens_q=packing.cu_seqlens_q,
-            max_seqlen_q=packing.max_seqlen_q,
-            return_lse=True,
-            **{name: value for name, value in options.items() if name not in ("dropout", "deterministic")},
-        )
-    if not torch.compiler.is_compiling():  # The compiler traces backward ahead of time, whether or not it is used.
-        out = _NoBackward.apply(out, q, k, v)
+        cause = "a block_table" if block_table is not None else "seqused_k or leftpad_k"
+        raise ValueError(f"dropout_p must be 0 with {cause}, got {options['dropout']}")
+    options = {name: value for name, value in options.items() if name not in ("dropout", "deterministic")}
+    out, lse = attend_used_keys(q, k, v, packing, block_table, seqused_k, leftpad_k, **options)
     return (out, original_lse(lse), out.new_empty(0)) if probs else out

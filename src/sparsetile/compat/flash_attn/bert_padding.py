@@ -1,8 +1,19 @@
 """Between padded batches and packed tokens."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def __getattr__(name: str) -> Any:
+    """Programs take einops' two functions from here, because the original imports them."""
+    if name not in ("rearrange", "repeat"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import einops
+
+    return getattr(einops, name)
 
 
 def index_first_axis(values: Tensor, indices: Tensor) -> Tensor:

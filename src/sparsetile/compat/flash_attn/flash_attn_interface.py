@@ -1,9 +1,10 @@
-"""FlashAttention-2's seven functions.
+"""FlashAttention-2's seven functions, and the single passes that ring attention and context parallelism call.
 
 With `return_attn_probs` they give `(out, lse, S_dmask)`. `lse` is `(B, H, Sq)`, or `(H, total_q)` for packed tokens,
 and +inf on an empty row. `S_dmask` is empty without dropout.
 """
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 import sparsetile
-from sparsetile.compat._attend import Result, as_int, attend, original_lse, packing_of
-from sparsetile.compat.flash_attn._cache import attend_pages, cached_lengths, rotate_new_tokens
+from sparsetile.compat._attend import Result, as_int, attend, packing_of
+from sparsetile.compat.flash_attn._cache import attend_cached_keys, cached_lengths, rotate_new_tokens
+from sparsetile.integrations._flash import original_lse
 
 USE_TRITON_ROCM = False
 
@@ -39,7 +41,7 @@ def _cache_options(
         "scale": None if scale is None else float(scale),
         "causal": bool(causal),
         "window": _window(window_size),
-        "softcap": softcap,
+        "softcap": 0.0 if isinstance(softcap, numbers.Real) and softcap < 0 else softcap,
         "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
     }
 
@@ -143,7 +145,7 @@ def flash_attn_varlen_func(
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
     packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     if block_table is not None:
-        return attend_pages(q, k, v, packing, block_table, options, return_attn_probs)
+        return attend_cached_keys(q, k, v, packing, options, return_attn_probs, block_table)
     return attend(q, k, v, packing, options, return_attn_probs)
 
 
@@ -217,11 +219,12 @@ def flash_attn_with_kvcache(
     if k is not None and cache_seqlens is None:
         raise ValueError("new k and v need cache_seqlens, which says where in the cache they go")
     options = _cache_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    lengths = cached_lengths(cache_seqlens, q, k_cache, block_table)
+    lengths = cached_lengths(cache_seqlens, q, k_cache, k, block_table)
     with torch.no_grad():
         if rotary_cos is not None or rotary_sin is not None:
             ordered = causal or max(options["window"]) >= 0
-            q, k = rotate_new_tokens(q, k, rotary_cos, rotary_sin, lengths, rotary_interleaved, ordered)
+            positions = lengths if cache_seqlens is None else cache_seqlens  # The host checks an int.
+            q, k = rotate_new_tokens(q, k, rotary_cos, rotary_sin, positions, rotary_interleaved, ordered)
         out, lse = sparsetile.attention_with_cache(
             q,
             k_cache,
