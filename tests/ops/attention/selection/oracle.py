@@ -14,28 +14,43 @@ def _cut(matrix, rows, columns):
     return filled.view(-1, rows, filled.shape[1] // columns, columns)
 
 
-def _softmax(scores, visible):
-    return torch.where(visible, scores.masked_fill(~visible, -math.inf).softmax(1), 0)
-
-
 def standing(length_q, length_k, causal, blocks):
-    """Which token pairs are seen, which blocks are visible, and which blocks are always kept."""
+    """Which blocks are visible, and which are always kept."""
     diagonal, keys = torch.arange(length_q)[:, None] + length_k - length_q, torch.arange(length_k)
     seen = (keys <= diagonal) | (not causal)
     always = seen & ((keys == diagonal) | (keys == 0)) & causal
-    return seen, _cut(seen, *blocks).any((1, 3)), _cut(always, *blocks).any((1, 3))
+    return _cut(seen, *blocks).any((1, 3)), _cut(always, *blocks).any((1, 3))
 
 
-def masses(q, k, seen, method, blocks, stride, scale):
-    """From the whole matrix of scores: the mean of a block's scores is the product of its means."""
-    scores = scale * q.double() @ k.double().T
+def _key_groups(k, method, size):
+    """Each group's mean, or its keys, filled up with the mean of the sequence's last 128."""
+    groups, filler = k.double().split(size), k[-128:].double().mean(0).to(k.dtype).double()
     if method == "pooled":
-        means = _cut(scores, *blocks).sum((1, 3)) / _cut(torch.ones_like(scores), *blocks).sum((1, 3))
-        return _softmax(means, _cut(seen, *blocks).any((1, 3)))
-    tiles = _cut(scores, stride, stride)
-    groups = sum(tiles[:, stride - 1 - u, :, u] for u in range(stride)) / stride
-    weights = _softmax(groups, _cut(seen, stride, stride).any((1, 3)))
-    return _cut(weights, blocks[0] // stride, blocks[1] // stride).sum((1, 3))
+        return torch.stack([group.mean(0) for group in groups]), torch.tensor([len(group) / size for group in groups])
+    filled = [torch.cat([group, filler.expand(size - len(group), -1)]) for group in groups]
+    return torch.stack(filled).flatten(1), torch.ones(len(groups))
+
+
+def masses(q, k, method, causal, lookahead, blocks, stride, scale):
+    """`(rows, cols)`, from one group of queries at a time."""
+    size_q, size_k = blocks if method == "pooled" else (stride, stride)
+    keys, shares = _key_groups(k, method, size_k)
+    deciding_key = torch.arange(len(keys)) * size_k + (0 if lookahead else size_k - 1)
+    rows = torch.zeros(math.ceil(len(q) / blocks[0]), len(keys), dtype=torch.float64)
+    for row in range(len(rows)):
+        begin = row * blocks[0] - (0 if lookahead else blocks[0] - 1)
+        for first in range(begin, begin + blocks[0], size_q):
+            members = [i for i in range(first, first + size_q) if 0 <= i < len(q)]
+            if not members:
+                continue
+            if method == "pooled":
+                query = q[members].double().mean(0)
+            else:
+                slots = [members[slot * len(members) // stride] for slot in reversed(range(stride))]
+                query = q[slots].double().flatten() / stride
+            visible = (deciding_key <= members[-1] + len(k) - len(q)) | (not causal)
+            rows[row, visible] += (scale * keys @ query + shares.log())[visible].softmax(0)
+    return _cut(rows, 1, blocks[1] // size_k).sum((1, 3))
 
 
 def choose(mass, visible, always, top_p, top_k):
@@ -67,7 +82,7 @@ def _check_row(kept, mass, visible, always, top_p, top_k, slack):
 
 def check_sequence(
     keep, q, k, *, method="antidiagonal", top_p=None, top_k=None, causal=False, block_size=128, stride=16, scale=None,
-    slack=SLACK,
+    lookahead=True, slack=SLACK,
 ):  # fmt: skip
     """Asserts that `keep (H, rows, cols)` is right for q `(Sq, H, D)` and k `(Sk, Hkv, D)`, and False beyond them."""
     keep, q, k = keep.cpu(), q.detach().cpu(), k.detach().cpu()
@@ -80,14 +95,17 @@ def check_sequence(
     if top_p is None:
         top_p = 0.9 if top_k is None else 1.0
     shares = torch.as_tensor(top_p, dtype=torch.float64).expand(heads).tolist()
-    seen, visible, always = standing(length_q, length_k, causal, blocks)
+    visible, always = standing(length_q, length_k, causal, blocks)
     for head in range(heads):
         pair = q[:, head], k[:, head // (heads // k.shape[1])]
-        mass = masses(*pair, seen, method, blocks, stride, dim**-0.5 if scale is None else scale)
+        mass = masses(*pair, method, causal, lookahead, blocks, stride, dim**-0.5 if scale is None else scale)
         for row in range(rows):
             kept = set(keep[head, row].nonzero()[:, 0].tolist())
             lists = mass[row].tolist(), visible[row].tolist(), always[row].tolist()
+            cap = top_k or math.inf
+            if causal and not lookahead and visible[row].any():  # The diagonal of a whole row counts.
+                cap -= math.ceil(((row + 1) * blocks[0] + length_k - length_q) / blocks[1]) - int(visible[row].sum())
             try:
-                _check_row(kept, *lists, shares[head], top_k or math.inf, slack)
+                _check_row(kept, *lists, shares[head], cap, slack)
             except AssertionError as error:
                 raise AssertionError(f"head {head}, row {row}: {error}") from None

@@ -28,6 +28,7 @@ from tests.ops.attention.selection.scenes import both_methods, check, draw, draw
         ({"stride": 4}, ValueError, "stride must be 8 or 16, got 4"),
         ({"block_size": 48}, ValueError, "block_size must be 16, 32 or a multiple of 64"),
         ({"causal": "yes"}, TypeError, "causal must be True or False"),
+        ({"lookahead": 0}, TypeError, "lookahead must be True or False"),
         ({"scale": float("inf")}, ValueError, "scale must be finite"),
         ({"max_seqlen_q": 5, "max_seqlen_k": 5}, ValueError, "got no cu_seqlens_q and no cu_seqlens_k"),
         ({"k": torch.zeros(1, 9, 2, 8).half()}, ValueError, "k must have q's head dim 16, got 8"),

@@ -23,6 +23,9 @@ CASES = {
     "wide blocks": (20, 9000, {}, {"block_size": (16, 2048), "stride": 8, "top_k": 2}),
     "a cap": (64, 600, {"dim": 256}, {"block_size": 32, "top_p": 0.8, "top_k": 5}),
     "one query": (1, 333, {}, {"causal": True, "block_size": 16, "top_p": 0.7}),
+    "no lookahead": (321, 321, {}, {"causal": True, "block_size": (64, 16), "top_k": 9, "lookahead": False}),
+    "none in a chunk": (70, 500, {}, {"causal": True, "block_size": 32, "top_p": 0.7, "lookahead": False}),
+    "none, not causal": (129, 203, {}, {"block_size": (64, 32), "stride": 8, "top_p": 0.6, "lookahead": False}),
     "a share for each head": (32, 400, {"heads": (3, 1)}, {"block_size": 32, "top_p": [0.3, 1.0, 0.8]}),
 }
 
@@ -41,11 +44,11 @@ def test_other_types(device, method, dtype):
 
 
 @both_methods
-@pytest.mark.parametrize("causal", [False, True])
-def test_packed_sequences(backend, device, method, causal):
+@pytest.mark.parametrize(("causal", "lookahead"), [(False, True), (True, True), (True, False)])
+def test_packed_sequences(backend, device, method, causal, lookahead):
     q, k, packing = draw_packed(device, [70, 0, 1, 20, 100], [333, 40, 100, 0, 50], spare=5)
     packing["max_seqlen_k"] += 1000
-    check(q, k, packing, method=method, causal=causal, block_size=(64, 16), top_p=0.7)
+    check(q, k, packing, method=method, causal=causal, block_size=(64, 16), top_p=0.7, lookahead=lookahead)
 
 
 @both_methods
@@ -129,6 +132,50 @@ def test_the_antidiagonal_finds_a_line_that_means_cancel(backend, device):
     assert kept(q, k, top_k=1, method="pooled") == [[0]]
 
 
+@pytest.mark.parametrize(("queries", "causal"), [(1, False), (3, False), (129, True)])
+def test_a_short_group_of_queries_meets_every_key(backend, device, queries, causal):
+    """Each head has all its attention on another key of one group."""
+    q, k = (torch.zeros(1, length, 16, 64, dtype=torch.float16, device=device) for length in (queries, 1536 + causal))
+    q[:, -3:] = 1
+    for head in range(16):
+        k[0, 1408 + head, head] = 16
+    keep = sparsetile.select_blocks(q, k, top_p=0.9, causal=causal).to_dense()[0, :, -1]
+    assert [row.nonzero()[:, 0].tolist() for row in keep] == [[0, 11, 12] if causal else [11]] * 16
+
+
+@both_methods
+@pytest.mark.parametrize("offset", [-50, 50])
+def test_an_offset_that_all_keys_share_does_not_favour_a_short_group(backend, device, method, offset):
+    q, k = planted(device, [1.0, 1.0, 500.0, 1.0, 1.0])
+    assert kept(q, k[:, :65] + offset, method=method) == [[2]]
+    q, k = planted(device, [1.0, 1.0, 1.0, 1.0, 1e38])
+    assert kept(q, k[:, :65] + offset, method=method) == [[4]]
+
+
+def test_a_strong_key_beside_a_short_group_counts_once(backend, device):
+    q, k = planted(device, [1.0] * 9)
+    k[:, 127], k[:, 128] = 200, 30
+    assert kept(q, k[:, :129]) == [[7]]
+
+
+def test_a_short_block_counts_for_the_keys_that_it_has(backend, device):
+    q, k = planted(device, [1.0, 10.0])  # The second block's one key has 10 / 26 of the attention.
+    assert kept(q, k[:, :17], method="pooled", top_p=0.6) == [[0]]
+    assert kept(q, k[:, :17], method="pooled", top_p=0.65) == [[0, 1]]
+
+
+@both_methods
+@pytest.mark.parametrize(("cached", "rule"), [(0, {"top_p": 0.6}), (37, {"top_k": 8})])
+def test_without_lookahead_no_row_depends_on_a_later_token(backend, device, method, cached, rule):
+    options = {"method": method, "causal": True, "block_size": (64, 16), "lookahead": False, **rule}
+    q, k = draw(device, 300, 300 + cached)
+    whole = sparsetile.select_blocks(q, k, **options).to_dense()[:, :, :4]
+    cut = sparsetile.select_blocks(q[:, :193], k[:, : 193 + cached], **options).to_dense()
+    assert torch.equal(cut, whole[..., : cut.shape[3]]) and not cut[:, :, 3].all()
+    q[:, 193:] = k[:, 193 + cached :] = torch.nan
+    assert torch.equal(sparsetile.select_blocks(q, k, **options).to_dense()[:, :, :4], whole)
+
+
 @both_methods
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_row_that_sees_nan_keeps_all_it_sees(backend, device, method, value):
@@ -161,6 +208,7 @@ def test_random_calls(device, seed):
     sizes, lengths = (16, 32, 64, 128, 192), (0, 1, 17, 128, 250, 777)
     options = {"method": pick(["antidiagonal", "pooled"]), "causal": pick([False, True]), "stride": pick([8, 16])}
     options |= {"block_size": (pick(sizes), pick(sizes)), "top_p": pick([None, 0.5, 1]), "top_k": pick([None, 1, 6])}
+    options |= {"lookahead": pick([False, True])}
     shape = {"heads": pick([(2, 2), (3, 1)]), "dim": pick([8, 64, 111]), "dtype": pick([torch.float16, torch.float32])}
     if seed % 2:
         check(*draw(device, pick(lengths), pick(lengths), batch=2, **shape), **options)

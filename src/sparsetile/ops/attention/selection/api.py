@@ -30,6 +30,7 @@ def select_blocks(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    lookahead: bool = True,
 ) -> BlockMask:
     """Estimate how much attention falls on each block, and keep the heaviest blocks of each row.
 
@@ -47,13 +48,15 @@ def select_blocks(
         block_size: Tokens in a block, or a (query, key) pair. Each is 16, 32 or a multiple of 64 up to 16,384.
         stride: 8 or 16. The smaller one samples twice as many scores.
         scale: Multiplies `q . k`, as in `attention`. The default is `D ** -0.5`.
+        lookahead: If False, a row is chosen from the block of queries that ends at its first one, and with `causal`
+            from no later key, so that no token's result depends on a later token. Training and scoring need that.
 
     Returns:
         A mask `(B, H, rows, cols)` on q's device. No gradient flows through it.
     """
     call = make_call(
         q, k, method, top_p, top_k, causal, block_size, stride, scale, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
-        max_seqlen_k,
+        max_seqlen_k, lookahead,
     )  # fmt: skip
     return BlockMask(operators.select(call), (call.block_q, call.block_k))
 
@@ -72,6 +75,7 @@ def make_call(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    lookahead: bool = True,
 ) -> SelectionCall:
     packed = arguments.is_packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     q, k = autocast(q, k)
@@ -85,8 +89,9 @@ def make_call(
     top_ps, share = arguments.shares(top_p, top_k, q)
     return SelectionCall(
         q, k, starts_q, starts_k, top_ps, queries, keys, arguments.cap(top_k), share, arguments.estimator(method),
-        common.check_causal(causal), *block_pair(block_size, LARGEST_BLOCK), arguments.group_size(stride),
-        common.score_scale(scale, q.shape[-1]), common.default_precision(q), forced_backend(),
+        common.check_causal(causal), arguments.looks_ahead(lookahead), *block_pair(block_size, LARGEST_BLOCK),
+        arguments.group_size(stride), common.score_scale(scale, q.shape[-1]), common.default_precision(q),
+        forced_backend(),
     )  # fmt: skip
 
 

@@ -28,6 +28,12 @@ def estimator(method: str) -> str:
     return method
 
 
+def looks_ahead(lookahead: bool) -> bool:
+    if not isinstance(lookahead, bool):
+        raise TypeError(f"lookahead must be True or False, got {lookahead!r}")
+    return lookahead
+
+
 def group_size(stride: int) -> int:
     stride = check_int("stride", stride)
     for allowed in STRIDES:

@@ -9,6 +9,10 @@ STRIDES = (8, 16)
 LARGEST_BLOCK = 2**14
 """Whole blocks are scored, however short the sequence is."""
 
+FILLER_KEYS = 128
+"""A short group of keys is filled up with the mean of this many last keys. Zeros would make its score depend on an
+offset that all keys share, which attention ignores, and copies of single keys would count a strong key twice."""
+
 NO_CAP = 2**29
 """A `top_k` above the number of blocks in any row."""
 
@@ -30,6 +34,7 @@ class SelectionCall(NamedTuple):
     top_p: float  # 1 sets no limit
     method: str
     causal: bool
+    lookahead: bool
     block_q: int
     block_k: int
     stride: int
@@ -53,6 +58,11 @@ class SelectionCall(NamedTuple):
     def groups(self) -> tuple[int, int]:
         """How many queries and how many keys share a score. The pooled estimator's groups are the blocks."""
         return (self.block_q, self.block_k) if self.method == "pooled" else (self.stride, self.stride)
+
+    @property
+    def lag(self) -> int:
+        """How far before a row's first query the queries that choose its blocks begin."""
+        return 0 if self.lookahead else self.block_q - 1
 
     @property
     def mask_shape(self) -> tuple[int, int, int, int]:

@@ -41,8 +41,8 @@ def _shape(*fields: Any) -> Tensor:
 
 _OPERATOR = register(
     "select_blocks(Tensor q, Tensor k, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? top_ps, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k, SymInt top_k, float top_p, str method, bool causal, int block_q, "
-    "int block_k, int stride, float scale, str precision, str backend) -> Tensor",
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, SymInt top_k, float top_p, str method, bool causal, bool lookahead, "
+    "int block_q, int block_k, int stride, float scale, str precision, str backend) -> Tensor",
     lambda *fields: _run(SelectionCall(*fields)),
     _shape,
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sum_dtype
-from sparsetile.ops.attention.selection.call import SelectionCall
+from sparsetile.ops.attention.selection.call import FILLER_KEYS, SelectionCall
 
 _CHUNK = 2**22
 """About how many values a temporary tensor holds, unless one sequence's keys or one row of blocks needs more."""
@@ -47,8 +47,9 @@ def _sequences(tokens: Tensor, cu_seqlens: Tensor | None, longest: int, first: i
 
 def _select_sequences(call: SelectionCall, queries: _Sequences, keys: _Sequences, keep: Tensor) -> None:
     (group_q, group_k), (count, heads) = call.groups, keep.shape[:2]
-    rows, columns = math.ceil(queries.longest / call.block_q), math.ceil(keys.longest / call.block_k)
-    key_groups = _summarise(call, keys, 0, columns * call.block_k, group_k).flatten(3).contiguous()
+    rows = math.ceil(queries.longest / call.block_q)
+    columns = math.ceil((keys.longest + (call.lag if call.causal else 0)) / call.block_k)  # See `_standing`.
+    key_groups = _key_groups(call, keys, columns * call.block_k)
     row_size = max(call.block_q * call.q.shape[-1], call.block_q // group_q * key_groups.shape[2])
     step = max(1, _CHUNK // (count * heads * row_size))
     for row in range(0, rows, step):
@@ -58,44 +59,82 @@ def _select_sequences(call: SelectionCall, queries: _Sequences, keys: _Sequences
             seen = min(columns, math.ceil((end + keys.longest - queries.shortest) / call.block_k))
         if seen <= 0:
             continue
-        query_groups = _summarise(call, queries, begin, end, group_q).flip(3).flatten(3)
-        last_keys = _last_keys(call, queries, keys, begin, end, group_q)
-        masses = _masses(call, query_groups, key_groups[:, :, : seen * call.block_k // group_k], last_keys)
-        keep[:, :, row:end_row, :seen] = _choose(call, masses, *_standing(call, queries, keys, begin, end, seen))
+        firsts, counts = _group_spans(queries, begin - call.lag, end - call.lag, group_q)
+        scores = _scores(call, _query_groups(call, queries, firsts, counts), key_groups, seen * call.block_k // group_k)
+        masses = _masses(call, scores, keys, _key_groups_seen(call, queries, keys, firsts, counts))
+        chosen = _choose(call, masses, *_standing(call, queries, keys, begin, end, seen))
+        keep[:, :, row:end_row, :seen] = chosen[..., : keep.shape[3]]
 
 
-def _summarise(call: SelectionCall, side: _Sequences, begin: int, end: int, group: int) -> Tensor:
-    """Positions `begin` to `end` as `(n, heads, groups, group, D)`, zero past the length. Pooled, a group's mean."""
-    dtype, device = sum_dtype(side.tokens), side.tokens.device
+def _group_spans(side: _Sequences, begin: int, end: int, group: int) -> tuple[Tensor, Tensor]:
+    """The first token and the number of tokens of each group from position `begin` to `end`, as `(n, groups)`."""
+    edges = torch.arange(begin, end + 1, group, device=side.lengths.device).clamp(min=0)
+    edges = edges.minimum(side.lengths[:, None])
+    return edges[:, :-1], edges.diff()
+
+
+def _gather(side: _Sequences, positions: Tensor) -> Tensor:
+    """A copy of the tokens at `positions (n, ...)`. Those past a sequence's end are arbitrary."""
+    sequences = torch.arange(len(positions), device=positions.device).view(-1, *[1] * (positions.dim() - 1))
     if side.starts is None:
-        tokens = side.tokens[:, begin:end]
-        if tokens.shape[1] < end - begin:
-            tokens = torch.nn.functional.pad(tokens, (0, 0, 0, 0, 0, end - begin - tokens.shape[1]))
-    else:
-        positions = torch.arange(begin, end, device=device)
-        tokens = side.tokens[(side.starts[:, None] + positions).clamp(max=side.tokens.shape[0] - 1)]
-        tokens.masked_fill_((positions >= side.lengths[:, None])[:, :, None, None], 0)
-    groups = tokens.unflatten(1, (-1, group)).to(dtype)
+        return side.tokens[sequences, positions.clamp(max=side.longest - 1)]
+    return side.tokens[(side.starts[sequences] + positions).clamp(max=len(side.tokens) - 1)]
+
+
+def _means(side: _Sequences, firsts: Tensor, counts: Tensor, group: int) -> Tensor:
+    """`(n, groups, heads, D)`, for groups of at most `group` tokens."""
+    slots = torch.arange(group, device=firsts.device)
+    tokens = _gather(side, firsts[..., None] + slots)
+    tokens.masked_fill_((slots >= counts[..., None])[..., None, None], 0)
+    return tokens.sum(2, dtype=sum_dtype(tokens)) / counts.clamp(min=1)[..., None, None]
+
+
+def _query_groups(call: SelectionCall, queries: _Sequences, firsts: Tensor, counts: Tensor) -> Tensor:
+    """`(n, H, groups, width)`: each group's mean, or its queries in reverse, which a short group repeats evenly."""
     if call.method == "pooled":
-        valid = (side.lengths[:, None] - torch.arange(begin, end, group, device=device)).clamp(1, group)
-        groups = groups.sum(2, keepdim=True) / valid[:, :, None, None, None]
-    return groups.permute(0, 3, 1, 2, 4)
+        return _means(queries, firsts, counts, call.block_q).transpose(1, 2)
+    slots = torch.arange(call.stride - 1, -1, -1, device=firsts.device)
+    groups = _gather(queries, firsts[..., None] + slots * counts[..., None] // call.stride)
+    return groups.to(sum_dtype(groups)).permute(0, 3, 1, 2, 4).flatten(3)
 
 
-def _last_keys(call: SelectionCall, queries: _Sequences, keys: _Sequences, begin: int, end: int, group: int) -> Tensor:
-    """`(n, 1, groups, 1)`: the last key that any query of each group sees. It is negative if there is none."""
-    firsts = torch.arange(begin, end, group, device=call.q.device)
-    length_q, length_k = queries.lengths[:, None], keys.lengths[:, None]
-    unseen = (length_q - firsts - group).clamp(min=0) if call.causal else 0
-    return torch.where(firsts < length_q, length_k - 1 - unseen, -1)[:, None, :, None]
+def _key_groups(call: SelectionCall, keys: _Sequences, end: int) -> Tensor:
+    """`(n, Hkv, groups, width)`: each group's mean, or its keys, which a short group fills up with the filler."""
+    if call.method == "pooled":
+        return _means(keys, *_group_spans(keys, 0, end, call.block_k), call.block_k).transpose(1, 2).contiguous()
+    lengths = keys.lengths[:, None]
+    counts, positions = lengths.clamp(max=FILLER_KEYS), torch.arange(end, device=lengths.device)
+    filler = _means(keys, lengths - counts, counts, min(FILLER_KEYS, keys.longest)).to(keys.tokens.dtype)
+    tokens = _gather(keys, positions.expand(len(lengths), -1))
+    torch.where((positions < lengths)[..., None, None], tokens, filler, out=tokens)
+    return tokens.to(sum_dtype(tokens)).unflatten(1, (-1, call.stride)).permute(0, 3, 1, 2, 4).flatten(3).contiguous()
 
 
-def _masses(call: SelectionCall, query_groups: Tensor, key_groups: Tensor, last_keys: Tensor) -> Tensor:
-    """`(n, H, rows, cols)` from the groups `(n, H, groups, width)` and `(n, Hkv, groups, width)`."""
-    (group_q, group_k), (count, heads, groups, width) = call.groups, query_groups.shape
-    scores = query_groups.reshape(count, key_groups.shape[1], -1, width) @ key_groups.mT
-    scores = scores.view(count, heads, groups, -1).mul_(call.scale / (width // call.q.shape[-1]))
-    hidden = torch.arange(scores.shape[-1], device=scores.device) * group_k > last_keys
+def _key_groups_seen(
+    call: SelectionCall, queries: _Sequences, keys: _Sequences, firsts: Tensor, counts: Tensor
+) -> Tensor:
+    """`(n, groups)`. Without lookahead, a causal query group sees only key groups that end by its last query."""
+    group_k, seen = call.groups[1], keys.lengths[:, None]
+    if call.causal:
+        seen = seen - (queries.lengths[:, None] - firsts - counts)
+    if call.lookahead or not call.causal:
+        seen = seen + group_k - 1
+    return torch.where(counts > 0, seen // group_k, 0)
+
+
+def _scores(call: SelectionCall, query_groups: Tensor, key_groups: Tensor, columns: int) -> Tensor:
+    """`(n, H, query groups, columns)`, for the first `columns` key groups."""
+    count, heads, groups, width = query_groups.shape
+    products = query_groups.reshape(count, key_groups.shape[1], -1, width) @ key_groups[:, :, :columns].mT
+    return products.view(count, heads, groups, -1).mul_(call.scale / (width // call.q.shape[-1]))
+
+
+def _masses(call: SelectionCall, scores: Tensor, keys: _Sequences, seen: Tensor) -> Tensor:
+    """`(n, H, rows, cols)`. Overwrites `scores`."""
+    (group_q, group_k), columns = call.groups, scores.shape[-1]
+    if call.method == "pooled":  # A short block counts for the keys that it has.
+        scores += (_group_spans(keys, 0, columns * group_k, group_k)[1].to(scores.dtype) / group_k).log()[:, None, None]
+    hidden = torch.arange(columns, device=scores.device) >= seen[:, None, :, None]
     weights = scores.masked_fill_(hidden, -math.inf).softmax(-1).masked_fill_(hidden, 0)
     rows = weights.unflatten(2, (-1, call.block_q // group_q)).sum(3)
     return rows.unflatten(3, (-1, call.block_k // group_k)).sum(4)
@@ -104,14 +143,17 @@ def _masses(call: SelectionCall, query_groups: Tensor, key_groups: Tensor, last_
 def _standing(
     call: SelectionCall, queries: _Sequences, keys: _Sequences, begin: int, end: int, columns: int
 ) -> tuple[Tensor, Tensor]:
-    """The blocks that are visible, and those that are always kept: `(n, 1, rows, cols)`."""
+    """The blocks that are visible, and those that count first and are kept if visible: `(n, 1, rows, cols)`."""
     first_keys = torch.arange(columns, device=call.q.device) * call.block_k
-    visible = first_keys <= _last_keys(call, queries, keys, begin, end, call.block_q)
+    firsts, counts = (x[:, None, :, None] for x in _group_spans(queries, begin, end, call.block_q))
+    length_q, length_k = queries.lengths[:, None, None, None], keys.lengths[:, None, None, None]
+    diagonal = firsts + length_k - length_q
+    visible = (counts > 0) & (first_keys < (diagonal + counts if call.causal else length_k))
     if not call.causal:
         return visible, torch.zeros_like(visible)
-    first_queries = torch.arange(begin, end, call.block_q, device=call.q.device)
-    diagonal = (first_queries + (keys.lengths - queries.lengths)[:, None])[:, None, :, None]
-    return visible, visible & ((first_keys == 0) | (first_keys + call.block_k > diagonal))
+    # Without lookahead a short last row counts as a whole one, or its choice would depend on the tokens that follow.
+    reached = visible if call.lookahead else first_keys < diagonal + call.block_q
+    return visible, reached & ((first_keys == 0) | (first_keys + call.block_k > diagonal))
 
 
 def _choose(call: SelectionCall, masses: Tensor, visible: Tensor, forced: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.portable.problem import find_span
-from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, keys_seen
+from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, key_groups_seen, keys_seen
 from sparsetile.runtime.triton_launch import reveal
 
 _CHUNK = tl.constexpr(512)
@@ -147,7 +147,7 @@ def choose_blocks(
     for first in range(0, per_block, at_once):
         group = in_band * per_block + first + tl.arange(0, at_once)
         first_query = first_row * geometry.block_q + group * geometry.group_q
-        cells = tl.cdiv(keys_seen(queries, keys, first_query, geometry.group_q, geometry.causal), cell_tokens)
+        cells = tl.cdiv(key_groups_seen(queries, keys, first_query, geometry.group_q, geometry), geometry.cell)
         starts = group_row(work, plane, group, geometry, spec)
         _add_masses(masses, starts, cells, blocks, first > 0, geometry.block_k // cell_tokens)
 
@@ -158,8 +158,10 @@ def choose_blocks(
         return
     begin, end, forced_mass = 0, blocks, 0.0
     if geometry.causal:
-        diagonal = tl.maximum(row * geometry.block_q + keys.length - queries.length, 0) // geometry.block_k
-        begin, end = 1, tl.maximum(diagonal, 1)
+        diagonal = row * geometry.block_q + keys.length - queries.length
+        begin, end = 1, tl.maximum(diagonal // geometry.block_k, 1)
+        if geometry.lag > 0:  # A short last row counts as a whole one, or it would depend on the tokens that follow.
+            top_k -= tl.cdiv(diagonal + geometry.block_q, geometry.block_k) - blocks
         forced_mass = tl.load(masses) + _sum(masses, end, blocks)
         _keep_all(keep, 0, 1)
         _keep_all(keep, end, blocks)

@@ -23,8 +23,8 @@ def select(call: SelectionCall, keep: Tensor) -> None:
     queries = Side(call.cu_seqlens_q, conceal(call.longest_q, q.shape[-3]))
     keys = Side(call.cu_seqlens_k, conceal(call.longest_k, k.shape[-3]))
     if call.method == "pooled":
-        q = _means(q, queries, call.batch, call.longest_q, call.block_q)
-        k = _means(k, keys, call.batch, call.longest_k, call.block_k)
+        q = _means(q, queries, call.batch, call.longest_q, call.block_q, call.lag)
+        k = _means(k, keys, call.batch, call.longest_k, call.block_k, 0)
         precision = "ieee"
     else:
         scale /= call.stride
@@ -34,11 +34,12 @@ def select(call: SelectionCall, keep: Tensor) -> None:
     (tiling, geometry), all_bands = plan, list(bands(call, plan))
     spec = make_spec((dim, dim), tiling, (0, 0), align, precision)
     space = q.new_empty(max(map(plan.values, all_bands)), dtype=torch.float32)
+    fillers = None if geometry.pooled else k.new_empty((all_bands[0].planes, spec.width))
     for band in all_bands:
         work = Work(queries, keys, conceal(heads, heads // k.shape[-2]), conceal(*band), space)
         tiles = band.planes * math.ceil(plan.groups(band) / tiling.own) * band.key_tiles
         launch(
-            score_groups, device, tiles, view(q, align), view(k, align), work, scale, geometry, spec,
+            score_groups, device, tiles, view(q, align), view(k, align), fillers, work, scale, geometry, spec,
             warps=tiling.warps, stages=tiling.stages,
         )  # fmt: skip
         launch(
@@ -47,11 +48,11 @@ def select(call: SelectionCall, keep: Tensor) -> None:
         )  # fmt: skip
 
 
-def _means(tokens: Tensor, side: Side, batch: int, longest: int, block: int) -> Tensor:
-    """fp32 `(B, blocks, heads, D)`."""
+def _means(tokens: Tensor, side: Side, batch: int, longest: int, block: int, lag: int) -> Tensor:
+    """fp32 `(B, blocks, heads, D)`, for blocks that begin `lag` tokens early."""
     (heads, dim), blocks, align = tokens.shape[-2:], math.ceil(longest / block), alignment(tokens)
     means = tokens.new_empty((batch, blocks, heads, dim), dtype=torch.float32)
     spec = make_spec((dim, dim), Tiling(block, min(block, 32 if dim <= 128 else 16), 4, 1), (0, 0), align, "ieee")
     programs = batch * blocks * heads
-    launch(pool_blocks, tokens.device, programs, view(tokens, align), side, means, conceal(blocks, heads), spec)
+    launch(pool_blocks, tokens.device, programs, view(tokens, align), side, means, conceal(blocks, heads), lag, spec)
     return means

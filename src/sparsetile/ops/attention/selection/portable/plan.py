@@ -35,6 +35,7 @@ class Geometry(NamedTuple):
 
     pooled: bool
     causal: bool
+    lag: int  # `SelectionCall.lag`
     block_q: int
     block_k: int
     group_q: int  # tokens that share a score
@@ -71,7 +72,8 @@ def make_plan(call: SelectionCall, capability: int, streamed: bool) -> Plan:
     group_q, group_k = call.groups
     cell, channels = math.gcd(call.block_k // group_k, tiling.step), min(channels, padded(call.q.shape[-1]))
     pooled = call.method == "pooled"
-    return Plan(tiling, Geometry(pooled, call.causal, call.block_q, call.block_k, group_q, group_k, cell, channels))
+    geometry = Geometry(pooled, call.causal, call.lag, call.block_q, call.block_k, group_q, group_k, cell, channels)
+    return Plan(tiling, geometry)
 
 
 def _key_tiles(call: SelectionCall, plan: Plan, end_row: int) -> int:

@@ -10,14 +10,16 @@ from sparsetile.runtime.triton_launch import reveal
 
 
 @triton.jit
-def pool_blocks(tokens: View, side: Side, means: tl.tensor, sizes: tl.tuple, spec: tl.constexpr) -> None:
+def pool_blocks(
+    tokens: View, side: Side, means: tl.tensor, sizes: tl.tuple, lag: tl.constexpr, spec: tl.constexpr
+) -> None:
     """Fills `means (B, blocks, heads, D)`. Neighbouring programs take neighbouring heads, which lie side by side."""
     blocks, heads = reveal(sizes)
     program = tl.program_id(0)
-    batch, first = program // heads // blocks, program // heads % blocks * spec.own
+    batch, first = program // heads // blocks, program // heads % blocks * spec.own - lag
     span = find_span(side, batch)
     plane = select_plane(tokens, batch, span.start, program % heads, spec)
-    end = tl.minimum(first + spec.own, span.length)
+    first, end = tl.maximum(first, 0), tl.minimum(first + spec.own, span.length)
     sums = tl.full((spec.step, spec.width), 0.0, tl.float32)
     for token in range(first, end, spec.step):
         valid = token + tl.arange(0, spec.step) < end

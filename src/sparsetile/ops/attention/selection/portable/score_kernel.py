@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.portable.launch import View
-from sparsetile.ops.attention.portable.problem import find_span
+from sparsetile.ops.attention.portable.problem import Span, find_span
 from sparsetile.ops.attention.portable.tiles import Plane, operand, product, select_plane
-from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, keys_seen
+from sparsetile.ops.attention.selection.call import FILLER_KEYS
+from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, key_groups_seen, query_span
 from sparsetile.runtime.triton_launch import reveal
 
 _STRIP = tl.constexpr(16)
+_FILLER_KEYS = tl.constexpr(FILLER_KEYS)
 
 
 @triton.jit
@@ -31,44 +33,59 @@ def _first_tokens(plane: Plane, tokens: tl.tensor, geometry: tl.constexpr) -> tl
 
 
 @triton.jit
-def _load_step(
-    plane: Plane, pointers: tl.tensor, counts: tl.tensor, token: tl.tensor, channel: tl.tensor, spec: tl.constexpr
-) -> tl.tensor:
-    """Some channels of one token of each group, or zeros where the group has only `counts` tokens."""
-    valid = (token < counts)[:, None]
+def _load_step(pointers: tl.tensor, counts: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The channels from `channel` on of one token of each group, or zeros for a group that has no tokens."""
+    valid = (counts > 0)[:, None]
     if spec.dim // pointers.shape[1] * pointers.shape[1] != spec.dim:
         valid = valid & (channel + tl.arange(0, pointers.shape[1]) < spec.dim)[None, :]
-    offset = token * plane.token_stride + tl.cast(channel, tl.int64) * plane.channel_stride
-    return operand(tl.load(pointers + offset, valid, 0.0), spec)
+    return operand(tl.load(pointers, valid, 0.0), spec)
+
+
+@triton.jit
+def _store_filler(k: Plane, length: tl.tensor, filler: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr) -> None:
+    """Every program that reads a plane's filler stores it first. They all store the same bits."""
+    tokens, count = length - _FILLER_KEYS + tl.arange(0, _FILLER_KEYS), tl.minimum(length, _FILLER_KEYS)
+    pointers = _first_tokens(k, tokens, geometry)
+    for first in range(0, spec.dim, geometry.channels):
+        channels = first + tl.arange(0, geometry.channels)
+        valid = (tokens >= 0)[:, None] & (channels < spec.dim)[None, :]
+        keys = tl.load(pointers + tl.cast(first, tl.int64) * k.channel_stride, valid, 0.0).to(tl.float32)
+        tl.store(filler + channels, (tl.sum(keys, 0) / count.to(tl.float32)).to(filler.dtype.element_ty))
+    tl.debug_barrier()
 
 
 @triton.jit
 def _products(
-    q: Plane,
-    k: Plane,
-    query_groups: tl.tensor,
-    key_groups: tl.tensor,
-    length_q: tl.tensor,
-    length_k: tl.tensor,
-    geometry: tl.constexpr,
-    spec: tl.constexpr,
+    q: Plane, k: Plane, queries: Span, keys: Span, filler: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
-    """The sum along the antidiagonal of each pair of groups. The lengths count rows of `q` and `k`."""
+    """The sum along the antidiagonal of each pair of groups, whose spans count rows of `q` and `k`.
+
+    A short group of queries repeats them evenly, and a short group of keys goes on with the filler.
+    """
     depth: tl.constexpr = 1 if geometry.pooled else geometry.group_q
     pieces: tl.constexpr = (spec.dim + geometry.channels - 1) // geometry.channels
-    q_pointers, q_counts = _first_tokens(q, query_groups * depth, geometry), length_q - query_groups * depth
-    k_pointers, k_counts = _first_tokens(k, key_groups * depth, geometry), length_k - key_groups * depth
+    q_firsts, k_firsts = _first_tokens(q, queries.start, geometry), _first_tokens(k, keys.start, geometry)
+    repeats = tl.maximum(queries.length, 0).to(tl.uint32)
     total = tl.full((spec.own, spec.step), 0.0, tl.float32)
     for step in range(depth * pieces):
         token, channel = step // pieces, (step - step // pieces * pieces) * geometry.channels
-        queries = _load_step(q, q_pointers, q_counts, depth - 1 - token, channel, spec)
-        keys = _load_step(k, k_pointers, k_counts, token, channel, spec)
-        total = product(queries, tl.trans(keys), total, spec)
+        q_pointers = q_firsts + tl.cast(channel, tl.int64) * q.channel_stride
+        k_pointers = k_firsts + (token * k.token_stride + tl.cast(channel, tl.int64) * k.channel_stride)
+        if not geometry.pooled:
+            q_tokens = tl.cast(depth - 1 - token, tl.uint32) * repeats // depth
+            q_pointers += q_tokens.to(tl.int64)[:, None] * q.token_stride
+            filling = filler + channel + tl.arange(0, geometry.channels)[None, :]
+            k_pointers = tl.where((token < keys.length)[:, None], k_pointers, filling)
+        left = _load_step(q_pointers, queries.length, channel, spec)
+        right = _load_step(k_pointers, keys.length, channel, spec)
+        total = product(left, tl.trans(right), total, spec)
     return total
 
 
 @triton.jit
-def score_groups(q: View, k: View, work: Work, scale: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr) -> None:
+def score_groups(
+    q: View, k: View, fillers: tl.tensor, work: Work, scale: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr
+) -> None:
     """One tile of one plane. `scale` turns a product into a score in base 2. Tiles that nothing sees are left unset."""
     first_plane, planes, first_row, rows, key_tiles = reveal(work.band)
     heads, sharing = reveal(work.heads)
@@ -80,26 +97,34 @@ def score_groups(q: View, k: View, work: Work, scale: tl.tensor, geometry: tl.co
     batch, head = (first_plane + plane) // heads, (first_plane + plane) % heads
     queries, keys = find_span(work.queries, batch), find_span(work.keys, batch)
     first_query = (first_row * per_block + first) * geometry.group_q
-    reach = keys_seen(queries, keys, first_query, spec.own * geometry.group_q, geometry.causal)
-    if key_tile * spec.step >= tl.cdiv(reach, geometry.group_k):
+    reach = key_groups_seen(queries, keys, first_query, spec.own * geometry.group_q, geometry)
+    if key_tile * spec.step >= reach:
         return
 
     in_band, columns = first + tl.arange(0, spec.own), tl.arange(0, spec.step)
     query_groups = first_row * per_block + in_band
     # A cell's groups lie `cells` columns apart. One thread then holds them all, and sums them without an exchange.
     key_groups = key_tile * spec.step + columns % cells * geometry.cell + columns // cells
+    key_counts = keys.length - key_groups * geometry.group_k
     if geometry.pooled:
-        start_q, length_q = 0, tl.cdiv(queries.length, geometry.block_q)
-        start_k, length_k = 0, tl.cdiv(keys.length, geometry.block_k)
+        q_plane, k_plane = select_plane(q, batch, 0, head, spec), select_plane(k, batch, 0, head // sharing, spec)
+        query_spans = Span(query_groups, queries.length - query_groups * geometry.group_q)
+        products = _products(q_plane, k_plane, query_spans, Span(key_groups, key_counts), None, geometry, spec)
+        # A short block counts for the keys that it has.
+        shares = tl.minimum(tl.maximum(key_counts, 1), geometry.group_k).to(tl.float32) / geometry.group_k
+        scores = products * scale + tl.where(key_counts < geometry.group_k, tl.log2(shares), 0.0)[None, :]
     else:
-        start_q, length_q, start_k, length_k = queries.start, queries.length, keys.start, keys.length
-    q_plane = select_plane(q, batch, start_q, head, spec)
-    k_plane = select_plane(k, batch, start_k, head // sharing, spec)
-    products = _products(q_plane, k_plane, query_groups, key_groups, length_q, length_k, geometry, spec)
+        q_plane = select_plane(q, batch, queries.start, head, spec)
+        k_plane = select_plane(k, batch, keys.start, head // sharing, spec)
+        filler = fillers + plane.to(tl.int64) * spec.width
+        if (keys.length % geometry.group_k != 0) & (keys.length // geometry.group_k // spec.step == key_tile):
+            _store_filler(k_plane, keys.length, filler, geometry, spec)
+        query_spans = query_span(queries, query_groups * geometry.group_q, geometry.group_q, geometry)
+        key_spans = Span(key_groups * geometry.group_k, key_counts)
+        scores = _products(q_plane, k_plane, query_spans, key_spans, filler, geometry, spec) * scale
 
-    seen = keys_seen(queries, keys, query_groups * geometry.group_q, geometry.group_q, geometry.causal)
-    visible = key_groups[None, :] < tl.cdiv(seen, geometry.group_k)[:, None]
-    scores = tl.where(visible, products * scale, float("-inf"))
+    seen = key_groups_seen(queries, keys, query_groups * geometry.group_q, geometry.group_q, geometry)
+    scores = tl.where(key_groups[None, :] < seen[:, None], scores, float("-inf"))
     if geometry.cell > 1:
         peak = finite_peak(tl.max(scores, 1))[:, None]
         weights = tl.reshape(tl.exp2(scores - peak), (spec.own, geometry.cell, cells))

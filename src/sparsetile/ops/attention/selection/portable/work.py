@@ -35,6 +35,26 @@ def keys_seen(queries: Span, keys: Span, first: tl.tensor, count: tl.constexpr, 
 
 
 @triton.jit
+def query_span(queries: Span, first: tl.tensor, count: tl.constexpr, geometry: tl.constexpr) -> Span:
+    """The queries that choose blocks for the `count` queries from `first` on. Its length may be negative."""
+    start = tl.maximum(first - geometry.lag, 0)
+    return Span(start, tl.minimum(first - geometry.lag + count, queries.length) - start)
+
+
+@triton.jit
+def key_groups_seen(
+    queries: Span, keys: Span, first: tl.tensor, count: tl.constexpr, geometry: tl.constexpr
+) -> tl.tensor:
+    """By that span. Without lookahead, causal queries see only the key groups that end by the last of them."""
+    span, seen = query_span(queries, first, count, geometry), keys.length
+    if geometry.causal:
+        seen = tl.maximum(seen - (queries.length - span.start - span.length), 0)
+    if geometry.lag == 0 or not geometry.causal:
+        seen += geometry.group_k - 1
+    return tl.where(span.length > 0, seen // geometry.group_k, 0)
+
+
+@triton.jit
 def finite_peak(peak: tl.tensor) -> tl.tensor:
     """What to subtract before exponentiating. Where nothing is visible, -inf would give NaN."""
     return tl.where(peak == float("-inf"), 0.0, peak)
