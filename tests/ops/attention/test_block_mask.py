@@ -94,6 +94,33 @@ def test_and_and_or_broadcast_over_batch_and_heads(device):
     assert torch.equal((first | second).to_dense(), a | b)
 
 
+CAUSAL_MASKS = {
+    "streaming": lambda q, k, **options: BlockMask.streaming(
+        q.shape[1], k.shape[1], sink_blocks=1, local_blocks=2, block_size=16, **options
+    ),
+    "selected": lambda q, k, **options: sparsetile.select_blocks(q, k, top_k=3, block_size=16, **options),
+}
+
+
+@pytest.mark.parametrize("build", CAUSAL_MASKS.values(), ids=CAUSAL_MASKS)
+def test_a_causal_mask_never_shows_a_query_later_keys(build):
+    q = torch.randn(1, 70, 2, 8)
+    mask, scattered = build(q, q, causal=True), BlockMask.from_dense(torch.rand(5, 5) < 0.3, 16)
+    for derived in (mask, mask.to("cpu"), scattered | mask, mask & scattered):
+        with pytest.raises(ValueError, match="causal=True"):
+            sparsetile.attention(q, q, q, block_mask=derived)
+        out = sparsetile.attention(q, q, q, block_mask=derived, causal=True)
+        check_forward(out, None, q, q, q, block_mask=derived, causal=True)
+
+
+@pytest.mark.parametrize("build", CAUSAL_MASKS.values(), ids=CAUSAL_MASKS)
+@pytest.mark.parametrize(("queries", "causal"), [(1, True), (70, False)])
+def test_causal_is_not_demanded_where_no_key_is_meant_to_be_hidden(build, queries, causal):
+    q, k = torch.randn(1, queries, 2, 8), torch.randn(1, 70, 2, 8)
+    mask = build(q, k, causal=causal)
+    check_forward(sparsetile.attention(q, k, k, block_mask=mask), None, q, k, k, block_mask=mask, causal=causal)
+
+
 def test_repr_draws_the_pattern():
     assert repr(BlockMask.from_dense(torch.eye(2), 64)).splitlines() == [
         "BlockMask(shape=(1, 1, 2, 2), block_size=(64, 64), density=0.500)",

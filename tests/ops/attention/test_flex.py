@@ -1,8 +1,11 @@
 """A mask from `from_flex` gives what FlexAttention's `mask_mod` asks for, or is refused."""
 
+import operator
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
+from torch.utils._pytree import tree_map
 
 import sparsetile
 from sparsetile import BlockMask
@@ -87,8 +90,32 @@ def test_a_causal_mask_needs_causal_even_when_moved_or_combined():
     )
     other = BlockMask.from_dense(torch.eye(3), BLOCK)
     for derived in (mask, mask.to("cpu"), other & mask, other | mask):
-        with pytest.raises(ValueError, match="needs causal=True"):
+        with pytest.raises(ValueError, match="causal=True"):
             sparsetile.attention(q, q, q, block_mask=derived)
+
+
+def prefix(b, h, i, j):
+    return j < 64
+
+
+def test_a_union_whose_prefix_causal_would_cut_is_refused():
+    lower, first = (converted(mask_mod, 128, 128, "cpu") for mask_mod in (causal, prefix))
+    everything = BlockMask.from_dense(torch.ones(4, 4), BLOCK)
+    moved = tree_map(torch.clone, first.to("cpu"))
+    for a, b in ((lower, first), (first, lower), (lower & everything, moved), (lower, first | first)):
+        with pytest.raises(ValueError, match=r"`\|` cannot join a causal FlexAttention mask and one that sees later"):
+            a | b
+
+
+def test_combinations_that_causal_expresses_are_exact():
+    def earlier_blocks(b, h, i, j):
+        return j // BLOCK < i // BLOCK
+
+    own = flex.and_masks(causal, documents(64, 64))
+    for a, join, b in ((own, "or", earlier_blocks), (own, "or", flex.and_masks(causal, prefix)), (own, "and", prefix)):
+        mask = getattr(operator, f"{join}_")(converted(a, 128, 128, "cpu"), converted(b, 128, 128, "cpu"))
+        expected = flex.create_mask(getattr(flex, f"{join}_masks")(a, b), None, None, 128, 128, "cpu")[0]
+        assert mask.needs_causal and torch.equal(visible(0, 128, 128, "cpu", block_mask=mask, causal=True), expected)
 
 
 def test_other_objects_and_block_sizes_are_refused():

@@ -33,6 +33,11 @@ def block_pair(block_size: int | tuple[int, int], most: int = MAX_TOKENS) -> tup
     return sizes
 
 
+def has_later_keys(causal: bool, queries: int) -> bool:
+    """Whether `causal` hides anything. A single query sits on the last key."""
+    return bool(causal and queries > 1)
+
+
 def _as_planes(name: str, tensor: Tensor, last: str) -> Tensor:
     """Adds the batch and head dimensions that were left out."""
     check_tensor(name, tensor)
@@ -58,13 +63,21 @@ class BlockMask:
     a few small operations on the pattern's device, and never waits for it. Use the constructors below.
 
     Attributes:
-        block_size: tokens in a block of queries and in a block of keys.
+        block_size: Tokens in a block of queries and in a block of keys.
+        needs_causal: The mask keeps blocks that the diagonal crosses, and is meant without their later keys.
+            Attention refuses it unless it hides those.
     """
 
-    def __init__(self, keep: Tensor, block_size: int | tuple[int, int], needs_causal: bool = False) -> None:
+    _fixes_causal = False
+    """Whether a FlexAttention mask said pair by pair that later keys are hidden, or that some are seen."""
+
+    def __init__(
+        self, keep: Tensor, block_size: int | tuple[int, int], needs_causal: bool = False, fixes_causal: bool = False
+    ) -> None:
         self.keep = keep  # bool (B or 1, H or 1, rows, cols), each plane contiguous
         self.block_size = block_pair(block_size)
-        self.needs_causal = needs_causal  # It came from a causal FlexAttention mask, and needs `causal=True`.
+        self.needs_causal = needs_causal
+        self._fixes_causal = fixes_causal
 
     @staticmethod
     def from_dense(keep: Tensor, block_size: int | tuple[int, int] = 128) -> BlockMask:
@@ -124,27 +137,27 @@ class BlockMask:
         """Keep the first `sink_blocks` key blocks, and `local_blocks` that end at each row's diagonal block.
 
         That block holds the key on which the row's last query sits. If not `causal`, the local blocks are centred on
-        it, and an even number has one more before it than after. The mask hides whole blocks only: pass `causal=True`
-        to `attention` as well.
+        it, and an even number has one more before it than after. A mask hides whole blocks only, so a causal one
+        needs `causal=True` in `attention` too.
         """
         block_q, block_k = block_pair(block_size)
         seqlen_q = check_count("seqlen_q", seqlen_q, MAX_TOKENS)
         seqlen_k = check_count("seqlen_k", seqlen_k, MAX_TOKENS)
         sink_blocks, local_blocks = check_count("sink_blocks", sink_blocks), check_count("local_blocks", local_blocks)
         ends = torch.arange(1, (seqlen_q + block_q - 1) // block_q + 1, device=device)[:, None] * block_q
-        diagonal = (ends.clamp(max=seqlen_q) - 1 + seqlen_k - seqlen_q) // block_k
+        diagonal = (ends.clamp(max=seqlen_q) + (seqlen_k - seqlen_q - 1)) // block_k
         columns = torch.arange((seqlen_k + block_k - 1) // block_k, device=device)
         last = diagonal if causal else diagonal + (local_blocks - 1) // 2
         keep = (columns < sink_blocks) | ((columns <= last) & (columns > last - local_blocks))
         if causal:
             keep = keep & (columns <= diagonal)
-        return BlockMask(keep[None, None], (block_q, block_k))
+        return BlockMask(keep[None, None], (block_q, block_k), has_later_keys(causal, seqlen_q))
 
     @staticmethod
     def from_flex(flex_block_mask: Any) -> BlockMask:
         """From a FlexAttention mask that whole blocks express, alone or with `causal`. Waits for the GPU."""
-        keep, needs_causal = flex.read_blocks(flex_block_mask)
-        return BlockMask(keep, flex_block_mask.BLOCK_SIZE, needs_causal)
+        keep, plain, causal = flex.read_blocks(flex_block_mask)
+        return BlockMask(keep, flex_block_mask.BLOCK_SIZE, not plain, plain != causal)
 
     @property
     def shape(self) -> torch.Size:
@@ -167,7 +180,7 @@ class BlockMask:
 
     def to(self, device: torch.device | str | int) -> BlockMask:
         moved = _distinct_planes(self.keep).to(torch.device(device))
-        return BlockMask(moved.expand(self.shape), self.block_size, self.needs_causal)
+        return BlockMask(moved.expand(self.shape), self.block_size, self.needs_causal, self._fixes_causal)
 
     def __and__(self, other: BlockMask) -> BlockMask:
         if not isinstance(other, BlockMask):
@@ -177,6 +190,12 @@ class BlockMask:
     def __or__(self, other: BlockMask) -> BlockMask:
         if not isinstance(other, BlockMask):
             return NotImplemented
+        if self._fixes_causal and other._fixes_causal and self.needs_causal != other.needs_causal:
+            raise ValueError(
+                "`|` cannot join a causal FlexAttention mask and one that sees later keys: the first needs "
+                "causal=True, which would hide those keys. If they are meant to be hidden, make both masks causal; "
+                "if not, pass the union to attention as a bool `bias`"
+            )
         return self._combine(other, torch.logical_or)
 
     def _combine(self, other: BlockMask, operation: Callable[[Tensor, Tensor], Tensor]) -> BlockMask:
@@ -191,11 +210,10 @@ class BlockMask:
                 f"got shapes {tuple(self.shape)} and {tuple(other.shape)}"
             )
         keep = operation(_distinct_planes(self.keep), _distinct_planes(other.keep)).contiguous()
-        return BlockMask(
-            keep.expand(torch.broadcast_shapes(self.shape, other.shape)),
-            self.block_size,
-            self.needs_causal or other.needs_causal,
-        )
+        planes = [b if a == 1 else a for a, b in zip(self.shape[:2], other.shape[:2], strict=True)]
+        needs_causal = self.needs_causal or other.needs_causal
+        fixes_causal = any(mask._fixes_causal and mask.needs_causal == needs_causal for mask in (self, other))
+        return BlockMask(keep.expand(*planes, -1, -1), self.block_size, needs_causal, fixes_causal)
 
     def __repr__(self) -> str:
         """Draws the first plane. A large one is shrunk, and a cell's shade is then its share of kept blocks."""
@@ -210,14 +228,15 @@ class BlockMask:
         return "\n".join((f"{title}, density={self.density:.3f})", *rows))
 
 
+def _context(mask: BlockMask) -> list[Any]:
+    return [*mask.block_size, mask.needs_causal, mask._fixes_causal]
+
+
 torch.serialization.add_safe_globals([BlockMask])
 pytree.register_pytree_node(
     BlockMask,
-    lambda mask: ([mask.keep], [*mask.block_size, mask.needs_causal]),
-    lambda leaves, context: BlockMask(next(iter(leaves)), (context[0], context[1]), context[2]),
+    lambda mask: ([mask.keep], _context(mask)),
+    lambda leaves, context: BlockMask(next(iter(leaves)), (context[0], context[1]), *context[2:]),
     serialized_type_name="sparsetile.BlockMask",
-    flatten_with_keys_fn=lambda mask: (
-        [(pytree.GetAttrKey("keep"), mask.keep)],
-        [*mask.block_size, mask.needs_causal],
-    ),
+    flatten_with_keys_fn=lambda mask: ([(pytree.GetAttrKey("keep"), mask.keep)], _context(mask)),
 )

@@ -8,8 +8,8 @@ from torch import Tensor
 _PAIRS_AT_ONCE = 1 << 24
 
 
-def read_blocks(mask: Any) -> tuple[Tensor, bool]:
-    """The kept blocks, and whether they need `causal=True` to mean what `mask` means.
+def read_blocks(mask: Any) -> tuple[Tensor, bool, bool]:
+    """The kept blocks, and whether they mean what `mask` means without `causal=True`, and with it.
 
     FlexAttention applies `mask_mod` inside its partial blocks. Each of those must turn out all kept, all hidden, or cut
     exactly as `causal` cuts it.
@@ -41,7 +41,7 @@ def read_blocks(mask: Any) -> tuple[Tensor, bool]:
                 "flex_block_mask's mask_mod hides parts of blocks in a way that causal=True (aligned bottom-right) "
                 "does not; for sliding windows use attention's `window`, and for documents use attention_varlen"
             )
-    return keep, not plain
+    return keep, plain, causal
 
 
 def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sparsetile.ops.attention import arguments as common
-from sparsetile.ops.attention.block_mask import BlockMask, block_pair
+from sparsetile.ops.attention.block_mask import BlockMask, block_pair, has_later_keys
 from sparsetile.ops.attention.call import MAX_TOKENS
 from sparsetile.ops.attention.selection import arguments, operators
 from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, SelectionCall
@@ -44,7 +44,7 @@ def select_blocks(
             one for each head. The default is 0.9 if `top_k` is not given either.
         top_k: Keep this many blocks in each row; with `top_p`, at most this many.
         causal: Consider only what causal attention sees. The first block and those on the diagonal are always kept,
-            and count first. Pass `causal=True` to `attention` as well.
+            and count first. The mask then needs `causal=True` in `attention` too.
         block_size: Tokens in a block, or a (query, key) pair. Each is 16, 32 or a multiple of 64 up to 16,384.
         stride: 8 or 16. The smaller one samples twice as many scores.
         scale: Multiplies `q . k`, as in `attention`. The default is `D ** -0.5`.
@@ -58,7 +58,8 @@ def select_blocks(
         q, k, method, top_p, top_k, causal, block_size, stride, scale, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
         max_seqlen_k, lookahead,
     )  # fmt: skip
-    return BlockMask(operators.select(call), (call.block_q, call.block_k))
+    needs_causal = has_later_keys(call.causal, call.max_seqlen_q)
+    return BlockMask(operators.select(call), (call.block_q, call.block_k), needs_causal)
 
 
 def make_call(
