@@ -11,6 +11,7 @@ from tests.ops.moe import oracle
 from tests.ops.moe.oracle import FP8, INT8, same_bytes
 
 safetensors = pytest.importorskip("safetensors.torch")
+SafetensorError = pytest.importorskip("safetensors").SafetensorError
 
 SAVED = Path(__file__).with_name("saved")
 both_types = pytest.mark.parametrize("dtype", [INT8, FP8], ids=["int8", "fp8"])
@@ -61,23 +62,44 @@ def test_saving_overwrites_only_when_asked(tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         build().save(tmp_path / "absent" / "layer")
     assert path.read_text() == "precious"
-    usual_mode = path.stat().st_mode
-    build().save(path, overwrite=True)
-    assert path.stat().st_mode == usual_mode
+    for mode in (0o600, 0o664):
+        path.chmod(mode)
+        build().save(path, overwrite=True)
+        assert path.stat().st_mode & 0o777 == mode
     assert QuantizedExperts.load(path).experts == 2 and list(tmp_path.iterdir()) == [path]
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(tensors, draft):
+    def fill_the_disk(tensors, draft, metadata):
         draft.write_text("half")
-        raise OSError("no space left")
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
 
     path = tmp_path / "layer"
     path.write_text("precious")
     monkeypatch.setattr(safetensors, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="no space left"):
+    with pytest.raises(OSError, match=r"No space left on device: .*layer"):
         build().save(path, overwrite=True)
     assert path.read_text() == "precious" and list(tmp_path.iterdir()) == [path]
+
+
+@both_types
+def test_any_changed_value_is_refused(tmp_path, dtype):
+    path = tmp_path / "layer"
+    build(dtype).save(path)
+    whole = path.read_bytes()
+    places = range(8 + int.from_bytes(whole[:8], "little"), len(whole), 7)
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in places]
+    for damaged in (whole[:-1024] + bytes(1024), *flipped):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"cannot load .*layer: it is damaged.*checksum"):
+            QuantizedExperts.load(path)
+
+
+def test_a_loaded_layer_does_not_depend_on_its_file(tmp_path):
+    build().save(path := tmp_path / "layer")
+    loaded = QuantizedExperts.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert same_bytes(loaded.buffers(), build().buffers())
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])

@@ -1,5 +1,6 @@
 """The saved form of `QuantizedExperts`: named tensors, in a state dict or a safetensors file."""
 
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,14 +87,23 @@ def _safetensors() -> Any:
     return safetensors
 
 
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    """The CRC-32 of the tensors' bytes, in the order of their names."""
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
 def write(tensors: Mapping[str, Tensor], path: Path, overwrite: bool) -> None:
     """The file appears whole or not at all."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: the folder {path.parent} does not exist")
     if path.is_file() and not overwrite:
         raise FileExistsError(f"{path} exists; choose another name or pass overwrite=True")
+    copies = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with new_file(path, overwrite=overwrite) as draft:
-        _safetensors().torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft)
+        _safetensors().torch.save_file(copies, draft, metadata={"crc32": _checksum(copies)})
 
 
 def read(path: Path) -> dict[str, Tensor]:
@@ -101,6 +111,11 @@ def read(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file")
     try:
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            names, metadata = file.keys(), file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is damaged, or no safetensors file ({error})") from error
+    if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
+        raise ValueError("it is damaged: its tensors do not have the checksum that was saved with them")
+    return tensors
