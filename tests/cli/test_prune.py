@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import sparsetile
-from sparsetile.cli import pruning_run
-from sparsetile.pruning.perplexity import token_windows
+from sparsetile.cli import prune
+from sparsetile.pruning.perplexity import token_windows, tokenise
 from tests.pruning.models import VOCABULARY, language_model, sparse_names
 
 transformers = pytest.importorskip("transformers")
@@ -52,19 +52,53 @@ def test_the_perplexities_are_those_of_the_two_checkpoints(cli, model, method):
     assert transformers.AutoTokenizer.from_pretrained("out")("w07")["input_ids"] == [7]
 
 
-def test_held_out_text_is_not_calibrated_on(cli, model, monkeypatch):
+@pytest.fixture
+def seen(monkeypatch):
+    """The windows that are calibrated on and measured on."""
     seen = {}
-    monkeypatch.setattr(pruning_run, "sparsify", lambda *_, calibration, **__: seen.update(used=torch.cat(calibration)))
-    monkeypatch.setattr(pruning_run, "perplexity", lambda _, windows, __: seen.update(held=windows) or 1.0)
+    monkeypatch.setattr(prune, "sparsify", lambda *_, calibration, **__: seen.update(used=torch.cat(calibration)))
+    monkeypatch.setattr(prune, "perplexity", lambda _, windows, __: seen.update(held=windows) or 1.0)
+    return seen
+
+
+def test_held_out_text_is_not_calibrated_on(cli, model, seen):
     Path("text.txt").write_text(words([5] * 360 + [9] * 40))
     assert "11 windows of 32 tokens (the text is too short for 128)" in cli("prune model out --text text.txt").out
     assert seen["used"].unique().tolist() == [5] and seen["held"].unique().tolist() == [9]
 
 
+@pytest.mark.parametrize("form", ["half of it", "in other records", "the file's own end"])
+def test_passages_that_perplexity_is_measured_on_are_left_out_of_calibration(cli, model, seen, form):
+    own, shared = torch.randint(2, 32, (320,)).tolist(), torch.randint(32, VOCABULARY, (64,)).tolist()
+    if form == "the file's own end":
+        Path("text.txt").write_text(words([*own[:7], *shared, *own[7:], *own[:192], *shared]))
+    else:
+        Path("text.txt").write_text(words([*own[:7], *shared, *own[7:]]))
+        starts = (0, 16, 32, 48) if form == "half of it" else (48, 16, 0, 32)
+        Path("held.jsonl").write_text("".join(f'"{words(shared[start : start + 16])}"\n' for start in starts))
+    ended = cli("prune model out --text text.txt" + " --eval-text held.jsonl" * (form != "the file's own end"))
+    assert "Left out of calibration: 64 tokens" in ended.out
+    assert seen["used"].flatten().tolist()[:320] == own and seen["used"].max() < 32 <= seen["held"].min()
+
+
+def test_calibration_text_that_is_all_measured_on_is_refused(cli, model):
+    Path("held.txt").write_text("w02 " + Path("text.txt").read_text())
+    assert "flatters" in cli("prune model out --text text.txt --eval-text held.txt").err
+
+
+def test_a_model_whose_json_files_were_saved_by_an_editor(cli, model):
+    for path in Path("model").glob("*.json"):
+        path.write_text(path.read_text(), "utf-8-sig")
+    ended = cli("prune model out --method magnitude --text text.txt")
+    assert ended.status == 0, ended.err
+    assert transformers.AutoTokenizer.from_pretrained("out")("w07")["input_ids"] == [7]
+
+
 @pytest.mark.parametrize("repeats", [7, 700])
 def test_windows_are_spread_and_start_as_the_tokenizer_does(repeats):
     text = words([number for number in range(2, 42) for _ in range(repeats)])
-    windows = token_windows(text, word_tokenizer(first_token=True), 4, 8)
+    tokenizer = word_tokenizer(first_token=True)
+    windows = token_windows(tokenise(text, tokenizer, 4, 8), tokenizer, 4, 8)
     assert windows.shape == (4, 8) and windows[:, 0].tolist() == [0] * 4
     assert windows[:, -1].tolist() == [2, 12, 22, 32]
 
@@ -94,7 +128,7 @@ def test_the_result_is_kept_if_its_name_is_taken_meanwhile(cli, model, monkeypat
         Path("out").write_text("theirs")
         return sparsetile.sparsify(*args, **kwargs)
 
-    monkeypatch.setattr(pruning_run, "sparsify", sparsify)
+    monkeypatch.setattr(prune, "sparsify", sparsify)
     ended = cli("prune model out --method magnitude")
     assert ended.status == 2 and Path("out").read_text() == "theirs"
     assert len(sparse_names(sparsetile.load_sparse(ended.err.rpartition(" is in ")[2].strip()))) == 14

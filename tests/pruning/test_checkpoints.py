@@ -3,6 +3,8 @@
 import copy
 import json
 import os
+import shutil
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -240,12 +242,219 @@ def test_what_cannot_be_read_is_named(tmp_path, file, changes, message):
         load_sparse(tmp_path / "out")
 
 
-def test_a_loaded_model_does_not_depend_on_its_files(tmp_path):
-    model = pruned(language_model())
+@pytest.mark.parametrize("form", ["saved", "dense", "bitmask"])
+def test_a_loaded_model_does_not_depend_on_its_files(tmp_path, form):
+    model = pruned(language_model(), compress=False)
+    if form != "saved":
+        save_as_bitmask(model, tmp_path / "out") if form == "bitmask" else model.save_pretrained(tmp_path / "out")
+    pruned(model)
+    if form == "saved":
+        save_sparse(model, tmp_path / "out")
+    loaded = load_sparse(tmp_path / "out"), load_sparse(tmp_path / "out", model=language_model())
+    for path in tmp_path.glob("out/*.safetensors"):
+        path.write_bytes(bytes(path.stat().st_size))
+    for each in loaded:
+        assert_same_state(each, model)
+
+
+def test_a_folder_with_two_different_checkpoints_is_refused(tmp_path):
+    save_sparse(pruned(language_model()), out := tmp_path / "out")
+    model = load_sparse(out)
+    model.save_pretrained(out)
+    assert_same_state(load_sparse(out), model)
+    model.model.norm.weight.data += 1
+    model.save_pretrained(out)
+    with pytest.raises(ValueError, match=r"two different checkpoints, sparsetile\.json and model\.safetensors"):
+        load_sparse(out)
+    (out / "sparsetile.json").unlink()
+    assert_same_state(load_sparse(out), model)
+
+
+def test_shards_and_a_single_file_do_not_hide_each_other(tmp_path):
+    models = [pruned(language_model(), compress=False) for _ in range(3)]
+    models[0].save_pretrained(tmp_path, max_shard_size="3KB")
+    models[1].save_pretrained(tmp_path)
+    assert_same_state(load_sparse(tmp_path), pruned(models[1]))
+    models[2].save_pretrained(tmp_path / "shards", max_shard_size="3KB")
+    shutil.copytree(tmp_path / "shards", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=r"model\.safetensors and model\.safetensors\.index\.json"):
+        load_sparse(tmp_path)
+
+
+def doubling_subclass(name):
+    def change(model):
+        def forward(self, ids):
+            return 2 * super(kind, self).forward(ids).logits
+
+        model.__class__ = kind = type(name, (type(model),), {"forward": forward})
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (doubling_subclass("Doubling"), "saved from a Doubling"),
+        (doubling_subclass("LlamaForCausalLM"), "the model was a .*LlamaForCausalLM"),
+        (lambda model: model.set_submodule("model.layers.1.mlp.act_fn", nn.Tanh()), "1.mlp.act_fn was a .*Tanh"),
+        (lambda model: setattr(model.model.norm, "forward", torch.tanh), "model.norm had a forward of its own"),
+    ],
+)
+def test_a_model_with_code_of_its_own_is_not_rebuilt_without_it(tmp_path, change, message):
+    model, fresh, ids = pruned(language_model()), language_model(), tokens(1)[0]
+    change(model), change(fresh)
     save_sparse(model, tmp_path / "out")
+    with pytest.raises(ValueError, match=f"{message}.*pass it as model="):
+        load_sparse(tmp_path / "out")
+    assert torch.equal(load_sparse(tmp_path / "out", model=fresh)(ids)[0], model(ids)[0])
+
+
+def test_a_wrapped_forward_and_an_old_spelling_are_still_the_same_model(tmp_path):
+    model = pruned(language_model())
+    model.forward = torch.compile(model.forward, backend="eager")
+    model.model.forward = model.model.forward  # As accelerate leaves it when its hook is removed.
+    save_sparse(model, tmp_path / "out")
+    for name in ("LlamaForCausalLM", "LLaMAForCausalLM", "FSDPLlamaForCausalLM"):
+        edit_json(tmp_path / "out" / "config.json", architectures=[name])
+        assert_same_state(load_sparse(tmp_path / "out"), model)
+
+
+def test_untied_weights_stay_untied(tmp_path):
+    model, tied = pruned(language_model()), language_model()
+    model.lm_head.weight = nn.Parameter(-model.lm_head.weight.detach())
+    save_sparse(model, tmp_path / "out")
+    assert_same_state(load_sparse(tmp_path / "out"), model)
+    assert_same_state(load_sparse(tmp_path / "out", dtype=torch.bfloat16), model)
+    before = copy.deepcopy(tied)
+    with pytest.raises(ValueError, match=r"lm_head\.weight and model\.embed_tokens\.weight differ"):
+        load_sparse(tmp_path / "out", model=tied)
+    assert_same_state(tied, before)
+
+
+def test_two_layers_do_not_load_into_one(tmp_path):
+    save_sparse(pruned(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).bfloat16()), tmp_path / "out")
+    with pytest.raises(ValueError, match="0 and 1 differ, and the model ties them"):
+        load_sparse(tmp_path / "out", model=nn.Sequential(*[nn.Linear(8, 8)] * 2))
+
+
+@pytest.mark.parametrize("save", [save_sparse, lambda model, folder: model.save_pretrained(folder)])
+def test_float32_parts_of_a_16_bit_model_come_back_in_float32(tmp_path, save):
+    model, ids = pruned(language_model("qwen2")), tokens(1)[0]
+    model.lm_head.float(), model.model.norm.float().weight.data.normal_()
+    save(model, tmp_path / "out")
     loaded = load_sparse(tmp_path / "out")
-    save_sparse(pruned(language_model()), tmp_path / "out", overwrite=True)
     assert_same_state(loaded, model)
+    assert torch.equal(loaded(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("activations", [None, {"num_bits": 8, "type": "int", "dynamic": True}])
+def test_activations_are_quantised_only_if_the_checkpoint_says_so(tmp_path, activations):
+    weight, bias = torch.tensor([[0, 100, 0, 2], [3, 0, -4, 0]]), torch.tensor([1, -1]).half()
+    entries = oracle.to_bitmask("0", weight.to(torch.int8)) | {"0.weight_scale": torch.tensor([[0.5], [2]])}
+    safetensors.save_file(entries | {"0.bias": bias}, tmp_path / "model.safetensors")
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": activations}}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"config_groups": groups}}))
+    x = torch.tensor([[508, 1, 0, 0]]).half()  # In 8 bits, the 1 rounds to 0.
+    for source in (tmp_path, tmp_path / "model.safetensors"):
+        loaded = load_sparse(source, model=nn.Sequential(nn.Linear(4, 2)), dtype=torch.float16)
+        assert loaded(x).tolist() == [[1 if activations else 51, torch.tensor(3047).half().item()]]
+
+
+def test_scales_for_an_8_bit_kv_cache_are_left_out(tmp_path):
+    model = pruned(language_model(), compress=False)
+    save_as_bitmask(model, tmp_path)
+    scales = {
+        f"model.layers.0.self_attn.{name}": torch.ones(1) for name in ("k_scale", "v_scale", "k_proj.output_scale")
+    }
+    edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.update(scales))
+    pruned(model)
+    assert_same_state(load_sparse(tmp_path), model)
+    assert_same_state(load_sparse(tmp_path, model=language_model()), model)
+
+
+def test_the_shards_that_an_index_on_the_hub_names_are_downloaded(tmp_path, monkeypatch):
+    def download(name, allow_patterns, ignore_patterns):
+        for path in hub.iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, cache)
+        return cache
+
+    model, hub, cache = pruned(language_model(), compress=False), tmp_path / "hub", tmp_path / "cache"
+    model.save_pretrained(hub)
+    shard = (hub / "model.safetensors").rename(hub / "model.safetensors-00001-of-00001.safetensors")
+    places = dict.fromkeys(safetensors.load_file(shard), shard.name)
+    (hub / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (hub / "consolidated.safetensors").touch(), cache.mkdir()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same_state(load_sparse("someone/model"), pruned(model))
+    assert not (cache / "consolidated.safetensors").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_that_an_editor_saved_load(tmp_path, encoding):
+    model = pruned(language_model())
+    model.generation_config.max_new_tokens = 7
+    save_sparse(model, tmp_path / "out")
+    for path in tmp_path.glob("out/*.json"):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    loaded = load_sparse(tmp_path / "out")
+    assert_same_state(loaded, model)
+    assert loaded.generation_config.max_new_tokens == 7 and loaded.name_or_path == str(tmp_path / "out")
+
+
+class TokenizerWithTemplates:
+    def save_pretrained(self, folder):
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "tools.jinja").write_text("theirs")
+
+
+def test_a_users_file_in_an_inner_folder_is_never_deleted(tmp_path):
+    model, out = pruned(mlp()), tmp_path / "out"
+    for _ in range(2):
+        save_sparse(model, out, tokenizer=TokenizerWithTemplates(), overwrite=True)
+    (mine := out / "additional_chat_templates" / "mine.jinja").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"holds additional_chat_templates/mine\.jinja"):
+        save_sparse(model, out, overwrite=True)
+    assert mine.read_text() == "mine"
+
+
+def test_what_a_file_manager_left_does_not_stop_overwriting(tmp_path):
+    model, out = pruned(mlp()), tmp_path / "out"
+    save_sparse(pruned(mlp()), out, tokenizer=TokenizerWithTemplates())
+    for name in (".DS_Store", "._sparsetile.json", "Thumbs.db", "additional_chat_templates/.DS_Store"):
+        (out / name).write_bytes(b"\0\5")
+    save_sparse(model, out, overwrite=True)
+    assert_same_state(load_sparse(out, model=mlp()), model)
+
+
+def test_a_private_checkpoint_stays_private(tmp_path, monkeypatch):
+    (out := tmp_path / "out").mkdir(mode=0o700)
+    save_sparse(pruned(mlp()), out)
+    for path in out.iterdir():
+        path.chmod(0o600)
+    monkeypatch.setattr(native, "SHARD_BYTES", 100)
+    save_sparse(pruned(mlp()), out, overwrite=True)
+    assert out.stat().st_mode & 0o777 == 0o700 and {path.stat().st_mode & 0o777 for path in out.iterdir()} == {0o600}
+
+
+def test_a_disk_that_fills_is_an_os_error_with_the_path(tmp_path):
+    resource, first, out = pytest.importorskip("resource"), pruned(mlp()), tmp_path / "out"
+    save_sparse(first, out)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="File too large") as raised:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+        try:
+            save_sparse(pruned(mlp()), out, overwrite=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert raised.value.filename == str(out) and os.listdir(tmp_path) == ["out"]
+    assert_same_state(load_sparse(out, model=mlp()), first)
+
+
+def test_a_checkpoint_that_a_killed_save_set_aside_is_named(tmp_path):
+    save_sparse(pruned(mlp()), tmp_path / "out.replaced-0123abcd")
+    with pytest.raises(FileNotFoundError, match=r"the earlier checkpoint is .*out\.replaced-0123abcd"):
+        load_sparse(tmp_path / "out")
 
 
 def test_only_a_checkpoint_is_replaced_and_only_when_asked(tmp_path):

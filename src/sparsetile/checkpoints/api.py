@@ -2,8 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,6 @@ from torch import nn
 
 from sparsetile.checkpoints import files, modules, native, pretrained
 from sparsetile.checkpoints.contents import check_half, read_contents
-from sparsetile.checkpoints.output import check_output
 from sparsetile.pruning.layers import HALVES
 from sparsetile.runtime.files import new_folder
 
@@ -30,26 +27,24 @@ def save_sparse(
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper would hide the class and rename every tensor.
     state = model.state_dict()
     for name, value in state.items():
-        if not isinstance(value, torch.Tensor) or value.is_meta:
-            raise TypeError(f"{name} is not a tensor with values, so it cannot be saved")
+        if not isinstance(value, torch.Tensor) or not _has_values(value):
+            raise TypeError(f"{name} is not a plain tensor with values, so it cannot be saved")
     transformers = sys.modules.get("transformers")
     target = Path(path).expanduser()
-    check_output(target, overwrite)
-    with new_folder(target, lambda: check_output(target, overwrite)) as folder:
+    native.check_output(target, overwrite)
+    with new_folder(target, lambda: native.check_output(target, overwrite)) as folder:
+        custom_code = None
         if transformers and isinstance(model, transformers.PreTrainedModel):
             pretrained.write_configs(model, folder)
+            custom_code = pretrained.custom_code(model, folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        native.write(state, folder)
+        native.write(state, folder, custom_code)
 
 
-@contextmanager
-def loading(source: object) -> Iterator[None]:
-    """Names the checkpoint in what is wrong with it."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot load {source}: {error}") from error
+def _has_values(tensor: torch.Tensor) -> bool:
+    """An offloaded weight has none, and a DTensor has only a part of them."""
+    return not tensor.is_meta and tensor.layout == torch.strided and bool(tensor.data_ptr() or not tensor.numel())
 
 
 def load_sparse(
@@ -74,7 +69,7 @@ def load_sparse(
     if dtype not in (None, *HALVES, torch.float32):
         raise TypeError(f"dtype must be None, torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
     path = pretrained.locate(source if isinstance(source, str) else Path(source))
-    with loading(source):
+    with files.loading(source):
         contents = read_contents(path, dtype)
         if model is not None:
             modules.fill(model, contents)
@@ -84,5 +79,6 @@ def load_sparse(
                 names = modules.already_2_4(model, dict(model.named_parameters()), required=not contents.layers)
                 if names:
                     check_half(names[0], contents.main_dtype())
+                contents.tensors.clear()  # So that each dense weight is freed with its layer.
                 modules.compress_layers(model, names)
     return (model if device is None else model.to(device)).eval()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsetile.checkpoints import bitmask, files, native
+from sparsetile.checkpoints import compressed_tensors, files, native
 from sparsetile.checkpoints.experts import take_experts
 from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.ops.sparse24 import saved
@@ -26,6 +26,10 @@ class Contents:
     """The type that was asked for, if any."""
     exact: bool
     """Whether it was saved from a model whose layers were compressed as they should be again."""
+    keeps_types: bool
+    """Whether it was saved from a running model with `SparseLinear` layers, so that each tensor's type is meant."""
+    custom_code: str | None
+    """What the saved model had that transformers does not build from its config.json."""
 
     def main_dtype(self) -> torch.dtype:
         """The type that was asked for, or else the one that most weights have."""
@@ -53,25 +57,52 @@ def cast_layers(layers: dict[str, SparseLinear], dtype: torch.dtype) -> None:
             layer.to(dtype)
 
 
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    """Copies, which stay as they are whatever happens to the files. Tied names share one."""
+    if path.is_dir():
+        own = {native.MANIFEST: native.read(path)} if (path / native.MANIFEST).is_file() else {}
+        mapped = files.only_checkpoint(path, own | files.read_pretrained(path))
+    else:
+        mapped = files.read_shards([path])
+    copies = {tensor: tensor.clone() for tensor in dict.fromkeys(mapped.values())}
+    return {name: copies[tensor] for name, tensor in mapped.items()}
+
+
 def read_contents(path: Path, dtype: torch.dtype | None) -> Contents:
     """`path` is a folder or one safetensors file."""
-    exact = (path / native.MANIFEST).is_file()
-    if (path / "config.json").is_file():
-        bitmask.check_config(files.read_json(path / "config.json"))
-    tensors = (
-        native.read(path) if exact else files.read_pretrained(path) if path.is_dir() else files.read_shards([path])
-    )
+    manifest = native.read_manifest(path / native.MANIFEST) if (path / native.MANIFEST).is_file() else {}
+    config_file = (path.parent if path.name == files.WEIGHTS else path) / "config.json"
+    config = files.read_json(config_file) if config_file.is_file() else {}
+    compressed_tensors.check_config(config)
+    weight_only = compressed_tensors.is_weight_only(config) and not manifest
+    tensors = _read_tensors(path)
+    suffixes = tuple(f".weight.{key}" for key in saved.KEYS)
+    keeps_types = dtype is None and (bool(manifest) or any(name.endswith(suffixes) for name in tensors))
     for name in [name for name in tensors if name.endswith(".compressed") and tensors[name].dtype == torch.float32]:
         check_half(name, dtype)
         tensors[name] = tensors[name].to(dtype)
-    bitmask.convert(tensors)
-    suffixes = tuple(f".weight.{key}" for key in saved.KEYS)
+    compressed_tensors.convert(tensors)
     names = {name.rsplit(".", 2)[0] for name in tensors if name.endswith(suffixes)}
     names |= {name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")}
     layers = {name: _take_layer(tensors, name) for name in sorted(names)}
+    exact, custom_code = bool(manifest and layers), manifest.get("custom_code")
+    contents = Contents(layers, take_experts(tensors), tensors, dtype, exact, keeps_types, custom_code)
+    if weight_only:
+        half = contents.main_dtype()
+        for name in layers:
+            layers[name] = _dequantized(name, layers[name], half)
     if dtype is not None:
         cast_layers(layers, dtype)
-    return Contents(layers, take_experts(tensors), tensors, dtype, exact and bool(layers))
+    return contents
+
+
+def _dequantized(name: str, layer: SparseLinear, dtype: torch.dtype) -> SparseLinear:
+    """An 8-bit `SparseLinear` quantises its input, which a weight-only checkpoint was not made for."""
+    if layer.weight_scale is None:
+        return layer
+    check_half(name, dtype)
+    weight = (layer.weight.to_dense().float() * layer.weight_scale[:, None]).to(dtype)
+    return _layer(compress_2_4(weight), None, layer.bias)
 
 
 def _take_weight(tensors: dict[str, Tensor], name: str) -> SparseWeight:
@@ -105,13 +136,17 @@ def _take_scale(tensors: dict[str, Tensor], name: str, rows: int) -> Tensor:
 def _take_layer(tensors: dict[str, Tensor], name: str) -> SparseLinear:
     """Removes a layer's entries from `tensors`."""
     weight = _take_weight(tensors, name)
-    rows, eight_bit = weight.shape[0], weight.dtype in LARGEST
+    rows, bias = weight.shape[0], tensors.pop(f"{name}.bias", None)
+    scale = _take_scale(tensors, name, rows) if weight.dtype in LARGEST else None
+    if bias is not None and (bias.shape != (rows,) or not bias.is_floating_point()):
+        raise ValueError(f"{name}.bias must be {rows} floats, got {tuple(bias.shape)} in {bias.dtype}")
+    return _layer(weight, scale, bias)
+
+
+def _layer(weight: SparseWeight, scale: Tensor | None, bias: Tensor | None) -> SparseLinear:
     layer = SparseLinear(0, 0, False, "cpu", weight.dtype)
     layer.packed, (layer.out_features, layer.in_features) = weight._packed, weight.shape
-    if eight_bit:
-        layer.weight_scale = _take_scale(tensors, name, rows)
-    if (bias := tensors.pop(f"{name}.bias", None)) is not None:
-        if bias.shape != (rows,) or not bias.is_floating_point():
-            raise ValueError(f"{name}.bias must be {rows} floats, got {tuple(bias.shape)} in {bias.dtype}")
-        layer.bias = torch.nn.Parameter(bias.to(torch.float32 if eight_bit else weight.dtype, copy=True))
+    layer.weight_scale = scale
+    if bias is not None:
+        layer.bias = torch.nn.Parameter(bias.detach().to(weight.dtype if scale is None else torch.float32, copy=True))
     return layer

@@ -1,13 +1,16 @@
 """Puts a checkpoint's contents into a model that already exists."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsetile.checkpoints.compressed_tensors import KV_CACHE_SCALE
 from sparsetile.checkpoints.contents import Contents, check_half
 from sparsetile.checkpoints.experts import down_weight, expert_places
+from sparsetile.checkpoints.files import same_values
 from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import first_crowded_group
 from sparsetile.pruning.layers import HALVES, compressed, is_linear, matrix, survey, swap
@@ -34,6 +37,24 @@ def check_shapes(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) ->
         if got.shape != want.shape or _kind(got) != _kind(want):
             shapes = f"{tuple(got.shape)} in {got.dtype}, and the model's is {tuple(want.shape)} in {want.dtype}"
             raise ValueError(f"{name} is {shapes}")
+
+
+def without_kv_cache_scales(tensors: Mapping[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name in wanted or not KV_CACHE_SCALE.search(name)}
+
+
+def _check_ties(held: Mapping[str, object], saved: Mapping[str, Any], same: Callable[[Any, Any], bool]) -> None:
+    """What the model holds under two names cannot take two different values."""
+    first_names: dict[int, str] = {}
+    for name in sorted(held.keys() & saved.keys()):
+        first = first_names.setdefault(id(held[name]), name)
+        if first != name and not same(saved[first], saved[name]):
+            raise ValueError(f"{first} and {name} differ, and the model ties them; build the model with them untied")
+
+
+def _same_layers(first: nn.Module, second: nn.Module) -> bool:
+    own, other = first.state_dict(), second.state_dict()
+    return own.keys() == other.keys() and all(same_values(own[key], other[key]) for key in own)
 
 
 def places(model: nn.Module, layers: Mapping[str, SparseLinear]) -> dict[str, nn.Module]:
@@ -77,7 +98,7 @@ def fill(model: nn.Module, contents: Contents) -> None:
     wanted = {name: value for name, value in model.state_dict(keep_vars=True).items() if not name.startswith(inside)}
     if any(tensor.is_meta for tensor in (*wanted.values(), *model.buffers())):
         raise ValueError("the model is on the meta device; build it on a real one")
-    tensors, aliases = dict(contents.tensors), defaultdict(list)
+    tensors, aliases = without_kv_cache_scales(contents.tensors, wanted), defaultdict(list)
     for name, tensor in wanted.items():
         aliases[id(tensor)].append(name)
     for names in aliases.values():  # A tied weight may be saved under one of its names only.
@@ -85,6 +106,8 @@ def fill(model: nn.Module, contents: Contents) -> None:
             tensors |= {name: tensors[present[0]] for name in names if name not in present}
     check_names(wanted.keys() - tensors.keys(), tensors.keys() - wanted.keys() | contents.layers.keys() - found.keys())
     check_shapes(tensors, wanted)
+    _check_ties(wanted, tensors, same_values)
+    _check_ties(dict(model.named_modules(remove_duplicate=False)), {**contents.layers, **experts}, _same_layers)
     sparse = [] if contents.exact else already_2_4(model, tensors, required=not found)
     for name in sparse:
         check_half(name, contents.dtype or tensors[f"{name}.weight"].dtype)

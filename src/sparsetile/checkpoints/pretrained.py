@@ -1,6 +1,8 @@
 """Finds a transformers checkpoint, and builds its model."""
 
 import copy
+import glob
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +14,14 @@ from torch import Tensor, nn
 from sparsetile.checkpoints import files, native
 from sparsetile.checkpoints.contents import Contents, cast_layers
 from sparsetile.checkpoints.experts import expert_places
-from sparsetile.checkpoints.modules import check_names, check_shapes, places
+from sparsetile.checkpoints.modules import check_names, check_shapes, places, without_kv_cache_scales
+from sparsetile.ops.moe.module import QuantizedExperts
+from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.pruning.layers import swap
+from sparsetile.runtime.files import set_aside
+from sparsetile.runtime.tensors import FLOATS
+
+_PASS_A_MODEL = "build the model and pass it as model="
 
 
 def locate(source: str | Path) -> Path:
@@ -21,15 +29,26 @@ def locate(source: str | Path) -> Path:
     path = Path(source).expanduser()
     if path.exists():
         return path
+    if earlier := set_aside(path):
+        raise FileNotFoundError(f"{source} does not exist: a save was killed, and the earlier checkpoint is {earlier}")
     if isinstance(source, Path) or source.startswith((".", "~")) or path.is_absolute() or len(path.parts) not in (1, 2):
         raise FileNotFoundError(f"{source} does not exist")
+    patterns = [native.MANIFEST, "*config.json", files.WEIGHTS, files.INDEX, "sparse-*.safetensors"]
+    path = _download(source, patterns)
+    if (path / files.INDEX).is_file():  # Its shards may have any names.
+        with files.loading(source):
+            shards = files.shard_names(path / files.INDEX)
+        path = _download(source, patterns + [glob.escape(name) for name in shards])
+    return path
+
+
+def _download(name: str, patterns: list[str]) -> Path:
     download = files.require("huggingface_hub").snapshot_download
-    patterns = [native.MANIFEST, "*config.json", files.WEIGHTS, files.INDEX, "model-*", "sparse-*"]
     try:
-        return Path(download(source, allow_patterns=patterns, ignore_patterns=["*/*", "*.bin"]))
+        return Path(download(name, allow_patterns=patterns, ignore_patterns=["*/*", "*.bin"]))
     except Exception as error:  # The client's errors share no base across its versions.
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise FileNotFoundError(f"{source} is no folder here, and did not download by that name: {reason}") from error
+        raise FileNotFoundError(f"{name} is no folder here, and did not download by that name: {reason}") from error
 
 
 @contextmanager
@@ -47,26 +66,35 @@ def _read_config(folder: Path, tensors: int) -> tuple[Any, Any]:
     """The configuration without its compression, and the class of the model."""
     transformers = files.require("transformers")
     if not (folder / "config.json").is_file():
-        raise ValueError("it has no config.json to build a model from; build the model and pass it as model=")
+        raise ValueError(f"it has no config.json to build a model from; {_PASS_A_MODEL}")
     with _blaming("config.json describes no model that transformers has"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with files.as_utf8(folder) as readable:
+            config = transformers.AutoConfig.from_pretrained(readable, trust_remote_code=False)
         if (depth := getattr(config, "num_hidden_layers", 0) or 0) > 100 * tensors:
             raise ValueError(f"{depth} layers are too many for {tensors} tensors")
-        named = getattr(transformers, config.architectures[0], None) if config.architectures else None
-        kind = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        if not issubclass(kind, transformers.PreTrainedModel):
-            raise TypeError(f"{kind.__name__} is not a model")
+        # Published checkpoints name FSDP's wrapper, and spell classes as they once were, such as LLaMAForCausalLM.
+        saved_as = config.architectures[0].removeprefix("FSDP") if config.architectures else ""
+        kind = getattr(transformers, saved_as, None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        is_other_class = saved_as and (kind is None or kind.__name__.lower() != saved_as.lower())
+        if not is_other_class and not (kind and issubclass(kind, transformers.PreTrainedModel)):
+            raise TypeError("its architectures name no model")
+    if is_other_class:
+        raise ValueError(f"it was saved from a {saved_as}, which transformers does not have; {_PASS_A_MODEL}")
     for name in ("quantization_config", "compression_config"):
         vars(config).pop(name, None)
-    config._attn_implementation = config._experts_implementation = (
-        None  # A file could name a kernel to download and run.
-    )
+    # A file could name a kernel to download and run.
+    config._attn_implementation = config._experts_implementation = None
     return config, kind
+
+
+def _skeleton(config: Any, kind: Any) -> nn.Module:
+    with _blaming("config.json describes no model that can be built"), torch.device("meta"):
+        return kind(copy.deepcopy(config))
 
 
 def _dense_entries(skeleton: nn.Module, contents: Contents, dtype: torch.dtype) -> tuple[dict[str, Tensor], list[str]]:
     """What transformers is to load, and the compressed layers whose names the model has."""
-    found, tensors = places(skeleton, contents.layers), dict(contents.tensors)
+    found, tensors = places(skeleton, contents.layers), without_kv_cache_scales(contents.tensors, skeleton.state_dict())
     for name, layer in contents.layers.items():
         if layer.bias is not None:
             tensors[f"{name}.bias"] = layer.bias.detach()
@@ -79,14 +107,34 @@ def _dense_entries(skeleton: nn.Module, contents: Contents, dtype: torch.dtype) 
     return tensors, list(found)
 
 
+def _restore_as_saved(model: nn.Module, contents: Contents) -> None:
+    """transformers casts all weights to one type and ties them as config.json says. The saved model may differ."""
+    held = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    owners: dict[int, Tensor] = {}
+    restored: dict[int, Tensor] = {}
+    for name in filter(contents.tensors.__contains__, held):
+        own, saved, (parent, _, attribute) = held[name], contents.tensors[name], name.rpartition(".")
+        # save_pretrained rearranges some weights, which loading has to undo.
+        if not contents.exact and not (saved.dtype in FLOATS and files.same_values(saved.to(own.dtype), own.detach())):
+            continue
+        if id(saved) not in restored:
+            if owners.setdefault(id(own), saved) is not saved:
+                own = nn.Parameter(saved, own.requires_grad) if isinstance(own, nn.Parameter) else saved
+            own.data, restored[id(saved)] = saved, own
+        setattr(model.get_submodule(parent), attribute, restored[id(saved)])
+
+
 def build(folder: Path, contents: Contents, attn_implementation: str | None = None) -> nn.Module:
     """The model on the CPU, with every weight from the checkpoint and none made up."""
     transformers = files.require("transformers")
     config, kind = _read_config(folder, len(contents.tensors) + len(contents.layers))
-    with _blaming("config.json describes no model that can be built"), torch.device("meta"):
-        skeleton = kind(copy.deepcopy(config))
-    dtype = contents.main_dtype()
-    cast_layers(contents.layers, dtype)
+    if contents.custom_code:
+        raise ValueError(
+            f"transformers would build another model than was saved ({contents.custom_code}); {_PASS_A_MODEL}"
+        )
+    skeleton, dtype = _skeleton(config, kind), contents.main_dtype()
+    if not contents.keeps_types:
+        cast_layers(contents.layers, dtype)
     tensors, found = _dense_entries(skeleton, contents, dtype)
     experts = expert_places(skeleton, contents.experts)
     for name in experts:  # Zeros stand for these too.
@@ -105,10 +153,12 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
     swap(model, {model.get_submodule(name): contents.layers[name] for name in found})
     for name, layer in experts.items():
         model.set_submodule(name, layer)
+    if contents.keeps_types:
+        _restore_as_saved(model, contents)
     contents.exact &= len(found) == len(contents.layers)
     if (folder / "generation_config.json").is_file():
-        with _blaming("generation_config.json is damaged"):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        with _blaming("generation_config.json is damaged"), files.as_utf8(folder) as readable:
+            model.generation_config = transformers.GenerationConfig.from_pretrained(readable)
     model.name_or_path = model.config.name_or_path = str(folder)
     return model.eval()
 
@@ -120,3 +170,33 @@ def write_configs(model: Any, folder: Path) -> None:
     if model.can_generate():
         # Its save_pretrained refuses settings that many published models have.
         model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def custom_code(model: nn.Module, folder: Path) -> str | None:
+    """The first way in which the model's code is not what `build` would give for the config.json in `folder`."""
+    try:
+        usual = dict(_skeleton(*_read_config(folder, len(list(model.modules())))).named_modules(remove_duplicate=False))
+    except ValueError:
+        return None  # `build` says the same.
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, SparseLinear | QuantizedExperts):
+            continue
+        if _class_name(module) != _class_name(usual.get(name)) and not _is_variant(module, usual.get(name)):
+            return f"{name or 'the model'} was a {_class_name(module)}"
+        if "forward" in vars(module) and _code(module.forward) is not _code(type(module).forward):
+            return f"{name or 'the model'} had a forward of its own"
+    return None
+
+
+def _class_name(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def _is_variant(module: nn.Module, usual: object) -> bool:
+    """Some older models have a subclass for each attention implementation."""
+    return _class_name(module).startswith("transformers.") and isinstance(module, type(usual))
+
+
+def _code(function: Any) -> object:
+    """Looks through wrappers, such as accelerate's and torch.compile's."""
+    return getattr(inspect.unwrap(function), "__code__", None)

@@ -1,123 +1,249 @@
-"""Reads text from a plain, JSON Lines or JSON file, in the encodings that editors and shells write."""
+"""Streams text from a plain, JSON Lines or JSON file, and keeps an even sample of a long one."""
 
-import codecs
 import gzip
+import io
 import json
+import logging
 import re
+import reprlib
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_USUAL_FIELDS = ("text", "content", "messages", "conversations")
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(\\.|[^"\\\n])*"\s*:')
-_GAP = re.compile(r"\s*")
+KEPT_CHARACTERS = 2**23
+MOST_CHARACTERS = 200_000_000
+MOST_RECORDS = 1_000_000
+LONGEST_RECORD = 4_000_000
+
+_CHUNK = 2**16
+_PIECES = 128
+_DEEPEST = 32
+_JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
+_STRING = r'"(?:\\.|[^"\\\n])*+"'
+_STARTS_AS_JSON = re.compile(rf"\s*+(?:(?:\[\s*+)?\{{\s*+{_STRING}\s*+:|\[\s*+{_STRING}\s*+,)")
+_GAP = re.compile(r"[\s,]*")
+_LINE_END = re.compile("\r\r?\n|\r")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x08\x0e-\x19]")
+_USUAL_FIELDS = ("text", "content", "messages", "conversations")
+_TOOL_CALLS = {"tool_calls", "function_call"}
+
+_logger = logging.getLogger("sparsetile")
 
 
-def read_text(path: Path, *, field: str | None = None, encoding: str | None = None) -> str:
-    """The file's text, with a blank line between records. Raises ValueError, naming the line, if it has to guess."""
+class _ReadEnough(Exception):
+    """Ends the reading of a very long file. Its text says how much was read."""
+
+
+def read_text(path: Path, *, field: str | None = None, encoding: str | None = None, needed: int = 0) -> str:
+    """The file's text, with a blank line between records. Raises ValueError, naming the line, if it has to guess.
+
+    A text of more than KEPT_CHARACTERS gives evenly spread pieces instead, of at least `needed` characters in all.
+    """
+    sample = _Sample(max(KEPT_CHARACTERS, 2 * needed))
     try:
-        content = _normalised(_decode(_read_bytes(path), encoding))
-        if field or _JSON_SUFFIXES & {suffix.lower() for suffix in path.suffixes} or _STARTS_AS_JSON.match(content):
-            records = list(_records(content))
-            names = {name for _, record in records if isinstance(record, dict) for name in record}
-            if field is None and len(names) == 1:
-                field = names.pop()
-            texts = (_normalised(_text_of(record, field, place)) for place, record in records)
-            # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            content = _SURROGATE.sub("\ufffd", "\n\n".join(filter(None, map(str.strip, texts))))
-        if not content.strip():
-            raise ValueError("it holds no text")
+        with _open(path, encoding) as file:
+            chunks = _chunks(file)
+            first = next(chunks, "")
+            chunks = chain([first], chunks)
+            is_json = field or _JSON_NAME.search(path.name) or _STARTS_AS_JSON.match(first)
+            for text in _record_texts(chunks, field) if is_json else chunks:
+                sample.add(text)
+    except _ReadEnough as extent:
+        _logger.warning("Only the first %s of %s are used.", extent, path)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"cannot read {path}: it is a damaged gzip file ({error})") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from None
-    return content.strip()
+    if not (content := sample.text()):
+        raise ValueError(f"cannot read {path}: it holds no text")
+    return content
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"it is a damaged gzip file ({error})") from None
-    except OSError as error:
-        raise ValueError(error.strerror) from None
+class _Sample:
+    """Cuts a stream into pieces and keeps one of every `stride`, which doubles whenever they outgrow the limit."""
+
+    def __init__(self, limit: int) -> None:
+        self.size, self.stride, self.seen = -(-limit // _PIECES), 1, 0
+        self.pieces: list[str] = []
+        self.rest = io.StringIO(newline="")
+
+    def add(self, text: str) -> None:
+        self.rest.write(text)
+        if self.rest.tell() < self.size:
+            return
+        self.rest.seek(0)
+        while len(piece := self.rest.read(self.size)) == self.size:
+            if self.seen % self.stride == 0:
+                self.pieces.append(piece)
+            self.seen += 1
+            if len(self.pieces) > _PIECES:
+                self.pieces, self.stride = self.pieces[::2], 2 * self.stride
+        self.rest = io.StringIO(newline="")
+        self.rest.write(piece)
+
+    def text(self) -> str:
+        return ("" if self.stride == 1 else "\n\n").join([*self.pieces, self.rest.getvalue()]).strip()
 
 
-def _evident_encoding(data: bytes) -> str | None:
-    if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
-        return marked
-    # Without a mark, UTF-16 shows in the zero high bytes of spaces, line ends and Latin letters.
-    even, odd = data[0:65536:2].count(0), data[1:65536:2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), min(len(data), 65536) / 50):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+@contextmanager
+def _open(path: Path, asked: str | None) -> Iterator[io.TextIOWrapper]:
+    """A byte order mark decides the encoding, and otherwise the user does. Nothing is guessed from the content."""
+    with path.open("rb") as file:
+        data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        marked = json.detect_encoding(data.peek(4))
+        encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else asked or "utf-8"
+        try:
+            text = io.TextIOWrapper(data, encoding, errors="surrogateescape", newline="")
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not a text encoding") from None
+        with text:
+            try:
+                yield text
+            except UnicodeError as error:
+                raise ValueError(_not_decoded("it", encoding, getattr(error, "reason", str(error)))) from None
 
 
-def _decode(data: bytes, asked: str | None) -> str:
-    marked = data.startswith(tuple(_MARKS))
-    encoding = (None if marked else asked) or _evident_encoding(data) or "utf-8"
-    try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise ValueError(f"{encoding!r} is not a text encoding") from None
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(
-            f"line {line} is not {encoding} text (byte 0x{data[error.start]:02x}); "
-            "save the file as UTF-8, or name its encoding, such as --encoding cp1252"
-        ) from None
-    if control := _CONTROL.search(text):
-        line = text.count("\n", 0, control.start()) + 1
-        raise ValueError(f"line {line} holds the byte {control[0]!r}, so it is binary or mixes encodings")
-    return text
+def _not_decoded(place: str, encoding: str, reason: str) -> str:
+    advice = "save the file as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16-le"
+    return f"{place} is not {encoding.removesuffix('-sig')} text ({reason}); {advice}"
+
+
+def _chunks(file: io.TextIOWrapper) -> Iterator[str]:
+    """The decoded text in parts, with plain line ends."""
+    line, characters, held = 1, 0, ""
+    while chunk := file.read(_CHUNK):
+        if characters >= MOST_CHARACTERS:
+            raise _ReadEnough(f"{MOST_CHARACTERS:,} characters")
+        characters, chunk = characters + len(chunk), held + chunk
+        held = "\r" * min(2, len(chunk) - len(chunk.rstrip("\r")))  # The next chunk may finish this line end.
+        chunk = _normalised(chunk.removesuffix(held))
+        if found := _CONTROL.search(chunk) or _SURROGATE.search(chunk):
+            place = "line " + str(line + chunk.count("\n", 0, found.start()))
+            if found.re is _SURROGATE:
+                raise ValueError(_not_decoded(place, file.encoding, f"byte 0x{ord(found[0]) & 255:02x}"))
+            raise ValueError(
+                f"it is not text: {place} holds the control character 0x{ord(found[0]):02x}. The forms that are read "
+                "are plain text, JSON Lines and JSON, each also gzipped. UTF-16 without a byte order mark needs "
+                "--encoding utf-16-le or utf-16-be"
+            )
+        line += chunk.count("\n")
+        yield chunk
 
 
 def _normalised(text: str) -> str:
-    """Files that were joined have marks in the middle too."""
-    return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+    """Files that were joined have byte order marks, and DOS's end-of-file marks, in the middle too."""
+    text = text.replace("\ufeff", "").replace("\x1a", "")
+    return _LINE_END.sub("\n", text) if "\r" in text else text
 
 
-def _records(content: str) -> Iterator[tuple[str, Any]]:
+class _Records:
     """Each JSON value and its place, whether values take a line each, several lines, or are the items of an array."""
-    decoder, start, line, counted = json.JSONDecoder(strict=False), 0, 1, 0
-    while (start := _GAP.match(content, start).end()) < len(content):  # type: ignore[union-attr]
-        line, counted = line + content.count("\n", counted, start), start
-        try:
-            value, start = decoder.raw_decode(content, start)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"the record that starts on line {line} is not JSON: {error}") from None
-        if isinstance(value, list):
-            yield from ((f"line {line}, item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
+
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self.chunks, self.buffer, self.start, self.line = chunks, "", 0, 1
+        self.decoder = json.JSONDecoder(strict=False)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        while first := self._peek():
+            if first != "[":
+                yield f"line {self.line}", self._value()
+                continue
+            opened, number = self.line, 0
+            self._advance(self.start + 1)
+            while (first := self._peek()) != "]":
+                if not first:
+                    raise ValueError(f"the array that starts on line {opened} does not end, so the file is cut short")
+                number += 1
+                yield f"line {self.line}, item {number}", self._value()
+            self._advance(self.start + 1)
+
+    def _advance(self, end: int) -> None:
+        self.line, self.start = self.line + self.buffer.count("\n", self.start, end), end
+
+    def _read_more(self) -> bool:
+        """At least doubles what is unread, so that a long record is parsed only a few times."""
+        unread, more, size = len(self.buffer) - self.start, [], 0
+        for chunk in self.chunks:
+            more.append(chunk)
+            if (size := size + len(chunk)) > min(unread, LONGEST_RECORD - unread):
+                break
+        self.buffer, self.start = "".join([self.buffer[self.start :], *more]), 0
+        return size > 0
+
+    def _peek(self) -> str:
+        """The first character of the next value, or nothing at the end of the file."""
+        while True:
+            self._advance(_GAP.match(self.buffer, self.start).end())  # type: ignore[union-attr]
+            if self.start < len(self.buffer) or not self._read_more():
+                return self.buffer[self.start : self.start + 1]
+
+    def _value(self) -> Any:
+        record = f"the record that starts on line {self.line}"
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.buffer, self.start)
+            except RecursionError:
+                raise ValueError(f"{record} is nested too deeply") from None
+            except json.JSONDecodeError as error:
+                line = self.line + self.buffer.count("\n", self.start, error.pos)
+                # The longest token that the buffer's end can cut is a pair of \u escapes.
+                may_go_on = error.pos >= len(self.buffer) - 12 or error.msg.startswith("Unterminated")
+                if may_go_on and len(self.buffer) - self.start > LONGEST_RECORD:
+                    raise ValueError(
+                        f"{record} is longer than {LONGEST_RECORD:,} characters; "
+                        "save it as plain text, or as JSON Lines with shorter records"
+                    ) from None
+                if not may_go_on or not self._read_more():
+                    raise ValueError(f"{record} is not JSON: {error.msg.removesuffix(' at')} on line {line}") from None
+            else:
+                self._advance(end)
+                return value
 
 
-def _text_of(record: Any, field: str | None, place: str) -> str:
-    if isinstance(record, dict):
-        record = record[_choose_field(record, field, place)]
-    if isinstance(record, list):  # Paragraphs, or the turns of a conversation.
-        turns = (turn.get("content", turn.get("value", turn)) if isinstance(turn, dict) else turn for turn in record)
-        return "\n".join(filter(None, (_text_of(turn, None, place) for turn in turns)))
-    if record is not None and not isinstance(record, str):
-        raise ValueError(f"{place} has {record!r} where text was expected")
-    return record or ""
+def _record_texts(chunks: Iterator[str], field: str | None) -> Iterator[str]:
+    fields = (field,) if field else _USUAL_FIELDS
+    settled = bool(field)
+    for number, (place, record) in enumerate(_Records(chunks)):
+        if number == MOST_RECORDS:
+            raise _ReadEnough(f"{MOST_RECORDS:,} records")
+        if not settled and isinstance(record, dict) and record:
+            settled = True
+            if len(record) == 1 and not _present(record, fields):  # A table with one column.
+                fields = tuple(record)
+        if text := _normalised(_text_of(record, fields, place, 0)).strip():
+            # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            yield _SURROGATE.sub("\ufffd", text) + "\n\n"
 
 
-def _choose_field(record: dict[str, Any], field: str | None, place: str) -> str:
-    by_lower_case = {name.strip().lower(): name for name in record}
-    for name in _USUAL_FIELDS if field is None else (field,):
-        if name in record or name.lower() in by_lower_case:
-            return name if name in record else by_lower_case[name.lower()]
-    has = ", ".join(map(repr, record)) or "none"
-    raise ValueError(f"{place} has no field {field or 'text'!r}; choose one with --field. Its fields are: {has}")
+def _present(record: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
+    """The record's names for these fields, which may differ in case and in spaces around them."""
+    loose = {name.strip().lower(): name for name in record}
+    return [name for field in fields if (name := field if field in record else loose.get(field.lower())) is not None]
+
+
+def _text_of(value: Any, fields: tuple[str, ...], place: str, depth: int, in_turn: bool = False) -> str:
+    if depth > _DEEPEST:
+        raise ValueError(f"{place} is nested too deeply")
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, list):  # Paragraphs, the turns of a conversation, or the parts of a turn.
+        return "\n".join(filter(None, (_text_of(item, fields, place, depth + 1, in_turn) for item in value)))
+    if not isinstance(value, dict):
+        raise ValueError(f"{place} has {reprlib.repr(value)} where text was expected")
+    is_turn = "role" in value or "from" in value
+    if names := _present(value, (*fields, "value") if is_turn and fields == _USUAL_FIELDS else fields):
+        texts = (_text_of(value[name], _USUAL_FIELDS, place, depth + 1, in_turn or is_turn) for name in names)
+        return next(filter(str.strip, texts), "")
+    if not value or (is_turn and _TOOL_CALLS & value.keys()) or (in_turn and value.get("type", "text") != "text"):
+        return ""  # A call to a tool, or a part such as an image.
+    items, *others = value.values()
+    if not others and isinstance(items, list) and all(isinstance(item, dict) for item in items):
+        return _text_of(items, fields, place, depth + 1)  # Records inside a wrapper, such as {"data": [...]}.
+    has = ", ".join(map(reprlib.repr, list(value)[:20]))
+    raise ValueError(f"{place} has no field {fields[0]!r}; choose one with --field. Its fields are: {has}")

@@ -5,6 +5,7 @@ draft, so a later writer can tell a killed process's draft from a live one, and 
 """
 
 import ctypes
+import glob
 import os
 import re
 import shutil
@@ -80,6 +81,12 @@ def spare_name(path: Path) -> Path:
     """A free name beside `path`, with the same suffix."""
     target = path.resolve()
     return target.with_name(f"{target.stem[:50]}-{uuid.uuid4().hex[:8]}{target.suffix[:16]}")
+
+
+def set_aside(path: Path) -> Path | None:
+    """The folder that was at `path`, if its writer was killed on a file system that replaces one in two steps."""
+    found = glob.glob(glob.escape(str(path.resolve())) + ".replaced-" + "[0-9a-f]" * 8)
+    return Path(max(found, key=os.path.getmtime)) if found else None
 
 
 @contextmanager
@@ -161,7 +168,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _replace_in_two_steps(new: Path, target: Path) -> None:
-    old = target.rename(spare_name(target))
+    old = target.rename(target.with_name(f"{target.name}.replaced-{uuid.uuid4().hex[:8]}"))
     try:
         new.rename(target)
     except BaseException:

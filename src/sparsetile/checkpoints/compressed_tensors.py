@@ -1,5 +1,9 @@
-"""The `sparse-24-bitmask` format of compressed-tensors: two values and four bits for each group of four columns."""
+"""What compressed-tensors wrote: its settings in config.json, and its `sparse-24-bitmask` format.
 
+That format, of its versions 0.9 to 0.14, has two values and four bits for each group of four columns.
+"""
+
+import re
 from typing import Any
 
 import torch
@@ -15,10 +19,26 @@ _FORMATS = (None, "dense", FORMAT, "float-quantized", "int-quantized", "naive-qu
 # For each nibble of the mask, the nibble of its two positions. 0 stands for a mask without exactly two bits.
 _POSITIONS = [0, 0, 0, 0x4, 0, 0x8, 0x9, 0, 0, 0xC, 0xD, 0, 0xE, 0, 0, 0]
 
+KV_CACHE_SCALE = re.compile(r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point))$")
+"""The tensors that a server needs for an 8-bit KV cache. A 16-bit cache has no use for them."""
+
+
+def _settings(config: dict[str, Any]) -> Any:
+    return config.get("quantization_config") or config.get("compression_config") or {}
+
+
+def is_weight_only(config: dict[str, Any]) -> bool:
+    """Whether some weights were quantised for activations of more than 8 bits. `check_config` comes first."""
+    groups = _settings(config).get("config_groups") or {}
+    if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
+        raise ValueError("config.json is damaged: config_groups and each group in it must be objects")
+    activations = [group.get("input_activations") for group in groups.values() if group.get("weights")]
+    return any(not isinstance(found, dict) or found.get("num_bits", 8) != 8 for found in activations)
+
 
 def check_config(config: dict[str, Any]) -> None:
     """Refuses a compression that these tensors alone would not undo."""
-    settings = config.get("quantization_config") or config.get("compression_config")
+    settings = _settings(config)
     if not settings:
         return
     sparsity = (settings.get("sparsity_config") or {}) if isinstance(settings, dict) else None
