@@ -1,6 +1,8 @@
 // Types and small helpers for every kernel. NVRTC compiles these without any system header.
 #pragma once
 
+using u8 = unsigned char;
+using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
@@ -9,9 +11,17 @@ using i64 = long long;
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 constexpr u32 ALL_LANES = ~0u;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Conditional = typename Choice<FIRST, A, B>::Type;
 
 DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 DEV int lane_index() { return threadIdx.x % 32; }

@@ -1,4 +1,4 @@
-// Hand-over of shared-memory buffers between warps.
+// Synchronisation within a thread block: mbarriers, pipelines of shared-memory stages, and named barriers.
 #pragma once
 #include "base.cuh"
 
@@ -8,7 +8,7 @@ DEV void barrier_init(u32 barrier, u32 arrivals) {
 DEV void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
-// Arrives, and holds the phase open until the copy engine has delivered `bytes`.
+// Arrives, and holds the phase open until TMA has delivered `bytes`.
 DEV void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -17,7 +17,7 @@ DEV void barrier_wait(u32 barrier, u32 parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
-// Orders this thread's ordinary shared-memory writes before later reads by the tensor cores or the copy engine.
+// Orders this thread's ordinary shared-memory writes before later reads by the tensor cores or TMA.
 DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // One arrival for the whole warp, after all that its lanes did before.
@@ -26,67 +26,70 @@ DEV void warp_arrive(u32 barrier) {
   if (lane_index() == 0) barrier_arrive(barrier);
 }
 
-template <int SLOTS> struct RingBarriers {
-  u64 full[SLOTS], empty[SLOTS];
+template <int DEPTH> struct PipelineBarriers {
+  u64 full[DEPTH], empty[DEPTH];
 
-  // The arrivals that fill a slot, and those that empty it.
-  DEV void init(u32 writers, u32 readers) {
-    for (int slot = 0; slot < SLOTS; slot++) {
-      barrier_init(shared_address(full + slot), writers);
-      barrier_init(shared_address(empty + slot), readers);
+  // Takes the numbers of arrivals that fill a stage and that empty it.
+  DEV void init(u32 producers, u32 consumers) {
+    for (int stage = 0; stage < DEPTH; stage++) {
+      barrier_init(shared_address(full + stage), producers);
+      barrier_init(shared_address(empty + stage), consumers);
     }
   }
 };
 
-// One warp's position in a ring of buffers. A writer calls acquire and then fills; a reader calls take and release.
-template <int SLOTS> struct Ring {
+// One warp's position in a pipeline of DEPTH stages. A producer acquires a stage, and then commits it or lets TMA
+// complete its `full` barrier. A consumer waits for a stage, and releases it when it has read it.
+template <int DEPTH> struct Pipeline {
   u32 barriers, next = 0, parity = 0;
 
-  DEV explicit Ring(RingBarriers<SLOTS>& shared) : barriers(shared_address(&shared)) {}
-  DEV u32 full(u32 slot) const { return barriers + 8 * slot; }
-  DEV u32 empty(u32 slot) const { return barriers + 8 * (SLOTS + slot); }
+  DEV explicit Pipeline(PipelineBarriers<DEPTH>& shared) : barriers(shared_address(&shared)) {}
+  DEV u32 full(u32 stage) const { return barriers + 8 * stage; }
+  DEV u32 empty(u32 stage) const { return barriers + 8 * (DEPTH + stage); }
 
-  DEV void await_free() const { barrier_wait(empty(next), parity ^ 1); }
+  DEV void wait_until_empty() const { barrier_wait(empty(next), parity ^ 1); }
   DEV u32 acquire() {
-    await_free();
+    wait_until_empty();
     return advance();
   }
-  DEV void publish(u32 slot) const { warp_arrive(full(slot)); }
-  DEV u32 take() {
+  DEV void commit(u32 stage) const { warp_arrive(full(stage)); }
+  DEV u32 wait() {
     barrier_wait(full(next), parity);
     return advance();
   }
-  DEV void release(u32 slot) const { warp_arrive(empty(slot)); }
+  DEV void release(u32 stage) const { warp_arrive(empty(stage)); }
 
-  // Waits again for the slot last taken, which must still be held, and so returns at once. ptxas moves no instruction
-  // across the loop: this stops it from hoisting a wait for a product above the arithmetic that should overlap it.
-  DEV void keep_order() const { barrier_wait(full(next ? next - 1 : SLOTS - 1), next ? parity : parity ^ 1); }
+  // Waits again for the last stage, which the warp must still hold, and so returns at once. ptxas moves no instruction
+  // across the loop. That stops it from hoisting the wait for a GEMM above the arithmetic that should overlap the GEMM.
+  DEV void keep_order() const { barrier_wait(full(next ? next - 1 : DEPTH - 1), next ? parity : parity ^ 1); }
 
  private:
   DEV u32 advance() {
-    const u32 slot = next;
-    if (++next == SLOTS) next = 0, parity ^= 1;
-    return slot;
+    const u32 stage = next;
+    if (++next == DEPTH) next = 0, parity ^= 1;
+    return stage;
   }
 };
 
-// Makes two warpgroups alternate through a stretch of code, so that one's arithmetic overlaps the other's products.
-template <bool ENABLED> struct Turns {
+// Named barriers, for COUNT threads. Each kernel lists its ids in one enum. Id 0 belongs to __syncthreads.
+template <int COUNT> DEV void named_barrier_sync(int id) { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(COUNT) : "memory"); }
+template <int COUNT> DEV void named_barrier_arrive(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(COUNT) : "memory"); }
+
+// Makes two warpgroups alternate through a stretch of code, so that one's arithmetic overlaps the other's GEMMs.
+// It uses the named barriers FIRST_ID and FIRST_ID + 1.
+template <bool ENABLED, int FIRST_ID> struct PingPong {
   int self;
 
-  DEV explicit Turns(int warpgroup) : self(warpgroup) {
+  DEV explicit PingPong(int warpgroup) : self(warpgroup) {
     if (self == 1) pass();
   }
   DEV void wait() const {
-    if (ENABLED) asm volatile("bar.sync %0, 256;" ::"r"(1 + self) : "memory");
+    if (ENABLED) named_barrier_sync<256>(FIRST_ID + self);
   }
   DEV void pass() const {
-    if (ENABLED) asm volatile("bar.arrive %0, 256;" ::"r"(2 - self) : "memory");
+    if (ENABLED) named_barrier_arrive<256>(FIRST_ID + 1 - self);
   }
 };
-
-// A barrier for one warpgroup. It uses the hardware barriers that follow those of Turns.
-DEV void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(3 + warpgroup) : "memory"); }
 
 // Moves registers between warpgroups. Each role must be one branch of a single `if`.
 template <int COUNT> DEV void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

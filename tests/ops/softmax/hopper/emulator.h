@@ -34,8 +34,9 @@ static u32 narrow(float value) {
 static float widen(unsigned short bits) {
   return BF16 ? __uint_as_float((u32)bits << 16) : (float)__builtin_bit_cast(_Float16, bits);
 }
-static u32 pack(float low, float high) { return narrow(low) | narrow(high) << 16; }
-static float2 unpack(u32 pair) { return {widen(pair), widen(pair >> 16)}; }
+template <bool IS_BF16> using Half = void;
+template <class T> static u32 pack(float low, float high) { return narrow(low) | narrow(high) << 16; }
+template <class T> static float2 unpack(u32 pair) { return {widen(pair), widen(pair >> 16)}; }
 
 constexpr int FIBERS = THREADS * CLUSTER, STACK = 1 << 16;
 static struct { u32 x; } threadIdx, blockIdx;

@@ -14,7 +14,7 @@ from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import address, layout_of
 
 PROGRAM = compiler.Program(Path(__file__).with_name("head_patterns.cu"))
-_KERNEL = Kernel(PROGRAM, "head_patterns", threads=256)
+_KERNEL = Kernel(PROGRAM, "sparsetile_head_patterns", threads=256)
 _ENTRIES_IN_SHARE = 16384  # Of a plane, for one thread block: four runs of 16 for each thread.
 _MAX_ENTRIES = 2**30  # Of a plane. The kernel counts them in 32 bits.
 

@@ -88,7 +88,7 @@ __device__ void fill(u8* plane, const u8* source, Band band, const Params& p) {
 }
 
 // The grid is (sequence, head, share), flattened. Without `keep` it has one thread block for each head.
-extern "C" __global__ void __launch_bounds__(THREADS, 4) head_patterns(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) sparsetile_head_patterns(const __grid_constant__ Params p) {
     const int pair = blockIdx.x / p.shares, b = pair / p.heads, h = pair % p.heads;
     const int type = p.types[h];
     const bool streams = type < 0 && p.streaming;

@@ -1,25 +1,26 @@
 // The passes around the fused backward kernel. A block's share of the work is QUERY_STEP queries of one head.
-#include "team.cuh"
+#include "problem.cuh"
+#include "tile.cuh"
 
 // Calls `work` for each of the block's shares, given as a step.
 template <typename Work> DEV void for_each_share(const Params& p, Work work) {
-  if (stands_down(p, true)) return;
-  const Side side = Side::queries(p);
+  if (other_backward_chosen(p, true)) return;
+  const Sequences side = query_sequences(p);
   const int slots = ceil_div(p.tokens_q, QUERY_STEP), shares = side.slots<QUERY_STEP>() * p.heads;
   for (u32 share = blockIdx.x; share < shares; share += gridDim.x) {
     const u32 slot = share / p.heads;
     Step step;
     step.head = share % p.heads;
-    step.sequence = side.cu_seqlens ? side.find_segment<QUERY_STEP>(slot) - 1 : slot / slots;
-    step.start = (side.cu_seqlens ? slot - side.first_slot<QUERY_STEP>(step.sequence + 1) : slot % slots) * QUERY_STEP;
+    step.sequence = side.offsets ? side.find_segment<QUERY_STEP>(slot) - 1 : slot / slots;
+    step.start = (side.offsets ? slot - side.first_slot<QUERY_STEP>(step.sequence + 1) : slot % slots) * QUERY_STEP;
     side.measure(step.sequence, step.queries, step.outer_q);
     if (step.start < step.queries) work(p, step);
   }
 }
 
-// Clears the sums, and computes delta = sum(dO O) - grad_lse.
+// Clears the accumulator of dQ, and computes delta = sum(dO O) - grad_lse.
 DEV void clear(const Params& p, const Step& step) {
-  constexpr int LANES = HEAD_DIM / 8, ROWS = 256 / LANES, PASSES = QUERY_STEP / ROWS;  // a lane reads 16 bytes of a row
+  constexpr int LANES = V_DIM / 8, ROWS = 256 / LANES, PASSES = QUERY_STEP / ROWS;  // a lane reads 16 bytes of a row
   const int first_query = step.start + threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
   const i64 batch = p.cu_seqlens_q ? 0 : step.sequence, before = p.cu_seqlens_q ? step.outer_q - step.queries : 0;
 
@@ -36,7 +37,8 @@ DEV void clear(const Params& p, const Step& step) {
   UNROLL for (int i = 0; i < 8; i++) sums[256 * i + threadIdx.x] = {};
   UNROLL for (int i = 0; i < PASSES; i++) {
     const uint4 a = out[i], b = grad_out[i];
-    float dot = dot_pairs(a.x, b.x, dot_pairs(a.y, b.y, dot_pairs(a.z, b.z, dot_pairs(a.w, b.w, 0.f))));
+    float dot = dot_pairs<Element>(a.z, b.z, dot_pairs<Element>(a.w, b.w, 0.f));
+    dot = dot_pairs<Element>(a.x, b.x, dot_pairs<Element>(a.y, b.y, dot));
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) dot += __shfl_xor_sync(ALL_LANES, dot, distance);
     const int query = first_query + ROWS * i;
     const i64 row = step.first_row(p) + query;
@@ -44,9 +46,9 @@ DEV void clear(const Params& p, const Step& step) {
   }
 }
 
-// Scales the sums and rounds them into dQ. Each thread reads what the same thread of the fused kernel added.
+// Scales the accumulator and rounds it into dQ. Each thread reads what the same thread of the fused kernel added.
 DEV void round_off(const Params& p, const Step& step) {
-  __shared__ Buffer<16, 64> staging[8];
+  __shared__ Buffer<Element, 16, 64> staging[8];
   const int warp = uniform(threadIdx.x / 32);
   const float4* sums = (const float4*)dq_sums_of(p, step, step.start) + 256 * warp + lane_index();
   Accumulator<64> dq;
@@ -65,5 +67,5 @@ extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_clear_dq(
 
 extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_round_dq(const __grid_constant__ Params p) {
   for_each_share(p, round_off);
-  await_own_stores();  // shared memory must outlive the stores that read it
+  wait_for_own_stores();  // Shared memory must outlive the stores that read it.
 }

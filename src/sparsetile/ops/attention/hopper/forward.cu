@@ -1,35 +1,91 @@
 // Attention's forward pass. docs/design/hopper-kernels.md derives the schedule.
 //
-// A warpgroup starts each step's Q K^T right behind the P V of the step before, and then works out the softmax while
-// another warpgroup has the tensor cores. That holds across the end of a tile too, however short the tiles are.
+// A warpgroup starts each step's S = Q K^T right behind the O += P V of the step before, and then works out the softmax
+// while another warpgroup has the tensor cores. That holds across the end of a tile too, however short the tiles are.
 #include "query_tiles.cuh"
 #include "scores.cuh"
-#include "softmax.cuh"
+#include "wgmma.cuh"
 
-struct Totals {
-  float2 factors;  // normalise a thread's two rows
-  float lse;       // of the upper one in even lanes, of the lower in odd
+// There is one PING_PONG_BARRIER for each of two warpgroups, and one Q_BARRIER for each of three.
+enum NamedBarrier { PING_PONG_BARRIER = 1, Q_BARRIER = 3 };
+
+using Shared = QueryTileMemory<V_DIM>;
+
+struct OnlineSoftmax {
+  static constexpr float LARGEST_SUM = 2048;  // of a thread's weights in one step; far below fp16's limit
+
+  float base[2];        // -inf until the row has seen a key
+  float sum[2];         // this thread's part
+  float correction[2];  // for what was summed before the base last moved
+
+  // Moves the bases up to these scores' maxima.
+  template <bool FIRST, int N> DEV void rebase(const float (&s)[N], float to_exponent) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      float even = s[2 * r], odd = s[2 * r + 1];
+      UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+      const float old = FIRST ? -INF : base[r];
+      base[r] = fmaxf(old, quad_max(fmaxf(even, odd)) * to_exponent);
+      if (!FIRST) correction[r] = exp2f(old - finite_base(r));
+      sum[r] = FIRST ? 0.f : sum[r] * correction[r];
+    }
+  }
+
+  // Returns false, and adds nothing, if the warp must rebase. A base of -inf gives inf or NaN here, and so does too.
+  template <bool REBASED, int N> DEV bool try_weights(const float (&s)[N], float to_exponent, u32 (&weights)[N / 2]) {
+    const float shift[2] = {REBASED ? finite_base(0) : base[0], REBASED ? finite_base(1) : base[1]};
+    float added[2];
+    UNROLL for (int i = 0; i < N / 2; i++) {
+      const int r = i % 2;
+      const float even = exp2f(fmaf(s[2 * i], to_exponent, -shift[r])), odd = exp2f(fmaf(s[2 * i + 1], to_exponent, -shift[r]));
+      added[r] = (i < 2 ? even : added[r] + even) + odd;
+      weights[i] = pack<Element>(even, odd);
+    }
+    pin(weights);
+    if (!REBASED && !__all_sync(ALL_LANES, added[0] + added[1] <= LARGEST_SUM)) return false;
+    sum[0] += added[0], sum[1] += added[1];
+    return true;
+  }
+
+  template <int N> DEV void rescale(float (&sums)[N]) const {
+    UNROLL for (int i = 0; i < N; i++) sums[i] *= correction[row_half(i)];
+  }
+
+  struct Row {
+    float factor;  // normalises the weighted sum
+    float lse;     // natural
+  };
+  // `sink` is one more exponent in the denominator, or -inf.
+  DEV Row finish(int r, float sink) const {
+    const float total = quad_sum(sum[r]);
+    if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, (base[r] + __log2f(total)) * LN_2};
+    const float top = fmaxf(base[r], sink), share = exp2f(base[r] - top);
+    const float whole = fmaf(total, share, exp2f(sink - top));
+    return {share / whole, (top + __log2f(whole)) * LN_2};
+  }
+
+ private:
+  DEV float finite_base(int r) const { return base[r] == -INF ? 0.f : base[r]; }
 };
 
 class Consumer {
  public:
   DEV Consumer(const Params& params, Shared& team, int warp_in_team)
-      : p(params), shared(team), warp(warp_in_team), ring(team.barriers), turns(warp / 4), dropout(params) {}
+      : p(params), shared(team), warp(warp_in_team), pipeline(team.barriers), ping_pong(warp / 4), dropout(params) {}
 
   DEV void run() {
     if (!begin_tile()) return;
-    begin_rows(start_scores());
+    first_softmax(start_qk());
     for (;;) {
-      for (has_sums = false; !(flags & Step::LAST); has_sums = true) next_step();
-      const u32 values = ring.take();
-      if (!begin_tile()) return end_last_tile(values);
-      start_values(values);
-      const u32 keys = start_scores();
+      for (accumulate = false; !(flags & Step::LAST); accumulate = true) next_step();
+      const u32 v_stage = pipeline.wait();
+      if (!begin_tile()) return end_last_tile(v_stage);
+      start_pv(v_stage);                // O += P V, the last of the old tile
+      const u32 k_stage = start_qk();   // S = Q K^T, the first of the new
       const Totals totals = finish_rows();
-      wgmma_wait<1>(sums);
-      ring.release(values);
+      wgmma_wait<1>(out);               // O += P V
+      pipeline.release(v_stage);
       store_output(totals);
-      begin_rows(keys);
+      first_softmax(k_stage);
     }
   }
 
@@ -37,93 +93,102 @@ class Consumer {
   const Params& p;
   Shared& shared;
   const int warp;
-  Ring<SLOTS> ring;
-  const Turns<HEAD_DIM == 64 && TILE == 128> turns;  // the exponentials take as long as the products there
+  Pipeline<STAGES> pipeline;
+  // At head dim 64 the exponentials take as long as the GEMMs.
+  const PingPong<QK_DIM == 64 && V_DIM == 64 && TILE_ROWS == 128, PING_PONG_BARRIER> ping_pong;
   const Dropout dropout;
 
-  u32 count = ~0u, query_slot;  // `count` numbers the current step in the plan
+  u32 count = ~0u, q_stage;  // `count` numbers the current step in the queue
   int flags;
-  bool has_sums;
-  Operand<HEAD_DIM> queries;
+  bool accumulate;  // whether `out` holds a part of this tile yet
+  Operand<Element, QK_DIM> queries;
   Accumulator<KEY_STEP> scores;
-  Operand<KEY_STEP> weights;
-  Accumulator<HEAD_DIM> sums;
+  Operand<Element, KEY_STEP> probabilities;
+  Accumulator<V_DIM> out;
   OnlineSoftmax softmax;
 
+  struct Totals {
+    float2 factors;  // normalise a thread's two rows
+    float lse;       // of the upper row in even lanes, and of the lower in odd ones
+  };
+
+  // Returns false if no tile is left.
   DEV bool begin_tile() {
-    query_slot = ring.take();
-    flags = uniform(shared.plan[++count].flags);
+    q_stage = pipeline.wait();
+    flags = uniform(shared.queue[++count].flags);
     if (flags & Step::DONE) return false;
-    load_operand(queries, shared.slots[query_slot].tile().from_row(16 * warp));
-    if (!QUERIES_IN_REGISTERS) {
-      sync_warpgroup(warp / 4);  // the last tile's products have read the buffer
-      store_operand(shared.queries().from_row(16 * warp), queries);
+    load_operand(queries, shared.tile<16, QK_DIM>(q_stage, 16 * warp));
+    if constexpr (!Q_IN_REGISTERS) {
+      named_barrier_sync<128>(Q_BARRIER + warp / 4);  // The last tile's GEMMs have read the buffer.
+      store_operand(shared.tile<16, QK_DIM>(STAGES, 16 * warp), queries);
       fence_async_proxy();
-      sync_warpgroup(warp / 4);  // and this one's find all their rows
+      named_barrier_sync<128>(Q_BARRIER + warp / 4);  // This tile's GEMMs find all their rows.
     }
     return true;
   }
 
-  DEV void begin_rows(u32 keys) {
-    wgmma_wait<0>(scores);
-    ring.release(query_slot), ring.release(keys);
-    weigh<true>();
-  }
-
-  DEV void end_last_tile(u32 values) {
-    start_values(values);
-    const Totals totals = finish_rows();
-    wgmma_wait<0>(sums);
-    store_output(totals);
+  DEV void first_softmax(u32 k_stage) {
+    wgmma_wait<0>(scores);  // S = Q K^T
+    pipeline.release(q_stage), pipeline.release(k_stage);
+    softmax_step<true>();
   }
 
   DEV void next_step() {
-    const u32 values = ring.take();
-    start_values(values);
-    const u32 keys = start_scores();
-    flags = uniform(shared.plan[++count].flags);
-    wgmma_wait<1>(sums);
-    ring.release(values);
-    wgmma_wait<0>(scores);
-    ring.release(keys);
-    weigh<false>();
+    const u32 v_stage = pipeline.wait();
+    start_pv(v_stage);               // O += P V, of the step before
+    const u32 k_stage = start_qk();  // S = Q K^T
+    flags = uniform(shared.queue[++count].flags);
+    wgmma_wait<1>(out);              // O += P V
+    pipeline.release(v_stage);
+    wgmma_wait<0>(scores);           // S = Q K^T
+    pipeline.release(k_stage);
+    softmax_step<false>();
   }
 
-  DEV u32 start_scores() {
-    const u32 slot = ring.take();
-    const Tile<TILE> keys = shared.slots[slot].tile();
-    if (QUERIES_IN_REGISTERS) start_product_nt(scores, queries, keys);
-    else start_product_nt<HEAD_DIM>(scores, shared.queries().from_row(warp / 4 * 64), keys);
-    return slot;
+  DEV void end_last_tile(u32 v_stage) {
+    start_pv(v_stage);   // O += P V
+    const Totals totals = finish_rows();
+    wgmma_wait<0>(out);  // O += P V
+    store_output(totals);
   }
 
-  DEV void start_values(u32 slot) { start_product_nn(sums, weights, shared.slots[slot].tile(), has_sums); }
+  // Returns the stage that holds K.
+  DEV u32 start_qk() {
+    const u32 stage = pipeline.wait();
+    const auto keys = shared.tile<KEY_STEP, QK_DIM>(stage);
+    if constexpr (Q_IN_REGISTERS) start_gemm_nt(scores, queries, keys);
+    else start_gemm_nt(scores, shared.tile<64, QK_DIM>(STAGES, warp / 4 * 64), keys);
+    return stage;
+  }
 
-  template <bool FIRST> DEV void weigh() {
-    const Patch<false> patch{p, shared.plan[count], warp};
-    turns.wait();
+  DEV void start_pv(u32 stage) { start_gemm_nn(out, probabilities, shared.tile<KEY_STEP, V_DIM>(stage), accumulate); }
+
+  // Turns S into P.
+  template <bool FIRST> DEV void softmax_step() {
+    const Patch<false> patch{p, shared.queue[count], warp};
+    ping_pong.wait();
     patch.cap(scores);
     const auto alibi = patch.alibi();
     UNROLL for (int i = 0; i < KEY_STEP / 2; i++) scores[i] = alibi.add_to(scores[i], i);
     patch.mask(scores, flags);
-    if (FIRST || !softmax.try_weights<false>(scores, to_exponent(p), weights)) {
+    if (FIRST || !softmax.try_weights<false>(scores, to_exponent(p), probabilities)) {
       softmax.rebase<FIRST>(scores, to_exponent(p));
-      if (!FIRST) softmax.rescale(sums);
-      softmax.try_weights<true>(scores, to_exponent(p), weights);
+      if (!FIRST) softmax.rescale(out);
+      softmax.try_weights<true>(scores, to_exponent(p), probabilities);
     }
-    turns.pass();
+    ping_pong.pass();
     if (DROPOUT) {
       UNROLL for (int k = 0; k < KEY_STEP / 16; k++) {
         const Draw draw = patch.draw(dropout, k);
         UNROLL for (int i = 0; i < 8; i++)
-          if (!draw.keeps(i)) weights[4 * k + i / 2] &= i % 2 ? 0xffff : 0xffff0000;
+          if (!draw.keeps(i)) probabilities[4 * k + i / 2] &= i % 2 ? 0xffff : 0xffff0000;
       }
     }
   }
 
   // These two end the tile of the step before.
   DEV Totals finish_rows() const {
-    const Step& step = shared.plan[count - 1];
+    const Step& step = shared.queue[count - 1];
     const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * LOG2_E : -INF;
     const auto upper = softmax.finish(0, sink), lower = softmax.finish(1, sink);
     const float kept = DROPOUT ? p.dropout_scale : 1.f;
@@ -131,8 +196,8 @@ class Consumer {
   }
 
   DEV void store_output(Totals totals) {
-    const Step& step = shared.plan[count - 1];
-    store_rows(p.out_map, step.query_box(p, step.start + 16 * warp), sums, totals.factors, shared.staging[warp]);
+    const Step& step = shared.queue[count - 1];
+    store_rows(p.out_map, step.query_box(p, step.start + 16 * warp), out, totals.factors, shared.staging[warp]);
     const int half = lane_index() % 4, query = step.start + 16 * warp + lane_index() / 4 + 8 * half;
     if (half < 2 && query < step.queries) p.lse[step.first_row(p) + query] = totals.lse;
     __syncwarp();
@@ -140,5 +205,5 @@ class Consumer {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_forward(const __grid_constant__ Params p) {
-  run_roles<Shared, Planner<false, KEY_STEP>, Loader<false>, Consumer>(p);
+  run_roles<Shared, TileScheduler<false, KEY_STEP>, QueryTileProducer<Shared, false>, Consumer>(p);
 }

@@ -1,6 +1,7 @@
 // From a step's scores and dP = dO V^T to its probabilities P and the scores' gradient dS = P (dP - delta).
 #pragma once
 #include "scores.cuh"
+#include "wgmma.cuh"
 
 // What backward subtracts in one query's row. A row without keys, or past the end, gets probabilities of zero.
 struct RowTerms {
@@ -13,7 +14,7 @@ struct RowTerms {
 // dP as dropout scales it, less delta.
 DEV float less_delta(const Params& p, float dp, float delta) { return DROPOUT ? fmaf(dp, p.dropout_scale, -delta) : dp - delta; }
 
-// For element i, `lse(i)` is that of its query and `difference(i, dp)` is `less_delta`, unless the products have
+// For element i, `lse(i)` is that of its query and `difference(i, dp)` is `less_delta`, unless the GEMMs have
 // subtracted those already. A minus sign marks a dropped probability.
 template <bool KEY_ROWS, int N, typename Lse, typename Difference> struct StepGradients {
   const Patch<KEY_ROWS>& patch;
@@ -32,7 +33,7 @@ template <bool KEY_ROWS, int N, typename Lse, typename Difference> struct StepGr
     pin(s);
   }
 
-  // Leaves out the factor `scale`, which the sums take at the end.
+  // Leaves out the factor `scale`, which the accumulators take at the end.
   DEV void finish(const float (&dp)[N], u32 (&ds)[N / 2], u32* kept = nullptr) const {
     const auto alibi = patch.alibi();
     UNROLL for (int k = 0; k < N / 8; k++) {
@@ -46,14 +47,14 @@ template <bool KEY_ROWS, int N, typename Lse, typename Difference> struct StepGr
         const float value = fabsf(s[at]) * difference(at, DROPOUT && !(s[at] > 0.f) ? 0.f : dp[at]);
         values[i] = SOFTCAP ? values[i] * value : value;
       }
-      UNROLL for (int i = 0; i < 4; i++) ds[4 * k + i] = pack(values[2 * i], values[2 * i + 1]);
+      UNROLL for (int i = 0; i < 4; i++) ds[4 * k + i] = pack<Element>(values[2 * i], values[2 * i + 1]);
       if (kept) pack_probabilities(kept, k);
     }
   }
 
   // After `begin`, or under softcap after `finish`.
   DEV void pack_probabilities(u32* kept, int k) const {
-    UNROLL for (int i = 4 * k; i < 4 * k + 4; i++) kept[i] = pack_positive(s[2 * i], s[2 * i + 1]);
+    UNROLL for (int i = 4 * k; i < 4 * k + 4; i++) kept[i] = pack_relu<Element>(s[2 * i], s[2 * i + 1]);
   }
 
  private:
@@ -69,6 +70,6 @@ template <bool KEY_ROWS, int N, typename Lse, typename Difference> struct StepGr
 
 template <bool KEY_ROWS, int N, typename Lse, typename Difference>
 DEV StepGradients<KEY_ROWS, N, Lse, Difference> step_gradients(const Patch<KEY_ROWS>& patch, const Dropout& dropout,
-                                                          float (&s)[N], Lse lse, Difference difference) {
+                                                               float (&s)[N], Lse lse, Difference difference) {
   return {patch, dropout, s, lse, difference};
 }

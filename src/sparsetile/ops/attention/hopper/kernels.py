@@ -1,6 +1,7 @@
 """The Hopper attention kernels, and the configuration that each is compiled for. Nothing here looks at a call."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,11 @@ STREAMS = 1024
 """How many streams have a tile counter of their own in each kernel's module."""
 
 _SHARED_BYTES = 227 * 1024
+_CONTROL_BYTES = 1536  # of each team, for its queue of steps and its barriers
+
+
+def _tile_bytes(rows: int, cols: int) -> int:
+    return 2 * rows * cols
 
 
 class Configuration(NamedTuple):
@@ -60,16 +66,32 @@ class Configuration(NamedTuple):
         """The fused backward kernel gives each of its two warpgroups a 64 x 64 square of a step's dQ."""
         return self.tile_rows == 128 and self.qk_dim == self.v_dim and self.query_step * self.qk_dim == 2 * 64 * 64
 
+    def query_tile_stages(self, staging_cols: int) -> int:
+        """The pipeline's depth in the forward and dQ kernels. A stage holds one of Q, K and V, so two make a step."""
+        dim = max(self.qk_dim, self.v_dim)
+        buffers = self._spare_bytes(staging_cols) // _tile_bytes(self.tile_rows, dim)
+        return min(8, (buffers - (self.tile_rows > 128)) // 2 * 2)  # Three warpgroups keep Q in a buffer of its own.
+
+    def staging_cols(self, fused: bool) -> int:
+        """The width of the buffers through which the dK and dV kernel stores. Fused, they also hold dQ in fp32."""
+        return 128 if fused else 64 if self.teams == 2 else math.gcd(self.qk_dim, self.v_dim)
+
+    def key_tile_stages(self, fused: bool) -> int:
+        """The pipeline's depth in the dK and dV kernel. A stage holds a step's Q, dO, lse and delta."""
+        both_dims = self.qk_dim + self.v_dim
+        kept = _tile_bytes(self.tile_rows, both_dims) + fused * 2 * _tile_bytes(self.tile_rows, self.query_step)
+        term_bytes = 4 if self.softcap or self.dropout else 16  # See `Term` in key_gradients.cu.
+        stage = _tile_bytes(self.query_step, both_dims) + 2 * self.query_step * term_bytes
+        return min(4, (self._spare_bytes(self.staging_cols(fused)) - kept) // stage)
+
+    def _spare_bytes(self, staging_cols: int) -> int:
+        return _SHARED_BYTES // self.teams - _CONTROL_BYTES - _tile_bytes(self.tile_rows, staging_cols)
+
 
 def _program(source: str, configuration: Configuration, **more: int) -> Program:
-    macros = {
-        "bf16": configuration.dtype == torch.bfloat16,
-        "head_dim": configuration.qk_dim,
-        "tile": configuration.tile_rows,
-        "softcap": configuration.softcap,
-        "alibi": configuration.alibi,
-        "dropout": configuration.dropout,
-    }
+    fields = ["qk_dim", "v_dim", "tile_rows", "softcap", "alibi", "dropout", "teams", "threads", "key_step", "query_step"]
+    macros = {name: getattr(configuration, name) for name in fields}
+    macros |= {"bf16": configuration.dtype == torch.bfloat16, "shared_bytes": _SHARED_BYTES, "streams": STREAMS}
     defines = tuple((name.upper(), value) for name, value in (macros | more).items())
     return Program(Path(__file__).with_name(source), defines)
 
@@ -82,13 +104,13 @@ def _persistent(job: str, configuration: Configuration, **more: int) -> Kernel:
 @functools.cache
 def forward_kernel(configuration: Configuration) -> Kernel:
     """Writes out and lse. It is persistent, and loads Q in boxes of `tile_rows`, and K and V in boxes of `key_step`."""
-    return _persistent("forward", configuration)
+    return _persistent("forward", configuration, stages=configuration.query_tile_stages(configuration.v_dim))
 
 
 @functools.cache
 def query_gradients_kernel(configuration: Configuration) -> Kernel:
     """Writes dq and delta. It is persistent, and loads all tensors in boxes of `tile_rows`."""
-    return _persistent("query_gradients", configuration)
+    return _persistent("query_gradients", configuration, stages=configuration.query_tile_stages(configuration.qk_dim))
 
 
 @functools.cache
@@ -97,7 +119,8 @@ def key_gradients_kernel(configuration: Configuration, fused: bool) -> Kernel:
 
     It is persistent, and loads K and V in boxes of `tile_rows`, and Q and dO in boxes of `query_step`.
     """
-    return _persistent("key_gradients", configuration, fused=fused)
+    stages, staging_cols = configuration.key_tile_stages(fused), configuration.staging_cols(fused)
+    return _persistent("key_gradients", configuration, fused=fused, stages=stages, staging_cols=staging_cols)
 
 
 @functools.cache

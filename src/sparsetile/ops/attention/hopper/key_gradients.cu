@@ -1,85 +1,334 @@
-// dK and dV. A team keeps a tile of keys, and steps through the queries of every head that reads it, so both repeat.
-// With the macro FUSED it also adds each step's part of dQ to fp32 sums. docs/design/hopper-kernels.md derives the schedule.
+// dK and dV. A team keeps a tile of keys, and steps through the queries of every head that reads it, so both results repeat.
+// With the macro FUSED it also adds each step's part of dQ to fp32 accumulators in global memory.
+// docs/design/hopper-kernels.md derives the schedule.
 //
-// Scores are computed transposed, so that P and dS feed the products for dV and dK straight from registers.
-#include "key_tiles.cuh"
+// Scores are computed transposed, so that P^T and dS^T feed the GEMMs for dV and dK straight from registers.
+#include "gradients.cuh"
+#include "tile_scheduler.cuh"
+
+enum NamedBarrier { PING_PONG_BARRIER = 1 };  // and the next
+
+// Each query's lse and delta are its terms. Queries are columns here, so a thread would read half as many terms from
+// shared memory as it has scores. Instead, one more instruction at the end of a GEMM adds them on the tensor cores.
+// Softcap and dropout act on a GEMM's result before its term is subtracted, and so keep the plain form.
+#define TERMS_IN_GEMMS (!SOFTCAP && !DROPOUT)
+
+#if TERMS_IN_GEMMS
+
+// The left operand of that instruction. Its right one repeats its 8 values to fill 16, so every entry here is a half.
+struct alignas(16) Halves {
+  u32 pairs[32];
+
+  DEV void init() {
+    for (u32& pair : pairs) pair = 0x3f003f00;
+  }
+};
+
+// A value for each query, as three bf16 whose sum is exact, and five zeros.
+struct Term {
+  uint4 parts[QUERY_STEP];
+
+  DEV void set(int query, float value) {
+    const auto below_top = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffff0000); };
+    const float rest = fabsf(value) < INF ? below_top(value) : 0.f;
+    parts[query] = {__byte_perm(__float_as_uint(value), __float_as_uint(rest), 0x7632), __float_as_uint(below_top(rest)) >> 16, 0, 0};
+  }
+
+  // Both operands are unswizzled, and their descriptors repeat one block of 8 x 8 wherever a stride is zero.
+  template <int N> DEV void add_to(float (&d)[N], const Halves& halves) const {
+    const u64 left = shared_address(&halves) >> 4, right = shared_address(parts) >> 4 | (u64)(128 >> 4) << 32;
+    Wgmma<2 * N>::template ss<bf16, false>(d, left, right, true);
+  }
+};
+
+struct StepTerms {
+  Term minus_lse, minus_delta;
+
+  DEV void set(const Params& p, int query, float lse, float delta) {
+    const bool has_keys = lse != -INF;
+    minus_lse.set(query, has_keys ? -lse * p.inverse_scale : -INF);
+    minus_delta.set(query, has_keys ? -delta : 0.f);
+  }
+  // What is left for `StepGradients` to subtract.
+  DEV float lse_of(int) const { return 0.f; }
+  DEV float difference(const Params&, int, float dp) const { return dp; }
+};
+
+#else
+
+struct Halves {
+  DEV void init() {}
+};
+
+struct alignas(16) Term {
+  float values[QUERY_STEP];
+
+  // For this thread's element i of an accumulator.
+  DEV float operator[](int i) const {
+    const float2 pair = ((const float2*)values)[i / 4 * 4 + lane_index() % 4];
+    return i % 2 ? pair.y : pair.x;
+  }
+  template <int N> DEV void add_to(float (&)[N], const Halves&) const {}
+};
+
+struct StepTerms {
+  Term minus_lse, minus_delta;
+
+  DEV void set(const Params&, int query, float lse, float delta) {
+    const RowTerms row = RowTerms::of(lse, delta);
+    minus_lse.values[query] = -row.lse, minus_delta.values[query] = -row.delta;
+  }
+  DEV float lse_of(int i) const { return -minus_lse[i]; }
+  DEV float difference(const Params& p, int i, float dp) const { return less_delta(p, dp, -minus_delta[i]); }
+};
+
+#endif
+
+// d = a b^T, with TERMS_IN_GEMMS plus each column's term.
+template <typename A, typename B>
+DEV void start_gemm_with_term(Accumulator<QUERY_STEP>& d, A a, B b, const Term& term, const Halves& halves) {
+  issue_gemm_nt(d, a, b);
+  term.add_to(d, halves);
+  wgmma_commit();
+}
+
+static_assert(!FUSED || (TILE_ROWS == 128 && QK_DIM == V_DIM && QUERY_STEP * QK_DIM == 2 * 64 * 64),
+              "each of the fused kernel's two warpgroups takes a 64 x 64 square of a step's dQ");
+static_assert(!FUSED || STAGING_COLS == 128, "a warpgroup's staging buffers hold its square of dQ in fp32");
+static_assert(STAGES >= 2, "the next step must load while this one runs");
+static_assert(StepQueue::LEAD + STAGES + 2 < StepQueue::SIZE, "the scheduler would overwrite steps that are in use");
+
+struct KeyTile {
+  Buffer<Element, TILE_ROWS, QK_DIM> keys;
+  Buffer<Element, TILE_ROWS, V_DIM> values;
+};
+struct QueryStep {
+  Buffer<Element, QUERY_STEP, QK_DIM> queries;
+  Buffer<Element, QUERY_STEP, V_DIM> grad_out;
+};
+
+struct Shared {
+  KeyTile tile;
+  QueryStep steps[STAGES];
+#if FUSED
+  Buffer<Element, TILE_ROWS, QUERY_STEP> ds[2];
+#endif
+  Buffer<Element, 16, STAGING_COLS> staging[TEAM_WARPS];
+  StepTerms terms[STAGES];
+  Halves halves;
+  StepQueue queue;
+  PipelineBarriers<1> tile_barriers;
+  PipelineBarriers<STAGES> step_barriers;
+  PipelineBarriers<1> staging_barriers[2];  // between each warpgroup and its reducer
+  u64 ds_full[2];
+
+  DEV void init() {
+    halves.init();
+    tile_barriers.init(1, TEAM_WARPS);
+    step_barriers.init(2, TEAM_WARPS);  // one arrival for the copies, one for the terms
+    for (int i = 0; i < 2; i++) staging_barriers[i].init(4, 1), barrier_init(ds_barrier(i), 2);
+  }
+
+  // It opens when both reducers have passed on the dS of the step with this number. A warpgroup hands that over only after
+  // it has read the dS of the step before, so the next step may overwrite that one without a barrier of its own.
+  DEV u32 ds_barrier(u32 count) const { return shared_address(ds_full + count % 2); }
+  DEV void wait_for_ds(u32 count) const { barrier_wait(ds_barrier(count), count / 2 % 2); }
+};
+
+class Producer {
+ public:
+  DEV Producer(const Params& params, Shared& team)
+      : p(params), shared(team), queue(team.queue), tiles(team.tile_barriers), steps(team.step_barriers) {}
+
+  DEV void run() {
+    for (;;) {
+      const Step& step = queue.next();
+      const int flags = step.flags;
+      if (flags & Step::DONE) break;
+      if (flags & Step::FIRST) prefetch_tile(step);
+      load_step(step);
+      if (flags & Step::FIRST) load_tile(step);
+    }
+    const u32 stage = steps.acquire();  // An empty stage makes the consumers look at the step that says DONE.
+    steps.commit(stage), steps.commit(stage);
+  }
+
+ private:
+  const Params& p;
+  Shared& shared;
+  StepQueue::Reader queue;
+  Pipeline<1> tiles;
+  Pipeline<STAGES> steps;
+
+  DEV Box tile_box(const Step& step) const { return step.key_box(p, step.flags & Step::EMPTY ? step.keys : step.start); }
+
+  // The tile's buffer is free only when the last one ends. By then its data should be in L2.
+  DEV void prefetch_tile(const Step& step) const {
+    Box box = tile_box(step);
+    if (!elect_one()) return;
+    UNROLL for (; box.column < QK_DIM || box.column < V_DIM; box.column += 64) {
+      if (box.column < QK_DIM) tma_prefetch(p.k_map, box);
+      if (box.column < V_DIM) tma_prefetch(p.v_map, box);
+    }
+  }
+
+  DEV void load_tile(const Step& step) {
+    const Box box = tile_box(step);
+    const u32 barrier = tiles.full(tiles.acquire());
+    if (!elect_one()) return;
+    barrier_expect(barrier, sizeof(KeyTile));
+    shared.tile.keys.tile().load(p.k_map, box, barrier);
+    shared.tile.values.tile().load(p.v_map, box, barrier);
+  }
+
+  // The GEMMs keep shared memory so busy that each wait for it is long. So `step` is read once, before any branch.
+  DEV void load_step(const Step& step) {
+    Box box = step.query_box(p, step.position);
+    // Without the shuffles ptxas works the box out only after the wait for a stage, and at head dim 64 it spills.
+    box.row = uniform(box.row), box.z = uniform(box.z), box.w = uniform(box.w);
+    const i64 row = step.first_row(p) + step.position + lane_index();
+    const int remaining = step.queries - step.position - lane_index();
+    const float *lses = opaque(p.lse + row), *deltas = opaque(p.delta + row);
+    float lse[QUERY_STEP / 32], delta[QUERY_STEP / 32];
+    UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) {
+      lse[i] = 32 * i < remaining ? __ldg(lses + 32 * i) : -INF;
+      delta[i] = 32 * i < remaining ? __ldg(deltas + 32 * i) : 0.f;
+    }
+    const u32 stage = steps.acquire(), barrier = steps.full(stage);
+    if (elect_one()) {
+      barrier_expect(barrier, sizeof(QueryStep));
+      shared.steps[stage].queries.tile().load(p.q_map, box, barrier);
+      shared.steps[stage].grad_out.tile().load(p.grad_out_map, box, barrier);
+    }
+    UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) shared.terms[stage].set(p, 32 * i + lane_index(), lse[i], delta[i]);
+    if (TERMS_IN_GEMMS) fence_async_proxy();
+    steps.commit(stage);
+  }
+};
+
+// Takes the fences and the copies off one warpgroup, which would spend a fifth of its time on them.
+//
+// The warpgroup hands over once in each step, with that step's dS and the dQ of the step before; once more after a
+// tile's last step, with its dQ; and once when it is done.
+class DqReducer {
+ public:
+  DEV DqReducer(const Params& params, Shared& team, int warpgroup)
+      : p(params), shared(team), group(warpgroup), staging(team.staging_barriers[warpgroup]) {}
+
+  DEV void run() {
+    if (!FUSED) return;
+    float* sums = nullptr;
+    for (u32 count = 0;; count++) {
+      receive();
+      warp_arrive(shared.ds_barrier(count));
+      add_to(sums);
+      const Step& step = shared.queue[count];
+      const int flags = step.flags;
+      if (flags & Step::DONE) return;
+      sums = flags & Step::EMPTY ? nullptr : dq_sums_of(p, step, step.position) + group * 64 * 64;
+      if (flags & Step::LAST) receive(), add_to(sums), sums = nullptr;
+    }
+  }
+
+ private:
+  const Params& p;
+  Shared& shared;
+  const int group;
+  Pipeline<1> staging;
+
+  DEV void receive() {
+    staging.wait();
+    fence_async_proxy();  // It also covers the warpgroup's writes, which the barrier has put before it.
+  }
+
+  DEV void add_to(float* sums) {
+    if (sums && elect_one()) {
+      tma_reduce_add(sums, shared_address(shared.staging + 4 * group), 64 * 64 * sizeof(float));
+      tma_commit(), tma_wait_read();
+    }
+    staging.release(0);
+  }
+};
 
 class Consumer {
  public:
   DEV Consumer(const Params& params, Shared& team, int warp_in_team)
       : p(params), shared(team), warp(warp_in_team), tiles(team.tile_barriers), steps(team.step_barriers),
-        staging(team.staging_barriers[warp / 4]), turns(warp / 4), dropout(params) {}
+        staging(team.staging_barriers[warp / 4]), ping_pong(warp / 4), dropout(params) {}
 
   DEV void run() {
     for (;;) {
-      const u32 slot = steps.take();
-      if (uniform(shared.plan[count].flags) & Step::DONE) break;
-      tiles.take();
+      const u32 stage = steps.wait();
+      if (uniform(shared.queue[count].flags) & Step::DONE) break;
+      tiles.wait();
       discard(dk), discard(dv);
-      for (int flags = run_step<true>(slot); !(flags & Step::LAST);) flags = run_step<false>(steps.take());
+      for (int flags = run_step<true>(stage); !(flags & Step::LAST);) flags = run_step<false>(steps.wait());
       end_tile();
     }
-    if (FUSED) staging.publish(staging.acquire());  // The adder looks at the step that says DONE.
+    if (FUSED) staging.commit(staging.acquire());  // The reducer looks at the step that says DONE.
   }
 
  private:
   const Params& p;
   Shared& shared;
   const int warp;
-  Ring<1> tiles;
-  Ring<STAGES> steps;
-  Ring<1> staging;
-  const Turns<FUSED && TERMS_IN_PRODUCTS> turns;  // where it was measured to help
+  Pipeline<1> tiles;
+  Pipeline<STAGES> steps;
+  Pipeline<1> staging;
+  const PingPong<FUSED && TERMS_IN_GEMMS, PING_PONG_BARRIER> ping_pong;  // where it was measured to help
   const Dropout dropout;
 
-  u32 count = 0;  // numbers the current step in the plan
-  Accumulator<HEAD_DIM> dk, dv;
+  u32 count = 0;  // numbers the current step in the queue
+  Accumulator<QK_DIM> dk;
+  Accumulator<V_DIM> dv;
 
   // Returns the step's flags.
-  template <bool FIRST> DEV int run_step(u32 slot) {
-    const Tile<QUERY_STEP> queries = shared.steps[slot].queries.tile(), grad_out = shared.steps[slot].grad_out.tile();
-    const StepTerms& terms = shared.terms[slot];
-    const Patch<true> patch{p, shared.plan[count], warp};
-    int flags = patch.step.flags;  // read before the products, which would hold it up
+  template <bool FIRST> DEV int run_step(u32 stage) {
+    const auto queries = shared.steps[stage].queries.tile();
+    const auto grad_out = shared.steps[stage].grad_out.tile();
+    const StepTerms& terms = shared.terms[stage];
+    const Patch<true> patch{p, shared.queue[count], warp};
+    int flags = patch.step.flags;  // read before the GEMMs, which would hold it up
     Accumulator<QUERY_STEP> scores, dp;
-    start_product_nt(scores, shared.tile.keys.tile().from_row(warp / 4 * 64), queries, terms.minus_lse, shared.halves);
-    start_product_nt(dp, shared.tile.values.tile().from_row(warp / 4 * 64), grad_out, terms.minus_delta, shared.halves);
+    // S^T = K Q^T, and dP^T = V dO^T
+    start_gemm_with_term(scores, shared.tile.keys.tile().rows<64>(warp / 4 * 64), queries, terms.minus_lse, shared.halves);
+    start_gemm_with_term(dp, shared.tile.values.tile().rows<64>(warp / 4 * 64), grad_out, terms.minus_delta, shared.halves);
 
     flags = uniform(flags);
     const auto gradients = step_gradients(patch, dropout, scores, [&](int i) { return terms.lse_of(i); },
                                           [&](int i, float x) { return terms.difference(p, i, x); });
-    Operand<QUERY_STEP> probabilities, ds;
-    constexpr bool DV_FIRST = TERMS_IN_PRODUCTS || (QUERY_STEP == 64 && !SOFTCAP);  // while there are registers for it
-    wgmma_wait<1>(scores);
-    turns.wait();
+    Operand<Element, QUERY_STEP> probabilities, ds;
+    constexpr bool DV_FIRST = TERMS_IN_GEMMS || (QUERY_STEP == 64 && !SOFTCAP);  // while there are registers for it
+    wgmma_wait<1>(scores);  // S^T = K Q^T
+    ping_pong.wait();
     gradients.begin(flags);
     // Without the fences ptxas puts off the arithmetic before them, and runs out of registers.
-    if (TERMS_IN_PRODUCTS && (FUSED || QUERY_STEP == 128)) scheduling_fence(p.heads);
-    turns.pass();
+    if (TERMS_IN_GEMMS && (FUSED || QUERY_STEP == 128)) scheduling_fence(p.heads);
+    ping_pong.pass();
     if (DV_FIRST) {
       UNROLL for (int k = 0; k < QUERY_STEP / 16; k++) gradients.pack_probabilities(probabilities, k);
-      start_product_nn(dv, probabilities, grad_out, !FIRST);
+      start_gemm_nn(dv, probabilities, grad_out, !FIRST);  // dV += P^T dO
     }
     if (!DV_FIRST) steps.keep_order();
-    wgmma_wait<DV_FIRST>(dp);
+    wgmma_wait<DV_FIRST>(dp);  // dP^T = V dO^T
     gradients.finish(dp, ds, DV_FIRST ? nullptr : probabilities);
-    if (TERMS_IN_PRODUCTS && QUERY_STEP == 128) pin(ds), scheduling_fence(p.kv_heads);
-    if (!DV_FIRST) start_product_nn(dv, probabilities, grad_out, !FIRST);
+    if (TERMS_IN_GEMMS && QUERY_STEP == 128) pin(ds), scheduling_fence(p.kv_heads);
+    if (!DV_FIRST) start_gemm_nn(dv, probabilities, grad_out, !FIRST);  // dV += P^T dO
 
 #if FUSED
     // dQ needs the other warpgroup's dS too. Working on the step before means that neither waits for the other.
     Accumulator<64> dq;
-    if (!FIRST) start_dq(dq);
-    start_product_nn(dk, ds, queries, !FIRST);
+    if (!FIRST) start_dq(dq);  // dQ = dS K
+    start_gemm_nn(dk, ds, queries, !FIRST);  // dK += dS^T Q
     staging.acquire();  // before the stores, or it would wait behind them
-    store_operand(shared.ds[count % 2].tile().from_row(16 * warp), ds);
-    if (!FIRST) wgmma_wait<1>(dq), stage(dq);
-    staging.publish(0);
+    store_operand(shared.ds[count % 2].tile().rows<16>(16 * warp), ds);
+    if (!FIRST) wgmma_wait<1>(dq), hand_over(dq);  // dQ = dS K
+    staging.commit(0);
 #else
-    start_product_nn(dk, ds, queries, !FIRST);
+    start_gemm_nn(dk, ds, queries, !FIRST);  // dK += dS^T Q
 #endif
-    wgmma_wait<0>(dk, dv);
-    steps.release(slot);
+    wgmma_wait<0>(dk, dv);  // dV += P^T dO, and dK += dS^T Q
+    steps.release(stage);
     count++;
     return flags;
   }
@@ -87,15 +336,15 @@ class Consumer {
   DEV void end_tile() {
 #if FUSED
     Accumulator<64> dq;
-    start_dq(dq);
-    wgmma_wait<0>(dq);
+    start_dq(dq);  // dQ = dS K
+    wgmma_wait<0>(dq);  // dQ = dS K
     tiles.release(0);
-    staging.acquire(), stage(dq), staging.publish(0);
-    staging.await_free();  // dV and dK pass through the same buffer.
+    staging.acquire(), hand_over(dq), staging.commit(0);
+    staging.wait_until_empty();  // dV and dK pass through the same buffer.
 #else
     tiles.release(0);
 #endif
-    const Step& step = shared.plan[count - 1];
+    const Step& step = shared.queue[count - 1];
     const Box box = step.key_box(p, step.start + 16 * warp);
     const float kept = DROPOUT ? p.dropout_scale : 1.f;
     store_rows(p.dv_map, box, dv, {kept, kept}, shared.staging[warp]);
@@ -103,16 +352,16 @@ class Consumer {
   }
 
 #if FUSED
-  // For the step before. Its dQ is two squares of 64: halves of the head dim at 128, and of the queries at 64. Each
+  // Starts the dQ of the step before. That is two squares of 64: halves of the head dim at 128, and of the queries at 64. Each
   // warpgroup takes one.
   DEV void start_dq(Accumulator<64>& dq) {
-    shared.await_ds(count - 1);
-    start_product_tn(dq, shared.ds[(count - 1) % 2].tile().from_panel(HEAD_DIM == 64 ? warp / 4 : 0),
-                     shared.tile.keys.tile().from_panel(HEAD_DIM == 64 ? 0 : warp / 4));
+    shared.wait_for_ds(count - 1);
+    start_gemm_tn(dq, shared.ds[(count - 1) % 2].tile().panel(QK_DIM == 64 ? warp / 4 : 0),
+                  shared.tile.keys.tile().panel(QK_DIM == 64 ? 0 : warp / 4));
   }
 
-  DEV void stage(const Accumulator<64>& dq) {
-    await_own_stores();  // of the last tile's dK
+  DEV void hand_over(const Accumulator<64>& dq) {
+    wait_for_own_stores();  // of the last tile's dK
     float4* own = (float4*)shared.staging[warp].bytes;
     UNROLL for (int i = 0; i < 8; i++) own[32 * i + lane_index()] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
   }
@@ -121,6 +370,6 @@ class Consumer {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_key_gradients(
     const __grid_constant__ Params p) {
-  if (uniform(stands_down(p, FUSED))) return;
-  run_roles<Shared, Planner<true, QUERY_STEP>, Loader, Consumer, Adder>(p);
+  if (uniform(other_backward_chosen(p, FUSED))) return;
+  run_roles<Shared, TileScheduler<true, QUERY_STEP>, Producer, Consumer, DqReducer>(p);
 }

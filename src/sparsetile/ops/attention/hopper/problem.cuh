@@ -1,8 +1,9 @@
-// What all the attention kernels are given, and how they divide the work.
+// What all the attention kernels are given, and the step, which is their unit of work.
 //
-// Macros: BF16; HEAD_DIM, 64 or 128 (the copy engine pads smaller ones with zeros); TILE, 64, 128 or (forward
-// only) 192 tokens; and the options SOFTCAP, ALIBI and DROPOUT.
+// `Configuration` in kernels.py sets the macros and says what each means.
 #pragma once
+#include "element.cuh"
+#include "scheduler.cuh"
 #include "tma.cuh"
 
 struct Params {
@@ -28,21 +29,22 @@ struct Params {
   u32 dropout_threshold;
 };
 
-// A thread block has one warpgroup of planners and loaders, and two or three that compute, each on 64 rows. These form
-// one team and share all that is loaded. With tiles of 64 each is a team instead, with its own planner and loader.
-constexpr int TEAMS = TILE == 64 ? 2 : 1, TEAM_WARPS = TILE / 16, THREADS = 128 + 32 * TEAMS * TEAM_WARPS;
-constexpr int PRODUCER_REGISTERS = TILE == 192 ? 32 : 24, CONSUMER_REGISTERS = TILE == 192 ? 160 : 240;
-constexpr int TEAM_SHARED_BYTES = 227 * 1024 / TEAMS;
-constexpr int PANELS = HEAD_DIM / 64;
+using Element = Half<BF16>;
 
-// The columns of scores that backward holds at once, and so the queries in a step of the key gradients' kernel.
-// Registers suffice for 128 only at head dim 64, and without softcap, which needs some of its own.
-constexpr int QUERY_STEP = HEAD_DIM == 64 && !SOFTCAP ? TILE : 64;
+// A thread block has one warpgroup of tile schedulers and producers, and two or three consumer warpgroups of 64 rows
+// each. The consumers of a team share a tile and all that is loaded for it.
+constexpr int TEAM_WARPS = TILE_ROWS / 16;
+static_assert(TILE_ROWS % 64 == 0 && QK_DIM % 64 == 0 && V_DIM % 64 == 0, "tiles are made of 64 x 64 squares");
+static_assert(THREADS == 128 + 32 * TEAMS * TEAM_WARPS, "each warp needs exactly one role");
+static_assert(TEAMS == 1 || (TEAMS == 2 && TILE_ROWS == 64), "two teams have one consumer warpgroup each");
 
 constexpr int NO_BOUND = 1 << 30;
 
-// Whether the other kind of backward pass was chosen. choose_backward.cu makes the choice.
-DEV bool stands_down(const Params& p, bool fused) { return p.fuse && __ldg(p.fuse) != fused; }
+// Says whether this kind of backward pass must return at once, because choose_backward.cu chose the other.
+DEV bool other_backward_chosen(const Params& p, bool fused) { return p.fuse && __ldg(p.fuse) != fused; }
+
+DEV Sequences query_sequences(const Params& p) { return {p.cu_seqlens_q, p.tokens_q, p.batch}; }
+DEV Sequences key_sequences(const Params& p) { return {p.cu_seqlens_k, p.tokens_k, p.batch}; }
 
 // A team keeps a tile of one side (queries, or keys) and steps through the visible tiles of the other.
 struct alignas(16) Step {
@@ -62,7 +64,7 @@ struct alignas(16) Step {
   int left, sink_tokens;
 
   // A packed tensor's map has 2^30 tokens, an outer stride of one token, and a wrap stride that takes 2^30 tokens off
-  // the address again. So a sequence ends where the token dimension does, and the copy engine stops there. (Moving the
+  // the address again. So a sequence ends where the token dimension does, and TMA stops there. (Moving the
   // map's address back would save a dimension, but loads then fault whenever that address is not mapped.)
   DEV Box query_box(const Params& p, int token) const { return {0, max(p.wrap - queries, 0) + token, head, outer_q, p.wrap}; }
   DEV Box key_box(const Params& p, int token) const { return {0, max(p.wrap - keys, 0) + token, kv_head, outer_k, p.wrap}; }
@@ -74,3 +76,10 @@ struct alignas(16) Step {
   }
   DEV bool in_sequence(const Params& p) const { return (u32)sequence < (u32)p.batch; }
 };
+
+// The fp32 accumulator of dQ for the QUERY_STEP queries at `token`, in the order of the threads that add to it.
+DEV float* dq_sums_of(const Params& p, const Step& step, int token) {
+  const int first = p.cu_seqlens_q ? Sequences::slot<QUERY_STEP>(step.outer_q - step.queries, step.sequence + 1)
+                                   : step.sequence * ceil_div(p.tokens_q, QUERY_STEP);
+  return p.dq_sums + ((i64)(first + (u32)token / QUERY_STEP) * p.heads + step.head) * (QUERY_STEP * QK_DIM);
+}

@@ -101,7 +101,7 @@ DEV void clear_invalid(const Params& p, const Shared& shared) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) smoothquant(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS) sparsetile_smoothquant(const __grid_constant__ Params p) {
   __shared__ Shared shared;
   if (threadIdx.x == 0) {
     shared.valid = shared.invalid = 0;

@@ -145,7 +145,7 @@ DEV void quantize_token(const Params& p, int token, Mailbox& mailbox, u32& turn)
 #define CLUSTERED
 #endif
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) CLUSTERED void smoothquant(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) CLUSTERED void sparsetile_smoothquant(const __grid_constant__ Params p) {
   __shared__ Mailbox mailboxes[WARPS];
   const int warp = uniform(threadIdx.x / 32), clusters = gridDim.x / BLOCKS;
   const int first = warp * clusters + blockIdx.x / BLOCKS, stride = WARPS * clusters;

@@ -1,7 +1,9 @@
 // The PTX that smooth-quant needs. The arithmetic is spelled out because fast math would flush subnormal values and
 // approximate divisions.
 #pragma once
+#include "element.cuh"
 #include "pipeline.cuh"
+#include "tma.cuh"
 
 DEV float multiply(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -19,23 +21,6 @@ DEV float divide(float a, float b) {
 DEV float raise_peak(float peak, float value) {
   asm("{.reg .f32 size; abs.f32 size, %1; max.NaN.f32 %0, %0, size;}" : "+f"(peak) : "f"(value));
   return peak;
-}
-
-DEV float from_half(unsigned short bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-DEV u32 to_fp8_pair(float low, float high) {
-  unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-// Has the copy engine fetch `bytes`. They and both addresses are multiples of 16.
-DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // Starts a copy of BYTES, or without `present` writes zeros.

@@ -77,7 +77,7 @@ def kernel_by_expert(variant: Variant, tuning: Tuning = DEFAULT) -> Kernel:
     stages = min(tuning.stages, _RING_BYTES // stage_bytes)
     ring = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "MAX_CHUNK": _MAX_CHUNK}
     program = variant.program("by_expert.cu", THREADS=threads, **ring, STREAMING=tuning.streaming)
-    return Kernel(program, "smoothquant", threads, stages * stage_bytes + (slack and variant.hidden + slack))
+    return Kernel(program, "sparsetile_smoothquant", threads, stages * stage_bytes + (slack and variant.hidden + slack))
 
 
 def table_slice(tokens: int, topk: int, experts: int, hidden: int) -> int:
@@ -92,7 +92,7 @@ def table_slice(tokens: int, topk: int, experts: int, hidden: int) -> int:
 def kernel_by_token(variant: Variant, columns: int, experts: int, tuning: Tuning = DEFAULT) -> Kernel:
     threads = 32 * tuning.warps
     program = variant.program("by_token.cu", THREADS=threads, RUNS=columns // 128, STREAMING=tuning.streaming_by_token)
-    return Kernel(program, "smoothquant", threads, 4 * columns * experts)
+    return Kernel(program, "sparsetile_smoothquant", threads, 4 * columns * experts)
 
 
 @functools.cache

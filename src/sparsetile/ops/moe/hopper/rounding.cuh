@@ -2,9 +2,6 @@
 #pragma once
 #include "instructions.cuh"
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-
 struct Params {
   const u8* x;
   const float* smooth;
@@ -26,7 +23,7 @@ DEV u64 id_of(const Params& p, int slot) {
 }
 
 DEV float from_16_bits(u32 pair, int half) {
-  return INPUT == FP16 ? from_half(half ? pair >> 16 : pair) : __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
+  return INPUT == FP16 ? to_float(f16{u16(half ? pair >> 16 : pair)}) : __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
 }
 
 // A row's largest magnitude. As integers these bits order like the floats, with NaN on top.
@@ -52,7 +49,7 @@ DEV u32 to_int8(float y, float inverse) { return __float_as_uint(multiply_add(y,
 
 // Two quantised values, in the low bytes.
 DEV u32 quantize_pair(float low, float high, float inverse) {
-  if (FP8) return to_fp8_pair(multiply(low, inverse), multiply(high, inverse));
+  if (FP8) return pack<e4m3>(multiply(low, inverse), multiply(high, inverse));
   return __byte_perm(to_int8(low, inverse), to_int8(high, inverse), 0x40);
 }
 

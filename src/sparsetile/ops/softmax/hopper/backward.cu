@@ -46,7 +46,7 @@ DEV float team_sum(const Row& row, float value) {
   return value;
 }
 
-TEAM_KERNEL void softmax_backward(const __grid_constant__ Params p) {
+TEAM_KERNEL void sparsetile_softmax_backward(const __grid_constant__ Params p) {
   join_team();
   const Row row(p);
   Gradients<Body> body;

@@ -97,4 +97,5 @@ def kernel_for(variant: Variant, team: Team) -> Kernel:
         *((name.upper(), value) for name, value in team._asdict().items()),
     )
     name = "backward" if variant.backward else "forward"
-    return Kernel(compiler.Program(Path(__file__).with_name(f"{name}.cu"), defines), f"softmax_{name}", team.threads)
+    program = compiler.Program(Path(__file__).with_name(f"{name}.cu"), defines)
+    return Kernel(program, f"sparsetile_softmax_{name}", team.threads)

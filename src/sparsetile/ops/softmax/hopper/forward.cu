@@ -109,7 +109,7 @@ DEV void prefetch_later_row(const Params& p, const Row& row) {
   if (count > 0) tma_prefetch(p.x + (first + head) * BYTES + 16 * before, 16 * count);
 }
 
-TEAM_KERNEL void softmax_forward(const __grid_constant__ Params p) {
+TEAM_KERNEL void sparsetile_softmax_forward(const __grid_constant__ Params p) {
   join_team();
   const Row row(p);
   Scores<Body> body;

@@ -2,6 +2,7 @@
 #pragma once
 #include "element.cuh"
 
+using Element = Half<BF16>;  // where elements have 16 bits
 constexpr int VECTOR = 16 / BYTES;  // elements
 
 // COUNT elements of SIZE bytes each: bools, the kernel's 16-bit type, or floats. Moved by the widest access that fits.
@@ -41,7 +42,7 @@ template <int SIZE, int COUNT> struct Piece {
       u32 pair = words[i / 2];
       // Keeps the compiler from widening a single bf16 right behind its load, and so waiting for it there.
       if (BF16 && COUNT == 1) asm volatile("" : "+r"(pair));
-      return i % 2 ? unpack(pair).y : unpack(pair).x;
+      return i % 2 ? unpack<Element>(pair).y : unpack<Element>(pair).x;
     }
   }
 };
@@ -52,12 +53,12 @@ template <int COUNT> DEV void store(char* row, int column, const float (&values)
   if constexpr (COUNT == 1 && BYTES == 4) {
     *(float*)at = values[0];
   } else if constexpr (COUNT == 1) {
-    *(unsigned short*)at = pack(values[0], 0.f);
+    *(unsigned short*)at = pack<Element>(values[0], 0.f);
   } else {
     u32 words[4];
     UNROLL for (int i = 0; i < 4; i++) {
       if constexpr (BYTES == 4) words[i] = __float_as_uint(values[i]);
-      else words[i] = pack(values[2 * i], values[2 * i + 1]);
+      else words[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
     }
     *(uint4*)at = uint4{words[0], words[1], words[2], words[3]};
   }

@@ -2,9 +2,10 @@
 //
 // Lane l of warp w holds sum i of a band at row 16 w + l / 4 + 8 (i / 2 % 2) and token 8 (i / 4) + 2 (l % 4) + i % 2.
 #pragma once
-#include "problem.cuh"
-#define BF16 (OUTPUT == B16)
 #include "element.cuh"
+#include "problem.cuh"
+
+using Output = Half<OUTPUT == B16>;  // where results have 16 bits
 
 enum Activation { IDENTITY, RELU, GELU, GELU_TANH, SILU };
 
@@ -34,8 +35,7 @@ DEV Result load_as(int type, const void* array, i64 index) {
   if (OUTPUT == S32 || type == S32) return ((const int*)array)[index];
   if (type == F32) return ((const float*)array)[index];
   const unsigned short half = ((const unsigned short*)array)[index];
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  const float value = to_float(f16{half});
   return type == B16 ? __uint_as_float((u32)half << 16) : value;
 }
 
@@ -73,7 +73,7 @@ struct Epilogue {
       if (row(i) >= p.rows || token(i) >= p.tokens) continue;
       const i64 at = row(i) * p.out_row_stride + token(i) * p.out_token_stride;
       const Result result = finish(sums[i], i);
-      if constexpr (sizeof(Stored) == 2) ((Stored*)p.out)[at] = pack(result, 0.f);
+      if constexpr (sizeof(Stored) == 2) ((Stored*)p.out)[at] = pack<Output>(result, 0.f);
       else ((Stored*)p.out)[at] = result;
     }
   }

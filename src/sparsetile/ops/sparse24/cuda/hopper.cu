@@ -4,12 +4,12 @@
 // With SPLITS, the blocks of a cluster take the same tile and a part of the steps each, and the first adds the parts in
 // a fixed order.
 #include "cluster.cuh"
-#include "loads.cuh"
-#include "pipeline.cuh"
 #include "staged_store.cuh"
-#include "wgmma_sparse.cuh"
+#include "wgmma.cuh"
 
 static_assert(!X_DOWN || (TILE_TOKENS % 64 == 0 && !EIGHT_BIT));
+
+using Input = Conditional<EIGHT_BIT, Conditional<INPUT == S8, s8, e4m3>, Half<INPUT == B16>>;
 
 constexpr int TILE_BANDS = GROUPS * BANDS, SUMS = TILE_TOKENS / 2;
 constexpr int X_BYTES = TILE_TOKENS * STEP_BYTES, CONSUMERS = 128 * GROUPS;
@@ -22,7 +22,7 @@ struct Shared {
   char x[STAGES][X_BYTES];
   char weight[STAGES][TILE_BANDS][FRAGMENT_BYTES];
   char staging[GROUPS][STORE == DIRECT ? 16 : STAGING_BYTES];
-  RingBarriers<STAGES> barriers;
+  PipelineBarriers<STAGES> barriers;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -48,22 +48,22 @@ struct Schedule {
 DEV void load_x(const Params& p, u32 x, int step, int token, u32 barrier) {
   if constexpr (X_DOWN) {
     UNROLL for (int first = 0; first < TILE_TOKENS; first += 64)
-      box_load(x + first * 128, p.x_map, token + first, 64 * step, barrier);
+      tma_load(x + first * 128, p.x_map, token + first, 64 * step, barrier);
   } else {
-    box_load(x, p.x_map, 64 * step, token, barrier);
+    tma_load(x, p.x_map, 64 * step, token, barrier);
   }
 }
 
 DEV void produce(const Params& p, Shared& shared, const Schedule& schedule) {
-  Ring<STAGES> ring(shared.barriers);
-  const Reuse reuse = schedule.across == 1 ? Reuse::NONE : Reuse::NORMAL;
+  Pipeline<STAGES> pipeline(shared.barriers);
+  const CacheHint hint = schedule.across == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
   schedule.for_each_tile([&](int band, int token) {
     NO_UNROLL for (int step = schedule.first_step; step < schedule.end_step; step++) {
-      const u32 slot = ring.acquire(), full = ring.full(slot);
+      const u32 slot = pipeline.acquire(), full = pipeline.full(slot);
       barrier_expect(full, TILE_BANDS * FRAGMENT_BYTES + X_BYTES);
       UNROLL for (int i = 0; i < TILE_BANDS; i++) {
         const char* fragment = first_fragment(p, band + i) + (i64)step * FRAGMENT_BYTES;
-        bulk_load(shared_address(shared.weight[slot][i]), fragment, FRAGMENT_BYTES, full, reuse);
+        bulk_load(shared_address(shared.weight[slot][i]), fragment, FRAGMENT_BYTES, full, hint);
       }
       load_x(p, shared_address(shared.x[slot]), step, token, full);
     }
@@ -71,47 +71,47 @@ DEV void produce(const Params& p, Shared& shared, const Schedule& schedule) {
 }
 
 DEV void pin_sums(Sum (&sums)[BANDS][SUMS]) {
-  UNROLL for (int band = 0; band < BANDS; band++)
-    UNROLL for (int i = 0; i < SUMS; i++) asm volatile("" : SUM(sums[band][i])::"memory");
+  UNROLL for (int band = 0; band < BANDS; band++) pin(sums[band]);
 }
 
 // Starts one band's step, and returns when the product before it has finished.
 DEV void start_product(Sum (&sums)[SUMS], const Fragment& a, const char* x) {
   // In a cluster an address has the block's rank in its high bits, where a descriptor keeps the panels' distance.
-  const Tile<X_DOWN ? 64 : TILE_TOKENS> tile{shared_address(x) & 0x3ffff};
+  const Tile<Input, X_DOWN ? 64 : TILE_TOKENS, X_DOWN ? TILE_TOKENS : STEP_BYTES / sizeof(Input)> tile{shared_address(x) & 0x3ffff};
   wgmma_fence();
-  wgmma_sparse<0>(sums, a.values[0], a.positions[0], X_DOWN ? tile.down(0) : tile.across(0));
-  wgmma_sparse<SECOND_SELECTOR>(sums, a.values[1], a.positions[1], X_DOWN ? tile.down(2) : tile.across(2));
+  Wgmma<TILE_TOKENS>::sparse<Input, X_DOWN, 0>(sums, a.values[0], a.positions[0], X_DOWN ? tile.mn_major(0) : tile.k_major(0));
+  Wgmma<TILE_TOKENS>::sparse<Input, X_DOWN, SECOND_SELECTOR>(sums, a.values[1], a.positions[1],
+                                                             X_DOWN ? tile.mn_major(2) : tile.k_major(2));
   wgmma_commit();
   wgmma_wait<1>();
 }
 
 // `steps` is even. Two are unrolled so that the running product keeps its registers while the next one's are loaded.
-DEV void multiply(Sum (&sums)[BANDS][SUMS], Shared& shared, Ring<STAGES>& ring, int group, int steps) {
+DEV void multiply(Sum (&sums)[BANDS][SUMS], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
   UNROLL for (int band = 0; band < BANDS; band++) clear(sums[band]);
   pin_sums(sums);
   u32 held = 0;
   NO_UNROLL for (int pair = 0; pair < steps; pair += 2) {
     UNROLL for (int odd = 0; odd < 2; odd++) {
-      const u32 slot = ring.take();
+      const u32 slot = pipeline.wait();
       UNROLL for (int band = 0; band < BANDS; band++) {
         start_product(sums[band], Fragment(shared.weight[slot][group * BANDS + band]), shared.x[slot]);
-        if (band == 0 && pair + odd > 0) ring.release(held);
+        if (band == 0 && pair + odd > 0) pipeline.release(held);
       }
       held = slot;
     }
   }
   wgmma_wait<0>();
   pin_sums(sums);
-  if (steps) ring.release(held);
+  if (steps) pipeline.release(held);
 }
 
 // The tensor core's fp8 sums drop low bits, so these are short, and are added up in ordinary registers.
-DEV void multiply_precisely(Sum (&sums)[BANDS][SUMS], Shared& shared, Ring<STAGES>& ring, int group, int steps) {
+DEV void multiply_precisely(Sum (&sums)[BANDS][SUMS], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
   UNROLL for (int band = 0; band < BANDS; band++) clear(sums[band]);
   NO_UNROLL for (int pair = 0; pair < steps; pair += 2) {
     Sum part[BANDS][SUMS];
-    multiply(part, shared, ring, group, 2);
+    multiply(part, shared, pipeline, group, 2);
     UNROLL for (int i = 0; i < BANDS * SUMS; i++) sums[i / SUMS][i % SUMS] += part[i / SUMS][i % SUMS];
   }
 }
@@ -121,11 +121,11 @@ union FourSums {
   Sum sums[4];
 };
 
-// Leaves the whole sums in the cluster's first block. The others pass theirs through their own idle ring.
+// Leaves the whole sums in the cluster's first block. The others pass theirs through their own idle stages.
 DEV void add_splits(Sum (&sums)[SUMS], Shared& shared, int rank) {
   static_assert(SPLITS == 1 || (BANDS == 1 && 4 * SUMS * CONSUMERS <= sizeof(shared.x) + sizeof(shared.weight)));
   uint4* mine = (uint4*)&shared + threadIdx.x;
-  asm volatile("bar.sync 4, %0;" ::"n"(CONSUMERS) : "memory");  // No warpgroup reads the ring any more.
+  named_barrier_sync<CONSUMERS>(CONSUMERS_BARRIER);  // No warpgroup reads the ring any more.
   UNROLL for (int i = 0; i < SUMS; i += 4) {
     FourSums part;
     UNROLL for (int j = 0; j < 4; j++) part.sums[j] = sums[i + j];
@@ -141,11 +141,11 @@ DEV void add_splits(Sum (&sums)[SUMS], Shared& shared, int rank) {
 }
 
 DEV void consume(const Params& p, Shared& shared, const Schedule& schedule, int group) {
-  Ring<STAGES> ring(shared.barriers);
+  Pipeline<STAGES> pipeline(shared.barriers);
   schedule.for_each_tile([&](int first_band, int token) {
     Sum sums[BANDS][SUMS];
-    if (PRECISE) multiply_precisely(sums, shared, ring, group, schedule.end_step - schedule.first_step);
-    else multiply(sums, shared, ring, group, schedule.end_step - schedule.first_step);
+    if (PRECISE) multiply_precisely(sums, shared, pipeline, group, schedule.end_step - schedule.first_step);
+    else multiply(sums, shared, pipeline, group, schedule.end_step - schedule.first_step);
     if (SPLITS > 1) add_splits(sums[0], shared, schedule.rank);
     if (schedule.rank == 0) {
       UNROLL for (int band = 0; band < BANDS; band++)
@@ -161,7 +161,7 @@ DEV void consume(const Params& p, Shared& shared, const Schedule& schedule, int 
 #define CLUSTERED
 #endif
 
-extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS || PRECISE ? 1 : 2) CLUSTERED void sparse_product(
+extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS || PRECISE ? 1 : 2) CLUSTERED void sparsetile_sparse24_gemm(
     const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;

@@ -77,7 +77,7 @@ def build_kernel(file: str, variant: Variant, tiling: Tiling, **macros: int) -> 
         "SPLITS": tiling.splits,
     }
     program = compiler.Program(Path(__file__).with_name(file), tuple(macros.items()))
-    return Kernel(program, "sparse_product", macros["THREADS"], macros["SHARED_BYTES"])
+    return Kernel(program, "sparsetile_sparse24_gemm", macros["THREADS"], macros["SHARED_BYTES"])
 
 
 def has_aligned_lines(matrix: Tensor, along: int) -> bool:

@@ -113,7 +113,7 @@ DEV void add_splits(Sum (&sums)[BANDS][SUMS], Sum* ring, int group) {
   UNROLL for (int i = 0; i < BANDS * SUMS; i++) sums[i / SUMS][i % SUMS] += mine[128 * i];
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void sparse_product(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_sparse24_gemm(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
   const int2 tile = tile_at<32 / BANDS>(blockIdx.x, ceil_div(p.rows, BANDS * BAND_ROWS), ceil_div(p.tokens, TILE_TOKENS));
   const int first_band = tile.x * BANDS, first_token = tile.y * TILE_TOKENS, group = uniform(threadIdx.x / 128);

@@ -1,5 +1,5 @@
 // Quantises each token with a scale of its own. A block reads one token twice, the second time from the cache.
-#include "base.cuh"
+#include "element.cuh"
 #include "types.cuh"
 
 struct Params {
@@ -26,7 +26,7 @@ DEV void load_octet(float (&values)[8], const uint4* token, int octet) {
   UNROLL for (int i = 0; i < 8; i++) {
     const unsigned short bits = words[i / 2] >> 16 * (i % 2);
     if (SOURCE == B16) values[i] = __uint_as_float((u32)bits << 16);
-    else asm("cvt.f32.f16 %0, %1;" : "=f"(values[i]) : "h"(bits));
+    else values[i] = to_float(f16{bits});
   }
 }
 
@@ -36,13 +36,11 @@ DEV u32 round_pair(float low, float high) {
   const auto byte = [](float value) { return min(max(__float2int_rn(value), -127), 127) & 0xff; };
   return byte(low) | byte(high) << 8;
 #else
-  unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
+  return pack<e4m3>(low, high);
 #endif
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void quantize_rows(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS) void sparsetile_quantize_rows(const __grid_constant__ Params p) {
   __shared__ u32 peaks[THREADS / 32];
   const uint4* token = (const uint4*)(p.x + blockIdx.x * p.x_stride);
   float values[8];

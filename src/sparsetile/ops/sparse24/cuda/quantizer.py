@@ -23,7 +23,7 @@ def can_read(x: Tensor) -> bool:
 @functools.cache
 def kernel(source: torch.dtype, target: torch.dtype) -> Kernel:
     macros = ("SOURCE", TYPE_CODES[source]), ("TARGET", TYPE_CODES[target]), ("THREADS", _THREADS)
-    return Kernel(Program(Path(__file__).with_name("quantizer.cu"), macros), "quantize_rows", _THREADS)
+    return Kernel(Program(Path(__file__).with_name("quantizer.cu"), macros), "sparsetile_quantize_rows", _THREADS)
 
 
 class Quantizer(NamedTuple):

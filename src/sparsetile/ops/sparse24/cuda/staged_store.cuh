@@ -1,7 +1,7 @@
 // A warpgroup's results go through shared memory, 64 lines of 128 bytes at a time, and leave as whole lines.
 #pragma once
 #include "epilogue.cuh"
-#include "wgmma.cuh"
+#include "tile.cuh"
 
 // The macro STORE: each thread for itself, or in lines that each belong to one token, or to one row.
 enum Store { DIRECT, TOKEN_LINES, ROW_LINES };
@@ -10,7 +10,10 @@ constexpr int STAGING_BYTES = 64 * 128;
 // A line holds this many results, and so many tokens are staged at a time. With 32 bits a token's rows fill two lines.
 constexpr int LINE = 128 / sizeof(Stored), CHUNK = LINE / 8;
 
-DEV void warpgroup_sync() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
+// There is one WARPGROUP_BARRIER for each of up to three warpgroups.
+enum NamedBarrier { WARPGROUP_BARRIER = 1, CONSUMERS_BARRIER = 4 };
+
+DEV void warpgroup_sync() { named_barrier_sync<128>(WARPGROUP_BARRIER + threadIdx.x / 128); }
 DEV u32 swizzled(int line, int chunk) { return line * 128 + ((chunk ^ line % 8) << 4); }
 
 // Where a line of the m-th 8 x 8 matrix of a piece goes. That matrix is row half m % 2 and token half m / 2.
@@ -23,7 +26,7 @@ DEV u32 place_of(int piece, int m, int line) {
 DEV void stage_piece(u32 staging, int piece, const u32 (&r)[4]) {
 #if STMATRIX
   const u32 at = staging + place_of(piece, lane_index() / 8, lane_index() % 8);
-  if (STORE == ROW_LINES) return store_piece(at, r);
+  if (STORE == ROW_LINES) return stmatrix(at, r);
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(at), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 #else
@@ -42,7 +45,7 @@ template <int N> DEV void stage_halves(char* staging, const Epilogue& epilogue, 
     u32 pairs[4];
     UNROLL for (int m = 0; m < 4; m++) {
       const int at = i + 2 * m;
-      pairs[m] = at >= N ? 0 : pack(epilogue.finish(sums[at], at), epilogue.finish(sums[at + 1], at + 1));
+      pairs[m] = at >= N ? 0 : pack<Output>(epilogue.finish(sums[at], at), epilogue.finish(sums[at + 1], at + 1));
     }
     stage_piece(shared_address(staging), (i - first) / 8, pairs);
   }

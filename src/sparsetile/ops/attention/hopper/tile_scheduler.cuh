@@ -1,0 +1,201 @@
+// The tile scheduler, and the frame of a persistent kernel, which gives each warp its role.
+//
+// The scheduler's warp draws tiles, and turns masks, windows and lengths into a stream of steps. It reads the block mask
+// itself, a row of it for a tile of queries and a column for a tile of keys, so there are no block lists to build. It runs
+// a few steps ahead of the producer, which hides the latency of all that it reads.
+#pragma once
+#include "problem.cuh"
+
+struct Place {
+  int sequence, head;
+  int rank, slots;  // the tile's turn among those of its head, and their number
+};
+
+// Tiles are numbered head by head, so that those running together share their loads in L2. The last heads are
+// interleaved instead: their long tiles then start early, and the short ones fill the gaps at the end.
+template <int ROWS> DEV Place locate(const Params& p, Sequences side, int heads, int tile) {
+  int first_sequence = 0, units = side.batch * heads, slots = ceil_div(side.tokens, ROWS);
+  if (side.offsets) {
+    const int segment = side.find_segment<ROWS>((u32)tile / heads), first = side.first_slot<ROWS>(segment);
+    first_sequence = segment - 1, units = heads, slots = side.first_slot<ROWS>(segment + 1) - first;
+    tile -= first * heads;
+  }
+  const bool has_tail = !side.offsets || first_sequence == side.batch - 1;
+  const int tail = has_tail ? min(units, ceil_div(p.tail_tiles, slots)) : 0;
+  int first_unit = units - tail, together = tail;
+  if (tile < first_unit * slots) first_unit = (u32)tile / slots, together = 1;
+  tile -= first_unit * slots;
+  const u32 unit = first_unit + (u32)tile % together;
+  return {first_sequence + (int)(unit / heads), (int)(unit % heads), (int)((u32)tile / together), slots};
+}
+
+// A launch leaves its counter at zero, and launches on one stream never overlap, so these need no clearing.
+__device__ u32 stream_counters[STREAMS];
+
+using StepQueue = WorkQueue<Step>;
+
+// With KEY_TILES, tiles are keys and steps are queries, in place of the reverse. A step has STEP tokens.
+template <bool KEY_TILES, int STEP> class TileScheduler {
+ public:
+  DEV TileScheduler(const Params& params, StepQueue& shared) : p(params), queue(shared), pipeline(shared.barriers) {}
+
+  DEV void run(int team) {
+    const Sequences side = KEY_TILES ? key_sequences(p) : query_sequences(p);
+    const int heads = KEY_TILES ? p.kv_heads : p.heads;
+    const int tiles = side.slots<TILE_ROWS>() * heads;
+    for (int tile = blockIdx.x + team * gridDim.x; tile < tiles; tile = draw(tiles))
+      schedule_tile(locate<TILE_ROWS>(p, side, heads, tile));
+    write(Step::DONE, 0);
+    send(0);
+  }
+
+ private:
+  const Params& p;
+  StepQueue& queue;
+  Pipeline<StepQueue::LEAD> pipeline;
+  u32 count = 0;
+  bool holding;  // the newest step is written but not sent, since it may turn out to be the tile's last
+  Step step;
+
+  DEV int draw(int tiles) const {
+    return draw_tile(p.tile_counter ? p.tile_counter : stream_counters + p.stream_index, tiles, TEAMS * gridDim.x);
+  }
+
+  DEV void schedule_tile(Place place) {
+    step.sequence = place.sequence;
+    query_sequences(p).measure(place.sequence, step.queries, step.outer_q);
+    key_sequences(p).measure(place.sequence, step.keys, step.outer_k);
+    // Under a causal mask, the last queries and the first keys have the most steps.
+    step.start = (KEY_TILES ? place.rank : place.slots - 1 - place.rank) * TILE_ROWS;
+    if (step.start >= (KEY_TILES ? step.keys : step.queries)) return;
+
+    const int group = (u32)p.heads / p.kv_heads;
+    step.kv_head = KEY_TILES ? place.head : (u32)place.head / group;
+    holding = false;
+    NO_UNROLL for (int member = 0; member < (KEY_TILES ? group : 1); member++) {
+      select_head(KEY_TILES ? place.head * group + member : place.head);
+      if (!step.in_sequence(p)) break;
+      if (KEY_TILES) walk_queries();
+      else walk_keys();
+    }
+    if (!holding) write(Step::FIRST | Step::EMPTY | Step::CUT_RIGHT, KEY_TILES ? step.queries : step.keys);
+    send(Step::LAST);
+  }
+
+  DEV void select_head(int head) {
+    constexpr int SINKS_ONLY = -2147483647 - 1;
+    const int left = p.lefts ? __ldg(p.lefts + head) : p.left;
+    step.head = head;
+    step.left = left == SINKS_ONLY ? -1 : left < 0 ? NO_BOUND : min(left, NO_BOUND);
+    step.sink_tokens = min(max(p.sinks ? __ldg(p.sinks + head) : p.sink_tokens, 0), NO_BOUND);
+  }
+
+  DEV int diagonal(int query) const { return query + step.keys - step.queries; }
+
+  // The window, and then the sink tokens that lie before it.
+  DEV void walk_keys() {
+    int first = max(diagonal(step.start) - step.left, 0) & -STEP;
+    int last = min(diagonal(min(step.start + TILE_ROWS, step.queries) - 1) + p.right, step.keys - 1);
+    NO_UNROLL for (int part = 0; part < 2; part++) {
+      walk(first, last);
+      last = min(last, min(first, step.sink_tokens) - 1), first = 0;
+    }
+  }
+
+  DEV void walk_queries() {
+    const int reach = min(step.start + TILE_ROWS, step.keys) - 1 - diagonal(0) + step.left;
+    const int last = step.start < step.sink_tokens ? step.queries - 1 : min(reach, step.queries - 1);
+    walk(max(step.start - diagonal(0) - p.right, 0), last);
+  }
+
+  // Adds the steps that hold tokens `first` to `last` and that the block mask keeps, from the last one down.
+  DEV void walk(int first, int last) {
+    if (last < first) return;
+    constexpr int READS = 4;  // in flight for each lane
+    const int lowest = (u32)first / STEP;
+    NO_UNROLL for (int top = (u32)last / STEP; top >= lowest; top -= 32 * READS) {
+      const u32 kept = read_mask<READS>(top - lane_index(), lowest);
+      NO_UNROLL for (int read = 0; read < READS; read++)
+        for (u32 lanes = __ballot_sync(ALL_LANES, kept >> read & 1); lanes; lanes &= lanes - 1)
+          add((top - 32 * read - (__ffs(lanes) - 1)) * STEP);
+    }
+  }
+
+  // Bit r says whether step `index - 32 r` is kept. Blocks beyond the mask, which a too small max_seqlen leaves, are not.
+  template <int READS> DEV u32 read_mask(int index, int lowest) const {
+    const u32 tile_block = (u32)step.start / (KEY_TILES ? p.block_k : p.block_q);
+    const u32 steps_in_block = (u32)(KEY_TILES ? p.block_q : p.block_k) / STEP;
+    const bool inside = tile_block < (KEY_TILES ? p.keep_columns : p.keep_rows);
+    const unsigned char* line = p.keep + step.sequence * p.keep_batch_stride + step.head * p.keep_head_stride
+                                + (u64)tile_block * (KEY_TILES ? 1 : p.keep_columns);
+    u32 kept = 0;
+    UNROLL for (int read = 0; read < READS; read++, index -= 32) {
+      const u32 block = (u32)index / steps_in_block;
+      u32 flag = index >= lowest && !p.keep;
+      if (index >= lowest && p.keep && inside && block < (KEY_TILES ? p.keep_rows : p.keep_columns))
+        flag = __ldg(line + (u64)block * (KEY_TILES ? p.keep_columns : 1));
+      kept |= min(flag, 1u) << read;
+    }
+    return kept;
+  }
+
+  DEV void add(int position) {
+    const int query = KEY_TILES ? position : step.start, key = KEY_TILES ? step.start : position;
+    const int last_query = query + (KEY_TILES ? STEP : TILE_ROWS) - 1, last_key = key + (KEY_TILES ? TILE_ROWS : STEP) - 1;
+    int flags = holding ? 0 : Step::FIRST;
+    if (last_key > min(diagonal(query) + p.right, step.keys - 1)) flags |= Step::CUT_RIGHT;
+    if (key < diagonal(last_query) - step.left && last_key >= step.sink_tokens) flags |= Step::CUT_LEFT;
+    if (holding) send(0);
+    write(flags, position);
+    holding = true;
+  }
+
+  DEV void write(int flags, int position) {
+    step.flags = flags, step.position = position;
+    pipeline.acquire();
+    if (lane_index() == 0) queue[count] = step;
+  }
+
+  DEV void send(int more_flags) {
+    if (more_flags && lane_index() == 0) queue[count].flags |= more_flags;
+    pipeline.commit(count++ % StepQueue::LEAD);
+  }
+};
+
+struct Idle {
+  template <typename Shared> DEV Idle(const Params&, Shared&, int) {}
+  DEV void run() {}
+};
+
+// Gives each warp its role. Shared is one team's memory and has `queue` and `init()`, and each role has `run()`. A single
+// team leaves two warps over, which become one Helper for each of its warpgroups.
+template <typename Shared, typename Scheduler, typename Producer, typename Consumer, typename Helper = Idle>
+DEV void run_roles(const Params& p) {
+  constexpr int PRODUCER_REGISTERS = THREADS == 512 ? 32 : 24, CONSUMER_REGISTERS = THREADS == 512 ? 160 : 240;
+  static_assert(THREADS == 384 || THREADS == 512, "the registers are divided for two or three consumer warpgroups");
+  static_assert(TEAMS * sizeof(Shared) <= SHARED_BYTES, "the stages do not fit in shared memory");
+  extern __shared__ __align__(1024) char memory[];
+  Shared* teams = (Shared*)memory;
+  if (threadIdx.x < TEAMS) {
+    teams[threadIdx.x].queue.init();
+    teams[threadIdx.x].init();
+    fence_async_proxy();  // TMA and the tensor cores use what `init` wrote.
+  }
+  __syncthreads();
+
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    give_up_registers<PRODUCER_REGISTERS>();
+    const int team = TEAMS == 1 ? 0 : warp / 2;
+    if (warp < 2 * TEAMS) {
+      if (warp % 2) Scheduler(p, teams[team].queue).run(team);
+      else Producer(p, teams[team]).run();
+    } else {
+      Helper(p, teams[0], warp - 2).run();
+    }
+  } else {
+    claim_registers<CONSUMER_REGISTERS>();
+    Consumer(p, teams[TEAMS == 1 ? 0 : warp / 4 - 1], (warp - 4) % TEAM_WARPS).run();
+    if (elect_one()) tma_wait_read();  // Shared memory must outlive the stores that read it.
+  }
+}
