@@ -186,8 +186,9 @@ def quantized_experts(d):
     options = {"dtype": d.pick("quantised", (moe.INT8, moe.FP8)[: 1 + has_fp8], PORTABLE)}
     options["activation"] = d.pick("activation", tuple(moe.ACTIVATIONS), PORTABLE)
     layer = test_experts.build(d.device, sizes, **options)
-    for name, buffer in layer.named_buffers():
-        setattr(layer, name, d.guards.place(name, buffer))
+    layer.load_state_dict(
+        {name: d.guards.place(name, saved) for name, saved in layer.state_dict().items()}, assign=True
+    )
     tokens = d.length("tokens", 24 if d.interpreted else 300, least=15)  # The check takes a median over them.
     topk = d.pick("topk", (1, 2, 3), PORTABLE)
     x, _, weights = test_experts.inputs(layer, tokens, topk, d.floats())

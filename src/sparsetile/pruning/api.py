@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsetile.ops.moe.module import QuantizedExperts
-from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.pruning.batches import Batch, as_batches
 from sparsetile.pruning.layers import HALVES, compressed, is_linear, matches, matrix, survey, swap
 from sparsetile.pruning.methods import METHODS, Magnitude, Method
@@ -69,7 +67,7 @@ def sparsify(
     if kind is not Magnitude and calibration is None:
         raise ValueError(f"method {method!r} needs calibration: batches of inputs like those that the model will get")
     batches = [] if calibration is None else as_batches(model, calibration)
-    parameters = _count_weights(model)
+    parameters = sum(weight.numel() for weight in model.parameters())
     sizes = {name: matrix(layer).numel() for name, layer in layers.items()}
     pruned: list[str] = []
 
@@ -128,17 +126,6 @@ def _check_weights(layers: dict[str, nn.Module], any_float: bool) -> None:
             )
         if not weight.isfinite().all():
             raise ValueError(f"the weight of {name} holds NaN or infinity")
-
-
-def _count_weights(model: nn.Module) -> int:
-    """Layers that are already compressed hold theirs as buffers."""
-    count = sum(weight.numel() for weight in model.parameters())
-    for module in model.modules():
-        if isinstance(module, SparseLinear):
-            count += module.in_features * module.out_features
-        elif isinstance(module, QuantizedExperts):
-            count += module.gate_up_weight.numel() + module.down_weight.numel()
-    return count
 
 
 def _silent(text: str, counts: bool = True) -> None:

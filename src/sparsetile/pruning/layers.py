@@ -19,7 +19,8 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or _is_conv1d(module)
+    """Whether it is a dense linear layer."""
+    return (isinstance(module, nn.Linear) and not isinstance(module, SparseLinear)) or _is_conv1d(module)
 
 
 def matrix(layer: Any, weight: Tensor | None = None) -> Tensor:

@@ -54,7 +54,7 @@ def test_factors_follow_the_formula_over_all_batches(weights, alpha):
         for smooth, values, weight in ((layer.gate_up_smooth, rows, gate_up), (layer.down_smooth, inner, down)):
             factor = values.abs().amax(0) ** alpha / weight[expert].abs().amax(0) ** (1 - alpha)
             torch.testing.assert_close(smooth[expert].double(), 1 / factor, rtol=1e-4, atol=0)
-    assert not any(buffer.requires_grad for buffer in layer.buffers())
+    assert not any(tensor.requires_grad for tensor in layer.state_dict(keep_vars=True).values())
 
 
 def test_an_expert_never_reached_gets_ones_and_a_warning(weights):

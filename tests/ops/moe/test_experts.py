@@ -94,7 +94,7 @@ def test_any_layout_gives_the_same_result(backend, device):
     layer = build(device)
     tensors = inputs(layer, 9)
     want = layer(*tensors)
-    layer.down_weight = layer.down_weight.mT.contiguous().mT
+    layer.down_weight.data = layer.down_weight.mT.contiguous().mT
     assert torch.equal(layer(*(tensor.T.contiguous().T for tensor in tensors)), want)
 
 
@@ -121,7 +121,7 @@ def test_one_compiled_graph_serves_every_length(device):
 
 def test_the_operator_is_well_formed(device):
     layer = build(device)
-    arguments = (*inputs(layer, 5), *list(layer.buffers())[1:], "silu", "")
+    arguments = (*inputs(layer, 5), *layer._projections()[0], *layer._projections()[1], "silu", "")
     assert set(torch.library.opcheck(torch.ops.sparsetile.quantized_experts.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -133,13 +133,11 @@ def test_autocast_sets_the_dtype_and_not_the_sums(device):
     assert torch.equal(result, check(layer, x.bfloat16(), ids, weights))
 
 
-def test_runs_with_gradients_enabled_and_refuses_backward(device):
+def test_runs_with_gradients_enabled_and_refuses_tangents(device):
     layer = build(device)
     x, ids, weights = inputs(layer, 5)
     result = layer(x.clone().requires_grad_(), ids, weights)
     assert torch.equal(result, layer(x, ids, weights))
-    with pytest.raises(RuntimeError, match="QuantizedExperts has no backward pass"):
-        result.sum().backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         layer(forward_ad.make_dual(x, x), ids, weights)
 
@@ -149,7 +147,7 @@ def test_casts_and_copies_keep_the_values(device, dtype):
     layer = build(device, dtype=dtype)
     tensors = inputs(layer, 5)
     other = copy.deepcopy(layer).half().to(torch.bfloat16).type(torch.float64).cpu().to(device)
-    assert [buffer.dtype for buffer in other.buffers()] == [buffer.dtype for buffer in layer.buffers()]
+    assert all(tensor.dtype == layer.state_dict()[name].dtype for name, tensor in other.state_dict().items())
     assert torch.equal(other(*tensors), layer(*tensors))
     assert other.down_weight.data_ptr() != layer.down_weight.data_ptr()
     assert other.to("meta")(*(tensor.to("meta") for tensor in tensors)).shape == tensors[0].shape

@@ -46,10 +46,10 @@ def test_a_file_and_a_state_dict_restore_every_byte(tmp_path, device, dtype):
     layer = build(dtype).to(device)
     layer.save(tmp_path / "layer")
     loaded = QuantizedExperts.load(str(tmp_path / "layer"), device=device)
-    assert repr(loaded) == repr(layer) and same_bytes(loaded.buffers(), layer.buffers())
+    assert repr(loaded) == repr(layer) and same_bytes(loaded.state_dict().values(), layer.state_dict().values())
     model = torch.nn.Sequential(QuantizedExperts(2, 16, 12, dtype=dtype, activation="relu", device="meta"))
     model.to_empty(device=device).load_state_dict(torch.nn.Sequential(layer).state_dict())
-    assert same_bytes(model.buffers(), layer.buffers())
+    assert same_bytes(model.state_dict().values(), layer.state_dict().values())
 
 
 def test_saving_overwrites_only_when_asked(tmp_path):
@@ -139,7 +139,7 @@ def test_the_state_of_another_kind_of_layer_changes_nothing(options, message):
     layer = build()
     with pytest.raises(ValueError, match=message):
         layer.load_state_dict(build(**options).state_dict())
-    assert same_bytes(layer.buffers(), build().buffers())
+    assert same_bytes(layer.state_dict().values(), build().state_dict().values())
 
 
 def test_without_safetensors_the_error_says_what_to_install(tmp_path, monkeypatch):

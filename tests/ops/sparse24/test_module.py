@@ -52,14 +52,14 @@ def test_copies_are_equal_and_separate(dense, dtype, device):
     loaded.load_state_dict(layer.state_dict())
     assigned.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
     expected, copies = layer(x), [copy.deepcopy(layer), loaded, assigned, copy.deepcopy(layer).cpu().to(device)]
-    for tensor in (*layer.buffers(), layer.bias.detach()):
+    for tensor in (*layer.buffers(), layer.packed, layer.bias.detach()):
         tensor.zero_()
     assert all(same(other(x), expected) for other in copies)
 
 
 def test_it_holds_one_copy_of_the_weight(dense):
     layer = SparseLinear.from_dense(dense)
-    assert [name for name, _ in (*layer.named_buffers(), *layer.named_parameters())] == ["packed", "bias"]
+    assert [name for name, _ in (*layer.named_buffers(), *layer.named_parameters())] == ["bias", "packed"]
     assert list(layer.state_dict()) == ["weight.header", "weight.values", "weight.positions", "bias"]
     assert layer.weight._packed is layer.packed and "in_features=100" in repr(layer)
 

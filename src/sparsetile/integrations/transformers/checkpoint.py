@@ -66,7 +66,7 @@ class ExpertsLoader(HfQuantizer):
         dtype = DTYPES[self.quantization_config.experts_dtype]
         for name, layer in model.named_modules():
             if isinstance(layer, QuantizedExperts):
-                tensors = dict(layer.named_buffers())
+                tensors = layer.requires_grad_(False).state_dict(keep_vars=True)
                 try:
                     if missing := [key for key in tensors if not getattr(tensors[key], "_is_hf_initialized", False)]:
                         raise ValueError(f"it lacks {', '.join(missing)}")

@@ -25,7 +25,7 @@ _SAME_SIZE_INTEGERS = {1: torch.int8, 4: torch.int32}
 
 
 class QuantizedExperts(torch.nn.Module):
-    """The experts of a gated MoE layer, with 8-bit weights and activations. It is for inference.
+    """The experts of a gated MoE layer, with 8-bit weights and activations. The weights are frozen.
 
     Each expert computes `down(activation(gate(x)) * up(x))`. Build it with `from_float` or `load`. The constructor
     makes a layer of zeros, to be filled by `load_state_dict`.
@@ -58,7 +58,11 @@ class QuantizedExperts(torch.nn.Module):
         description = self._description(dtype)
         self.register_buffer("header", torch.tensor(description.header(), dtype=torch.int32, device=device))
         for name, (shape, kind) in description.layout().items():
-            self.register_buffer(name, torch.zeros(shape, dtype=kind, device=device))
+            tensor = torch.zeros(shape, dtype=kind, device=device)
+            if kind == dtype:  # Parameters are what libraries count and offload.
+                self.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+            else:
+                self.register_buffer(name, tensor)
 
     @classmethod
     def from_float(
@@ -96,6 +100,7 @@ class QuantizedExperts(torch.nn.Module):
         """The sum over k of `topk_weights[t, k]` times expert `topk_ids[t, k]` of `x[t]`, in x's shape and dtype.
 
         x is `(T, hidden)` and the others are `(T, K)`. A slot whose id is outside `[0, experts)` adds nothing.
+        Gradients pass straight through the rounding, to x and `topk_weights`.
         """
         return operator.forward(self._call(x, topk_ids, topk_weights))
 
@@ -125,8 +130,8 @@ class QuantizedExperts(torch.nn.Module):
         except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from error
         layer = cls(*found[:3], dtype=found.dtype, activation=found.activation, device=device)
-        for name, buffer in layer.named_buffers():
-            buffer.copy_(tensors[name])
+        for name, tensor in layer.state_dict().items():
+            tensor.copy_(tensors[name])
         return layer
 
     def extra_repr(self) -> str:
@@ -152,7 +157,8 @@ class QuantizedExperts(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Checks every tensor before any is copied: PyTorch would convert int8 to fp8 without a word."""
-        tensors = {name: state_dict[prefix + name] for name in self._buffers if prefix + name in state_dict}
+        names = *self._parameters, *self._buffers
+        tensors = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
         try:
             storage.check_tensors(tensors, self._description(self.down_weight.dtype))
         except ValueError as error:

@@ -1,17 +1,18 @@
 """A linear layer whose weight is 2:4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from sparsetile.ops.sparse24 import layout, saved
+from sparsetile.ops.sparse24 import layout, offloading, saved
 from sparsetile.ops.sparse24.api import quantized_linear, sparse_linear
 from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, slabs
 from sparsetile.ops.sparse24.pruning import first_crowded_group
 from sparsetile.ops.sparse24.quantize import quantize_rows
-from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4, zeros
+from sparsetile.ops.sparse24.weight import DENSIFY, SparseWeight, compress_2_4, zeros
 from sparsetile.runtime.numerics import LARGEST
 from sparsetile.runtime.scalars import check_count
 
@@ -25,15 +26,20 @@ def _quantized(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-class SparseLinear(nn.Module):
+class SparseLinear(nn.Linear):
     """`nn.Linear` with a frozen 2:4 weight, of which it holds one compressed copy. The bias can be trained.
 
     With `dtype` int8 or float8_e4m3fn, the weight has a scale for each row, and each token is quantised on its way in.
     The constructor gives a layer of zeros to load a `state_dict` into.
+
+    It is a subclass because peft adapts only those, and `packed` is a parameter because libraries count and offload
+    only those.
     """
 
     packed: Tensor
     weight_scale: Tensor | None
+    bias: Any
+    _is_hf_initialized = True  # transformers would draw a random weight for a linear layer without this.
 
     def __init__(
         self,
@@ -43,22 +49,22 @@ class SparseLinear(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.float16,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if dtype not in DTYPES:
             raise TypeError(f"dtype must be {DTYPE_NAMES}, got {dtype}")
         in_features = check_count("in_features", in_features, saved.LARGEST_SIDE)
         out_features = check_count("out_features", out_features, saved.LARGEST_SIDE)
         self.in_features, self.out_features, self.weight_dtype = in_features, out_features, dtype
-        self.register_buffer("packed", zeros(out_features, in_features, dtype, device)._packed, persistent=False)
         row = torch.zeros(out_features, device=device, dtype=torch.float32 if dtype in LARGEST else dtype)
         self.register_buffer("weight_scale", row + 1 if dtype in LARGEST else None)
-        self.bias = nn.Parameter(row) if bias else None
+        self.register_parameter("bias", nn.Parameter(row) if bias else None)
+        self.packed = nn.Parameter(zeros(out_features, in_features, dtype, device)._packed, requires_grad=False)
 
     @classmethod
     def from_dense(cls, linear: nn.Linear, *, dtype: torch.dtype | None = None) -> Self:
         """Compress a layer whose weight is already 2:4. `dtype` is the stored weight's, by default the layer's own."""
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
+        if not isinstance(linear, nn.Linear) or isinstance(linear, SparseLinear):
+            raise TypeError(f"linear must be a dense torch.nn.Linear, got {type(linear).__name__}")
         weight, dtype = linear.weight.detach(), dtype or linear.weight.dtype
         layer = cls(0, 0, False, weight.device, dtype)
         layer.out_features, layer.in_features = weight.shape
@@ -74,17 +80,42 @@ class SparseLinear(nn.Module):
         return layer.train(linear.training)
 
     @property
-    def weight(self) -> SparseWeight:
+    def weight(self) -> SparseWeight:  # type: ignore[override]
         return SparseWeight(self.packed, (self.out_features, self.in_features), self.weight_dtype)
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The type that peft gives a new adapter. It would otherwise round the adapter to fp8."""
+        return self.weight_dtype if self.weight_dtype in _HALVES else torch.float32
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight_scale is None:
+        if self.weight_dtype in _HALVES:
             return sparse_linear(x, self.weight, self.bias)
         return quantized_linear(x, self.weight, self.weight_scale, self.bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, dtype={self.weight_dtype}"
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:  # type: ignore[override]
+        """Makes `packed.numel()` the number of weights that it stands for, so that a model counts as its dense form.
+
+        Every walk over a model's parameters comes here first, whichever library last replaced the parameter.
+        """
+        if not torch.compiler.is_compiling() and type(self.packed) is nn.Parameter:
+            self.packed.numel = partial(int, self.out_features * self.in_features)  # type: ignore[method-assign]
+        return super().named_modules(*arguments, **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            if getattr(value, "_packed", None) is not self.packed:  # peft assigns a layer's own weight as it unloads.
+                raise TypeError(f"the weight of a SparseLinear cannot be replaced; {DENSIFY}")
+            return
+        if name == "packed" and name in self._parameters and not isinstance(value, nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        elif name == "_hf_hook":
+            offloading.adapt(self, value)
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast reaches the values inside a 16-bit weight, and leaves an 8-bit weight and its fp32 scales alone."""
@@ -105,21 +136,26 @@ class SparseLinear(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the weight in its saved format too."""
+        """A pickle holds the weight in its saved format too, among the buffers."""
         state = super().__getstate__()
-        return state | {"_buffers": state["_buffers"] | {"packed": self.weight}}
+        parameters, buffers = {"bias": self.bias}, state["_buffers"] | {"packed": self.weight}
+        return state | {"_parameters": parameters, "_buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_buffers": state["_buffers"] | {"packed": state["_buffers"]["packed"]._packed}})
+        packed = state["_buffers"].pop("packed")._packed
+        super().__setstate__(state)
+        self.packed = nn.Parameter(packed, requires_grad=False)
+        self._non_persistent_buffers_set.discard("packed")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update(self.weight.state_dict(prefix + "weight."))
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[prefix + "packed"]
 
     def _load_from_state_dict(  # type: ignore[override]
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        keys = [f"{prefix}weight.{key}" for key in saved.KEYS]
+        keys = [prefix + key for key in saved.LAYER_KEYS]
         for name in ("bias", "weight_scale"):
             if getattr(self, name) is not None and prefix + name in state:
                 saved.check_row_values(state, prefix + name, self.out_features, finite=name == "weight_scale")
@@ -129,7 +165,9 @@ class SparseLinear(nn.Module):
         else:
             missing += keys
         others = {key: value for key, value in state.items() if key not in keys}
-        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
+        super()._load_from_state_dict(
+            others | {prefix + "packed": self.packed}, prefix, metadata, strict, missing, *rest
+        )
 
     def _adopt(self, loaded: SparseWeight, prefix: str, assign: bool) -> None:
         convertible = loaded.dtype == self.weight_dtype or (loaded.dtype in _HALVES and self.weight_dtype in _HALVES)

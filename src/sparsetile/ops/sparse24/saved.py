@@ -11,6 +11,7 @@ from sparsetile.runtime.saved import unreadable
 
 VERSION = 1
 KEYS = ("header", "values", "positions")
+LAYER_KEYS = tuple(f"weight.{key}" for key in KEYS)
 LARGEST_SIDE = 2**30
 
 

@@ -1,7 +1,7 @@
 """A compressed 2:4 matrix."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from sparsetile.ops.sparse24 import layout, saved
 from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, bits, select, slabs
 from sparsetile.ops.sparse24.pruning import check_matrix, first_crowded_group
+
+DENSIFY = "call sparsetile.densify(model) first, and sparsify to compress it again"
 
 
 class SparseWeight:
@@ -29,7 +31,7 @@ class SparseWeight:
     def to(self, device: torch.device | str | int) -> "SparseWeight":
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device must be a device, got {device!r}; for another dtype, compress the matrix again")
-        return SparseWeight(self._packed.to(device), self.shape, self.dtype)
+        return SparseWeight(self._packed.detach().to(device), self.shape, self.dtype)
 
     def to_dense(self) -> Tensor:
         return layout.to_dense(self._packed, self.shape[0], self.shape[1], self.dtype)
@@ -49,8 +51,24 @@ class SparseWeight:
     @staticmethod
     def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> "SparseWeight":
         """Checks and loads what `state_dict` gave. A damaged or newer matrix raises ValueError."""
-        values, positions, columns = saved.read(state, prefix)
-        return _assemble(values, columns, lambda rows: (values[rows], positions[rows]))
+        return assemble(*saved.read(state, prefix))
+
+    # Libraries take a linear layer's weight for a tensor. These three tell their users what to do.
+
+    @property
+    def data(self) -> NoReturn:
+        raise TypeError(
+            "a compressed 2:4 weight cannot be merged, fused or changed in place, and merging an adapter ends the 2:4 "
+            f"pattern; {DENSIFY}"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = f", since it is no tensor; {DENSIFY}" if hasattr(Tensor, name) else ""
+        raise AttributeError(f"a SparseWeight has no attribute {name!r}{advice}")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError(f"{getattr(function, '__name__', function)} needs a tensor, and got a SparseWeight; {DENSIFY}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseWeight.from_state_dict, (self.state_dict(),)
@@ -68,6 +86,11 @@ def _assemble(like: Tensor, columns: int, kept: Callable[[slice], tuple[Tensor, 
     for rows in slabs(len(like), columns, like.device, layout.BAND_ROWS):
         packed[layout.bands_of(rows)] = layout.pack(*kept(rows), packed.shape[1])
     return SparseWeight(packed, (len(like), columns), like.dtype)
+
+
+def assemble(values: Tensor, positions: Tensor, columns: int) -> SparseWeight:
+    """From the saved form, once `saved.read` has checked it."""
+    return _assemble(values, columns, lambda rows: (values[rows], positions[rows]))
 
 
 def zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device | str | None) -> SparseWeight:
