@@ -3,13 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sparsetile.bench.attention import ours, peers
-from sparsetile.bench.attention.cases import Case, build_cases
-from sparsetile.bench.attention.jobs import Checker
-from sparsetile.bench.attention.problem import Workspace, make_problem, random_keep
+from sparsetile.bench.attention import peers
+from sparsetile.bench.attention.cases import Case, Workspace, build_cases, make_problem, random_keep
+from sparsetile.bench.attention.jobs import Checker, attention
 from sparsetile.bench.attention.reference import Reference
-from sparsetile.bench.peers import why_missing
-from sparsetile.bench.runner import CheckFailedError
+from sparsetile.bench.runner import CheckFailedError, why_missing
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 SMALL = Case(2, 150, 4, 16, torch.float32, causal=True, kv_heads=2, sparsity=0.5, block=32, pattern_per_head=True)
@@ -89,9 +87,9 @@ def test_the_check_finds_an_ignored_mask_or_dropout():
     with pytest.raises(CheckFailedError):
         Checker(make_problem(SMALL, CPU)).peer(lambda problem: peers.sdpa(None, problem))
     checker = Checker(make_problem(replace(SMALL, dropout=0.1, passes="backward"), CPU))
-    checker.ours(ours.attention)
+    checker.ours(attention)
     with pytest.raises(CheckFailedError):
-        checker.ours(lambda problem: ours.attention(replace(problem, case=replace(problem.case, dropout=0.0))))
+        checker.ours(lambda problem: attention(replace(problem, case=replace(problem.case, dropout=0.0))))
 
 
 def test_peers_get_the_same_mask_as_lists():
@@ -111,4 +109,4 @@ def test_an_absent_or_broken_peer_says_why(monkeypatch, tmp_path):
     assert why_missing("never_installed.part", "it") == "is not installed (pip install it)"
     assert "its_missing_dependency" in why_missing("half_installed", "it")
     present, absent = peers.find_peers(["fa4", "sdpa"], CPU)
-    assert [peer.name for peer in present] == ["SDPA"] and absent == {"fa4": "needs a CUDA card"}
+    assert [peer.name for peer in present] == ["SDPA"] and absent == {"fa4": "needs a CUDA GPU"}

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from sparsetile.bench import runner
-from sparsetile.bench.attention.cases import Case
-from sparsetile.bench.attention.problem import make_problem
+from sparsetile.bench.attention.cases import Case, make_problem
 from sparsetile.bench.limits import Limits, Work
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
@@ -11,7 +10,7 @@ from sparsetile.bench.timing import Effort
 CPU = torch.device("cpu")
 
 
-def test_work_without_arithmetic_measures_no_product():
+def test_work_without_arithmetic_measures_no_gemm():
     limits = Limits(CPU, copy_gbps=1000.0)
     assert limits.least_ms(Work(0, 1e9, torch.float32)) == pytest.approx(1) and limits.matmul_tflops == {}
 
@@ -26,12 +25,12 @@ def test_work_without_arithmetic_measures_no_product():
         (torch.bfloat16, "ieee", "", ("float32", torch.float32, "ieee")),
     ],
 )
-def test_a_cards_limit_follows_the_precision(monkeypatch, dtype, precision, variable, expected):
+def test_a_gpus_limit_follows_the_precision(monkeypatch, dtype, precision, variable, expected):
     monkeypatch.setenv("SPARSETILE_ATTENTION_PRECISION", variable)
     problem, matmul = make_problem(Case(1, 16, 1, 8, dtype, precision=precision), CPU), torch.backends.cuda.matmul
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "is_cuda", True)
-        trial = runner.Trial("torch", problem.work(), lambda: lambda: None)
+        trial = runner.Trial(problem.work(), lambda: lambda: None)
     before, measured = matmul.fp32_precision, []
     monkeypatch.setattr(Limits, "_measure_matmul", lambda _, d: measured.extend([d, matmul.fp32_precision]) or 1.0)
     report = Report("Test", {}, Limits(CPU, copy_gbps=1.0))
@@ -40,10 +39,10 @@ def test_a_cards_limit_follows_the_precision(monkeypatch, dtype, precision, vari
 
 
 @pytest.mark.parametrize(("capability", "rate"), [((8, 0), 1400.0), ((9, 0), 1500.0)])
-def test_the_8_bit_limit_is_the_faster_product_that_the_card_has(monkeypatch, capability, rate):
+def test_the_8_bit_limit_is_the_faster_gemm_that_the_gpu_has(monkeypatch, capability, rate):
     rates = {torch.int8: 1400.0, torch.float8_e4m3fn: 1500.0}
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(Limits, "_measure_product", lambda self, dtype: rates[dtype])
+    monkeypatch.setattr(Limits, "_measure_gemm", lambda self, dtype: rates[dtype])
     assert Limits(torch.device("cuda"), 1.0).least_ms(Work(1e9, 0, torch.int8)) == pytest.approx(1 / rate)
 
 

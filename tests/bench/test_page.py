@@ -5,21 +5,19 @@ from xml.etree import ElementTree
 
 import torch
 
-from sparsetile.bench import plot
-from sparsetile.bench.limits import Limits, Work
+from sparsetile.bench import chart
+from sparsetile.bench.limits import Limits
 from sparsetile.bench.page import page
-from sparsetile.bench.results import Measurement, Report, Row, Status
-from sparsetile.bench.survey import Section, Survey
-from sparsetile.bench.timing import Timing
+from sparsetile.bench.results import Report, Section, Survey
+from tests.bench.rows import failed_row, row
 
 
 def section(*peer_times, text="text"):
     """Ours takes 1 ms in every case. A peer's time may be None."""
     report = Report(text, {"device": text, text: text}, Limits(torch.device("cpu"), 10.0), {text: text})
     for size, ms in enumerate(peer_times):
-        peers = {text: Timing(ms, None, False, 1)} if ms else {}
-        found = Measurement(text, Work(1e9, 1e6, torch.float16), Timing(1.0, None, False, 1), peers, {}, {})
-        report.rows.append(Row({"size": size, "kind": text}, measurement=found, limit_ms=0.5, left_out={text: text}))
+        found = row({"size": size, "kind": text}, 1.0, 0.5, peers={text: ms} if ms else {})
+        report.rows.append(found | {"backend": text, f"{text} left out": text})
     return Section(text, text, [text], report, [text])
 
 
@@ -27,13 +25,14 @@ class Parsed(HTMLParser):
     def __init__(self, *sections):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(page(Survey({"device": "A card"}, list(sections))))
+        self.feed(page(Survey({"device": "A GPU"}, list(sections))))
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, text):
-        self.texts.append((self.tags[-1][1].get("class", "") if self.tags else "", text))
+        if text.strip():
+            self.texts.append((self.tags[-1][1].get("class", "") if self.tags else "", text))
 
 
 def test_losses_are_counted_marked_and_listed_as_wins_are():
@@ -50,7 +49,7 @@ def test_losses_are_counted_marked_and_listed_as_wins_are():
 def test_text_stays_text_and_nothing_is_loaded():
     def parsed(text):
         part = section(0.5, 2.0, text=text)
-        part.report.rows.append(Row({"size": 9, "kind": text}, Status.ERROR, text))
+        part.report.rows.append(failed_row({"size": 9, "kind": text}, "error", text))
         part.problem = text
         return Parsed(part)
 
@@ -67,18 +66,18 @@ def test_text_stays_text_and_nothing_is_loaded():
 
 def test_the_overview_says_who_raced_and_who_did_not():
     part = section(2.0, text="Slow")
-    part.report.rows[0].left_out = {"Fast": "failed: RuntimeError"}
+    part.report.rows[0]["Fast left out"] = part.report.rows[0].pop("Slow left out")
     assert ("aside", "against Slow; left out of some or all cases: Fast") in Parsed(part).texts
 
 
 def test_a_case_without_a_time_shows_in_the_overview():
     part = section(2.0)
-    part.report.rows.append(Row({"size": 9}, Status.OUT_OF_MEMORY))
+    part.report.rows.append(failed_row({"size": 9}, "out of memory"))
     assert Parsed(part).texts.count(("failure", "no time for 1 case")) == 2
 
 
 def test_a_chart_that_fails_costs_no_figures(monkeypatch):
-    monkeypatch.setattr(plot, "render", lambda report, image_format: 1 / 0)
+    monkeypatch.setattr(chart, "render", lambda report, image_format: 1 / 0)
     texts = Parsed(section(2.0)).texts
     assert ("failure", "The chart could not be drawn: ZeroDivisionError: division by zero") in texts
     assert texts.count(("win", "2.00")) == 4

@@ -5,41 +5,44 @@ import pytest
 import torch
 from rich.console import Console
 
-from sparsetile.bench import files, plot, table
+from sparsetile.bench import files, text
+from sparsetile.bench.chart import chart
 from sparsetile.bench.files import Output, check_outputs
-from sparsetile.bench.limits import Limits, Work
-from sparsetile.bench.results import Measurement, Report, Row, Status
-from sparsetile.bench.timing import Timing
+from sparsetile.bench.limits import Limits
+from sparsetile.bench.results import Report
+from tests.bench.rows import failed_row, row
 
 PEERS = ("FA4", "cuDNN sparse", "Flex")
-
-
-def measurement(ms, sparsity):
-    peers, variants = (dict.fromkeys(n, Timing(2 * ms, 99.0, False, 5)) for n in (PEERS, ("deterministic", "drop-in")))
-    work, facts = Work(1e14, 1e9, torch.float16), {"sparsity": sparsity}
-    return Measurement("portable", work, Timing(ms, 40.0, False, 5), peers, variants, facts)
 
 
 @pytest.fixture
 def report():
     """Made-up times, in as many columns as a report can have."""
-    report = Report("Test", {"device": "A card"}, Limits(torch.device("cpu"), 10.0, {"float16": 4.0}))
+    report = Report("Test", {"device": "A GPU"}, Limits(torch.device("cpu"), 10.0, {"float16": 4.0}))
     report.absent["FA2"] = "is not installed"
     for length in (65536, 131072):
         for sparsity in (0.75, 0.0, 0.5):
             parameters = {"length": length, "batch": length // 64, "block": length // 1024, "target_sparsity": sparsity}
-            found = measurement(1234.0 * (1 - sparsity), sparsity)
-            report.rows.append(Row(parameters, measurement=found, dense=measurement(1234.0, 0.0), limit_ms=100.0))
-    report.rows[0].left_out["Other"] = "=1+1\x1b"
-    report.rows.append(Row({**parameters, "length": 262144}, Status.OUT_OF_MEMORY, "[red]#N/A[/oops]"))
+            ms = 1234.0 * (1 - sparsity)
+            peers, variants = (dict.fromkeys(names, 2 * ms) for names in (PEERS, ("deterministic", "drop-in")))
+            report.rows.append(row(parameters, ms, 100.0, peers, variants, 1234.0, {"sparsity": sparsity}))
+    report.rows[0]["Other left out"] = "=1+1\x1b"
+    report.rows.append(failed_row({**parameters, "length": 262144}, "out of memory", "[red]#N/A[/oops]"))
     return report
+
+
+def test_a_written_report_is_read_back_whole(report):
+    document = json.loads(json.dumps(report.document()))
+    again = Report.from_document(document)
+    assert again.document() == document and again.peers() == list(PEERS)
+    assert again.varying_parameters() == ["length", "batch", "block", "target_sparsity"]
 
 
 @pytest.mark.parametrize("width", [80, 120, 200])
 def test_the_table_fits_and_loses_nothing(report, width):
-    text = io.StringIO()
-    table.show(report, Console(file=text, width=width))
-    shown = text.getvalue()
+    printed = io.StringIO()
+    text.show(report, Console(file=printed, width=width))
+    shown = printed.getvalue()
     assert max(map(len, shown.splitlines())) <= min(width, 120)
     assert "\N{HORIZONTAL ELLIPSIS}" not in shown
     for part in ("131072", "75.0%", "portable", "4.00x", "2468", "drop-in", "FA2 is not installed", "[/oops]"):
@@ -48,33 +51,32 @@ def test_the_table_fits_and_loses_nothing(report, width):
 
 
 def test_the_chart_has_points_for_each_length(report):
-    lines = {line.get_label(): line for line in plot.chart(report).axes[0].lines if "tokens" in line.get_label()}
+    lines = {line.get_label(): line for line in chart(report).axes[0].lines if "tokens" in line.get_label()}
     assert list(lines) == ["131,072 tokens, block 128", "65,536 tokens, block 64"]
     for line in lines.values():
         assert line.get_xydata().tolist() == [[0, 1], [0.5, 2], [0.75, 4]]
 
 
 def test_the_legend_hides_no_point_when_dense_wins(report):
-    for row in report.rows[:-1]:
-        row.dense = measurement(row.measurement.ours.ms * (1 - row.measurement.facts["sparsity"]) ** 4, 0.0)
-    axes = plot.chart(report).axes[0]
+    for found in report.measured():
+        found["speedup"] = (1 - found["sparsity"]) ** 4
+    axes = chart(report).axes[0]
     legend = axes.get_legend().get_window_extent()
     assert not any(legend.count_contains(axes.transData.transform(line.get_xydata())) for line in axes.lines[:2])
 
 
 def test_few_points_are_not_joined_and_many_come_with_the_lead_over_peers(report):
-    assert plot.chart(report).axes[0].lines[0].get_linestyle() == "None"
+    assert chart(report).axes[0].lines[0].get_linestyle() == "None"
     report.rows[:] = report.rows[:3] * 4
-    speedups, leads = plot.chart(report).axes
+    speedups, leads = chart(report).axes
     assert speedups.lines[0].get_linestyle() == "-" and set(leads.lines[0].get_ydata()) == {2}
 
 
 @pytest.mark.parametrize("dense", [True, False])
 def test_every_case_has_our_bar_and_its_peers_marks(report, dense):
-    for row in report.rows:
-        row.dense = row.dense if dense else None
-    report.rows[1].measurement.peers["FA4"] = Timing(617.0, None, False, 5)
-    figure = plot.chart(report)
+    report.rows[:] = [{key: value for key, value in r.items() if dense or key != "speedup"} for r in report.rows]
+    report.rows[1]["FA4 over ours"] = 0.5
+    figure = chart(report)
     ours = [bar.get_width() for bar in figure.axes[-1].containers[0]]
     marks = {line.get_label(): line for line in figure.axes[-1].lines if line.get_label() in PEERS}
     assert ours == pytest.approx([100 / 1234 / density for density in (0.25, 1, 0.5)] * 2)
@@ -84,10 +86,26 @@ def test_every_case_has_our_bar_and_its_peers_marks(report, dense):
     assert "Not shown: 1 case" in figure.texts[1].get_text()
 
 
+def test_no_mark_means_both_a_length_and_a_peer(report):
+    for found in report.measured():
+        found |= {f"peer {n} {key}": 2.0 for n in range(4) for key in ("ms", "over ours")}
+    lengths, peers = ({line.get_marker() for line in axes.lines} - {"None"} for axes in chart(report).axes)
+    assert len(peers) == 7 and not lengths & peers
+
+
+def test_a_sparse_gemm_shows_its_gain_over_dense_beside_that_over_the_best_peer(report):
+    report.rows[:] = [row({"rows": 8}, 1.0, 0.5, {"dense cuBLAS": 1.47, "cuSPARSELt searched": 1.08})]
+    written = [label.get_text() for label in chart(report).axes[0].texts]
+    assert written[-4:] == ["dense\ncuBLAS\n/ ours", "1.47", "best\npeer\n/ ours", "1.08"]
+
+
 def test_no_label_meets_another_or_leaves_the_chart(report):
-    for index, row in enumerate(report.rows):
-        row.parameters |= {"dtype": "float8_e4m3fn" * (1 + index % 2), "layout": "column-major" * (index % 2)}
-    figure = plot.chart(report)
+    for index, found in enumerate(report.rows):
+        report.rows[index] = {
+            "dtype": "float8_e4m3fn" * (1 + index % 2),
+            "layout": "column-major" * (index % 2),
+        } | found
+    figure = chart(report)
     figure.draw_without_rendering()
     bars = figure.axes[-1]
     labels = [*figure.texts, *bars.texts, bars.xaxis.label, bars.get_legend()]

@@ -3,7 +3,7 @@ import torch
 
 from sparsetile.bench import runner
 from sparsetile.bench.limits import Limits, Work
-from sparsetile.bench.results import Report, Status
+from sparsetile.bench.results import Report, Status, left_out
 from sparsetile.bench.runner import CheckFailedError, Job, NotApplicableError, Trial
 from sparsetile.bench.timing import Effort, Timing
 
@@ -24,7 +24,7 @@ def contender(outcome):
 
 def trial(ours, flops=4e9, **peers):
     work = Work(flops, 1e6, torch.float32)
-    return lambda: Trial("torch", work, contender(ours), {name: contender(ms) for name, ms in peers.items()})
+    return lambda: Trial(work, contender(ours), {name: contender(ms) for name, ms in peers.items()})
 
 
 def run(*jobs):
@@ -35,7 +35,7 @@ def run(*jobs):
 
 def test_a_row_is_the_mean_of_its_trials_beside_the_fastest_dense_kernel():
     job = Job({"n": 1}, [trial(1.0, a=3.0, b=9.0), trial(3.0, a=5.0, b=9.0)], dense=trial(20.0, 16e9, a=8.0))
-    (record,) = run(job).records()
+    (record,) = run(job).rows
     expected = {"ms": 2, "tflops": 2, "share_of_limit": 0.5, "dense_ms": 8, "dense_tflops": 2, "speedup": 4}
     expected |= {"dense_equivalent_tflops": 8, "a ms": 4, "b over ours": 4.5, "fastest peer over ours": 2}
     assert {key: record[key] for key in expected} == pytest.approx(expected)
@@ -50,7 +50,7 @@ def test_the_host_is_timed_once_for_a_row(monkeypatch):
         return {name: Timing(call(), 10 * call() if host else None, False, 1) for name, call in calls.items()}
 
     monkeypatch.setattr(runner, "race", race)
-    (record,) = run(Job({}, [trial(1.0, a=3.0), trial(2.0, a=4.0)], dense=trial(9.0))).records()
+    (record,) = run(Job({}, [trial(1.0, a=3.0), trial(2.0, a=4.0)], dense=trial(9.0))).rows
     assert asked == [True, False, False] and (record["host_us"], record["a host_us"]) == (10, 30)
 
 
@@ -81,7 +81,7 @@ def test_a_dense_baseline_is_timed_once_for_each_key():
 )
 def test_a_failing_peer_is_named_and_fails_nothing(error, reason):
     report = run(Job({}, [trial(1.0, bad=0.1, good=2.0), trial(1.0, bad=error, good=2.0)]))
-    assert report.rows[0].left_out == {"bad": reason}
+    assert left_out(report.rows[0]) == {"bad": reason}
     assert report.peers() == ["good"] and not report.failed()
 
 
@@ -95,8 +95,8 @@ def test_a_failing_peer_is_named_and_fails_nothing(error, reason):
 )
 def test_the_other_rows_outlive_a_failure_of_ours(error, status, fails):
     report = run(*(Job({"n": n}, [trial(outcome)]) for n, outcome in enumerate((1.0, error, 2.0))))
-    assert [row.status for row in report.rows] == [Status.OK, status, Status.OK]
-    assert report.failed() == fails and "ms" not in report.records()[1]
+    assert [row["status"] for row in report.rows] == [Status.OK, status, Status.OK]
+    assert report.failed() == fails and "ms" not in report.rows[1]
 
 
 def test_a_run_with_no_measured_row_has_failed():

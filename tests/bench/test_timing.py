@@ -7,7 +7,7 @@ import torch
 
 from sparsetile.bench import timing
 from sparsetile.bench.limits import Limits, Work
-from sparsetile.bench.timing import Effort, capturable_stream, race
+from sparsetile.bench.timing import Effort, capturable_stream, race, race_loops
 
 CPU = torch.device("cpu")
 
@@ -57,7 +57,25 @@ def test_long_calls_are_repeated_less(scripted):
     assert log.count("long") == 1 and log.count("short") > 20
 
 
-class SimulatedCard:
+@pytest.mark.parametrize(("repeats", "counts"), [(None, [100] * 9), (11, [2, 2] + [1] * 7), (1, [1])])
+def test_loops_take_turns_and_the_first_is_not_timed(repeats, counts):
+    log = []
+
+    def loop(name, seconds):
+        def run(count):
+            slow = name not in dict(log)
+            log.append((name, count))
+            return count * seconds * (50 if slow else 1)
+
+        return run
+
+    found = race_loops({"a": loop("a", 2e-5), "b": loop("b", 1e-5)}, 100, Effort(repeats=repeats))
+    assert (found["a"].ms, found["b"].ms, found["a"].calls) == pytest.approx((0.02, 0.01, sum(counts)))
+    rounds = [sorted(log[start : start + 2]) for start in range(0, len(log), 2)]
+    assert rounds == [[("a", count), ("b", count)] for count in (counts[0], *counts)]
+
+
+class SimulatedGpu:
     """Runs launches in order, by a clock in milliseconds. The host waits while 1024 of them are queued."""
 
     def __init__(self):
@@ -93,14 +111,14 @@ class SimulatedCard:
 )
 def test_the_hosts_time_is_its_steady_cost(monkeypatch, ms, host_ms, launches, extra_calls):
     def raced(host):
-        card = SimulatedCard()
-        monkeypatch.setattr(timing.time, "perf_counter", lambda: card.now / 1e3)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: card)
-        monkeypatch.setattr(torch.cuda, "Event", card.event)
-        monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: card.launch(cycles / timing._CYCLES_A_MS))
-        monkeypatch.setattr(timing, "_capture", lambda call: lambda: card.launch(ms))
-        found = race({"a": lambda: card.call(ms, host_ms, launches)}, torch.device("cuda"), host=host)
-        return found["a"], card.calls
+        gpu = SimulatedGpu()
+        monkeypatch.setattr(timing.time, "perf_counter", lambda: gpu.now / 1e3)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu)
+        monkeypatch.setattr(torch.cuda, "Event", gpu.event)
+        monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: gpu.launch(cycles / timing._CYCLES_A_MS))
+        monkeypatch.setattr(timing, "_capture", lambda call: lambda: gpu.launch(ms))
+        found = race({"a": lambda: gpu.call(ms, host_ms, launches)}, torch.device("cuda"), host=host)
+        return found["a"], gpu.calls
 
     monkeypatch.setattr(timing, "capturable_stream", contextlib.nullcontext)
     monkeypatch.setattr(timing, "_larger_than_l2", lambda device: torch.zeros(1))
@@ -129,7 +147,7 @@ def test_short_calls_are_replayed_and_the_host_is_timed_apart(device):
         for call in calls.values():
             call()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(timing, "GRAPH_BELOW_MS", 1e4)  # Other tests may be sharing the card.
+            patch.setattr(timing, "GRAPH_BELOW_MS", 1e4)  # Other tests may be sharing the GPU.
             found = race(calls, device, Effort(repeats=5), host=True)
     assert found["backward"].graph and found["add"].graph
     assert found["backward"].host_us > 500 and found["backward"].ms > 0

@@ -7,7 +7,7 @@ import torch
 import typer
 
 import sparsetile
-from sparsetile.bench import files, plot, runner
+from sparsetile.bench import chart, files, host, runner
 from sparsetile.bench.attention import cases
 from sparsetile.bench.limits import Limits
 from sparsetile.cli import bench_all
@@ -21,9 +21,9 @@ PAGE = Path("sparsetile-report.html")
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(Limits, "least_ms", lambda self, work: 0.01)
-    monkeypatch.setattr("sparsetile.bench.sparse_gemm.cases._CPU_SIZES", [(64, 16, 64)])
+    monkeypatch.setattr("sparsetile.bench.sparse_gemm._CPU_SIZES", [(64, 16, 64)])
     monkeypatch.setattr("gc.collect", lambda: 0)
-    monkeypatch.setattr(plot, "render", lambda report, image_format: b"<svg/>")
+    monkeypatch.setattr(chart, "render", lambda report, image_format: b"<svg/>")
 
 
 def sections():
@@ -54,12 +54,13 @@ def interrupt():
 def test_every_operation_reaches_one_page(cli, on_cpu, monkeypatch):
     small = cases._for_cpu
     monkeypatch.setattr(cases, "_for_cpu", lambda suite: replace(small(suite), batches={256: 1}))
+    monkeypatch.setattr(host, "CASES", host.CASES[:1])
     ended = cli(f"bench all {QUICK}")
     assert ended.status == 0 and f"Wrote {PAGE}" in ended.out, ended.err
     found, page = sections(), PAGE.read_text()
     assert list(found) == [name for name in bench_all.RECIPES if name != "sweep"]
     assert page.count("<img") == len(found) and sparsetile.__version__ in page and "<h2>Method" in page
-    assert "No card was found" in page
+    assert "No GPU was found" in page
     rows = {name: section["report"]["rows"] for name, section in found.items()}
     assert all(row["status"] == "ok" and row["timed_calls"] == 1 for part in rows.values() for row in part)
     assert {row["pass"] for name in rows if name.endswith("-backward") for row in rows[name]} == {"backward"}
@@ -68,7 +69,7 @@ def test_every_operation_reaches_one_page(cli, on_cpu, monkeypatch):
     assert sorted(Path().iterdir()) == [Path("out.json"), PAGE]
 
 
-def test_the_sections_cover_every_command_and_a_cards_lines_parse(on_cpu):
+def test_the_sections_cover_every_command_and_a_gpus_lines_parse(on_cpu):
     group = typer.main.get_command(bench)
     context = group.make_context("bench", ["all"])
     lines = [line for s in bench_all._sections(bench_all.RECIPES, torch.device("cuda"), "") for line in s.commands]
@@ -93,7 +94,7 @@ def test_the_sweep_is_added_once(cli, on_cpu, monkeypatch, options):
 
 
 def test_a_section_that_cannot_start_and_a_wrong_one_keep_the_rest(cli, on_cpu, monkeypatch):
-    monkeypatch.setattr("sparsetile.bench.attention.jobs.make_jobs", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("sparsetile.cli.bench.make_jobs", lambda *arguments: 1 / 0)
     right = sparsetile.moe_smoothquant
     monkeypatch.setattr(sparsetile, "moe_smoothquant", lambda x, *rest, **options: right(x * 2, *rest, **options))
     ended = cli(THREE)
@@ -160,6 +161,6 @@ def test_a_missing_extra_is_named_before_anything_runs(cli, on_cpu, monkeypatch)
 
 
 @pytest.mark.gpu
-def test_a_section_runs_on_the_card(cli):
+def test_a_section_runs_on_the_gpu(cli):
     ended = cli(f"bench all --sections decode --no-peers {QUICK}")
-    assert ended.status == 0 and "multiprocessors" in PAGE.read_text(), ended
+    assert ended.status == 0 and " SMs" in PAGE.read_text(), ended

@@ -1,10 +1,12 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
 
 import sparsetile
 from sparsetile.bench import runner
+from sparsetile.bench.files import Output
 from sparsetile.bench.limits import Limits
 
 QUICK = "--repeats 1 --json out.json"
@@ -98,22 +100,57 @@ def test_a_case_beyond_memory_is_reported_and_the_rest_kept(cli, quick):
     assert [row["status"] for row in written()["rows"]] == ["out of memory", "ok"]
 
 
-def test_ctrl_c_keeps_the_finished_rows(cli, quick, monkeypatch):
-    races = [runner.race]
+def signal_in_second_race(monkeypatch, name):
+    race, races = runner.race, []
 
-    def race_once(*arguments):
-        if not races:
-            raise KeyboardInterrupt
-        return races.pop()(*arguments)
+    def counted(*arguments):
+        races.append(None)
+        if len(races) == 2:
+            signal.raise_signal(getattr(signal, name))
+        return race(*arguments)
 
-    monkeypatch.setattr(runner, "race", race_once)
+    monkeypatch.setattr(runner, "race", counted)
+
+
+@pytest.fixture
+def usual_signals():
+    """As in a terminal, even if the tests run in the background. A signal that the command lets through fails."""
+    handlers = {signal.SIGINT: signal.default_int_handler}
+    handlers |= dict.fromkeys((signal.SIGTERM, signal.SIGHUP), lambda *_: pytest.fail("the process was killed"))
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    yield
+    assert {number: signal.signal(number, handler) for number, handler in before.items()} == handlers
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])
+@pytest.mark.parametrize("line", ["softmax", "all --sections softmax"])
+def test_a_signal_keeps_the_finished_rows(cli, quick, usual_signals, monkeypatch, line, name, status):
+    monkeypatch.setattr("sparsetile.bench.softmax._CPU_SHAPES", [(1, 1, 8, 8)])
+    monkeypatch.setattr("sparsetile.bench.chart.render", lambda report, image_format: b"<svg/>")
+    signal_in_second_race(monkeypatch, name)
+    ended = cli(f"bench {line} {QUICK}")
+    assert ended.status == status and "interrupted after 1 of 3" in ended.err and "torch" in ended.out
+    report = written() if line == "softmax" else written()["sections"][0]["report"]
+    assert report["interrupted"] and len(report["rows"]) == 1
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_a_signal_waits_for_the_files(cli, quick, usual_signals, monkeypatch, name, status):
+    write = Output.write
+    monkeypatch.setattr(Output, "write", lambda *a: (signal.raise_signal(getattr(signal, name)), write(*a)))
+    assert cli(f"bench attention --lengths 32 {QUICK}").status == status and len(written()["rows"]) == 2
+
+
+def test_a_hangup_under_nohup_ends_nothing(cli, quick, usual_signals, monkeypatch):
+    signal_in_second_race(monkeypatch, "SIGHUP")
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     ended = cli(f"bench attention --lengths 32 {QUICK}")
-    assert ended.status == 130 and "interrupted after 1 of 2" in ended.err and "torch" in ended.out
-    assert written()["interrupted"] and len(written()["rows"]) == 1
+    signal.signal(signal.SIGHUP, before)
+    assert ended.status == 0 and len(written()["rows"]) == 2
 
 
 @pytest.mark.gpu
-def test_a_backward_race_on_the_card(cli):
+def test_a_backward_race_on_the_gpu(cli):
     ended = cli(f"bench block-sparse --lengths 512 --heads 2 --sparsities 0.5 --backward --peers fa2 {QUICK}")
     assert ended.status == 0, ended.out
     (row,) = written()["rows"]

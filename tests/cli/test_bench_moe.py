@@ -28,7 +28,14 @@ def test_smoothquant_prints_and_writes_its_parameters_time_and_verdict(cli, on_c
     expected |= {"output": "int8", "validate": True, "warmup": 5, "repeats": 20, "timed_calls": 20, "verdict": "passed"}
     assert ended.status == 0 and row.items() >= expected.items() and row["eager ms"] > 0
     assert row["gbps"] * row["us"] * 1e3 == pytest.approx(2 * 40 * 313 + 4 * 5 * 313 + 4 * 5 * 40 + 5 * 40 * 313)
-    assert f"PyTorch operators: {row['us']:.1f} us, {row['gbps']:.1f} GB/s, validation: passed" in ended.out
+    assert f"sparsetile's smoothquant (torch back end): {row['us']:.1f} us, {row['gbps']:.1f} GB/s, " in ended.out
+
+
+@pytest.mark.parametrize("command", ["moe-smoothquant", "moe"])
+def test_a_cpu_runs_small_cases_and_says_that_it_is_a_fallback(cli, on_cpu, command):
+    ended = cli(f"bench {command} --repeats 1 --json out.json")
+    assert ended.status == 0 and "The CPU is only a fallback" in ended.out
+    assert all(row["tokens"] * row["hidden"] < 2**17 for row in rows())
 
 
 def test_smoothquant_takes_strides_and_types_on_the_best_device(cli):
@@ -89,7 +96,7 @@ def test_a_layer_with_one_wrong_token_fails_the_command(cli, on_cpu, monkeypatch
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("moe-smoothquant --stride 4095", "--stride must be at least the hidden size 4096"),
+        ("moe-smoothquant --hidden 4096 --stride 4095", "--stride must be at least the hidden size 4096"),
         ("moe-smoothquant --experts 4", "--topk 5 needs at least as many experts"),
         ("moe-smoothquant --tokens 0", "--tokens"),
         ("moe-smoothquant --output-dtype int4", "'int8', 'fp8'"),

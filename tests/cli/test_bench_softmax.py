@@ -17,7 +17,7 @@ def test_every_kind_is_checked_and_timed(cli, on_cpu, dtype):
     kinds = "padding,additive,causal,unmasked,backward"
     ended = cli(f"{SMALL} --kinds {kinds} --odd --dtype {dtype} --peers eager,quack --json out.json")
     assert ended.status == 0, ended
-    assert "GB/s" in ended.out and "Absent: quack needs a CUDA card" in ended.out
+    assert "GB/s" in ended.out and "Absent: quack needs a CUDA GPU" in ended.out
     rows = json.loads(Path("out.json").read_text())["rows"]
     assert [(row["kind"], row["keys"]) for row in rows] == [(k, keys) for k in kinds.split(",") for keys in (64, 63)]
     assert all(row["backend"] == "torch" and row["ms"] > 0 and row["eager ms"] > 0 for row in rows)
@@ -52,7 +52,7 @@ def test_bad_options_are_named(cli, on_cpu, option):
 
 def test_quack_is_not_asked_for_a_width_that_it_lacks(cli, on_cpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "quack.softmax", SimpleNamespace(softmax_fwd=lambda rows: rows.softmax(-1)))
-    monkeypatch.setattr("sparsetile.bench.softmax.peers._why_no_quack", lambda device: None)
+    monkeypatch.setattr("sparsetile.bench.softmax._why_no_quack", lambda device: None)
     ended = cli(f"{SMALL} --kinds unmasked --odd --peers quack")
     assert ended.status == 0 and "quack unmasked / ours" in ended.out
     assert "Left out of 1 case: quack unmasked has no kernel for rows" in ended.out

@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import sparsetile
-from sparsetile.cli import main
+from sparsetile.cli import doctor, main
 from sparsetile.runtime import cache
 from tests.processes import run_python
 
@@ -75,6 +76,28 @@ def test_the_doctor_tries_the_back_ends_and_names_what_is_missing(cli, on_cpu, m
     assert ended.status == 0 and "2 kernels, 1 tuned tilings" in ended.out
     for pattern in ("torch back end +ok", "hopper back end +missing +needs an H100", "cache +ok +kernels"):
         assert re.search(pattern, ended.out)
+    assert ended.out.splitlines()[-1].startswith("Everything will run on the CPU, on the torch back end")
+
+
+def test_the_doctor_says_when_a_forced_back_end_cannot_run(cli, on_cpu, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("SPARSETILE_BACKEND", "hopper")
+    assert cli("doctor").out.splitlines()[-1].endswith("go to the hopper back end, which is missing.")
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (9, 4), (11, 0)])
+def test_on_rocm_the_gpu_back_ends_are_missing_and_not_broken(cli, monkeypatch, capability):
+    make_problem = doctor.make_problem
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(doctor, "best_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(doctor, "describe_environment", lambda device: {})
+    monkeypatch.setattr(doctor, "make_problem", lambda case, device: make_problem(case, torch.device("cpu")))
+    ended = cli("doctor")
+    assert ended.status == 0 and "broken" not in ended.out
+    for pattern in ("GPU +missing .*ROCm", "hopper back end +missing", "portable back end +missing"):
+        assert re.search(pattern, ended.out)
+    assert ended.out.splitlines()[-1].startswith("Everything will run on the GPU, on the torch back end")
 
 
 @pytest.mark.parametrize("command", ["demo", "doctor"])
@@ -92,6 +115,6 @@ def test_a_bad_setting_is_named(cli, on_cpu, monkeypatch, command):
 
 
 @pytest.mark.gpu
-def test_the_doctor_passes_on_the_card(cli):
+def test_the_doctor_passes_on_the_gpu(cli):
     ended = cli("doctor")
     assert ended.status == 0 and re.search("portable back end +ok", ended.out), ended.out

@@ -6,11 +6,8 @@ import torch
 
 import sparsetile
 from sparsetile.bench.limits import Limits
-from sparsetile.bench.results import Measurement, Row
-from sparsetile.bench.sparse_gemm.cases import Case
-from sparsetile.bench.sparse_gemm.search import pick_winner
-from sparsetile.bench.sparse_gemm.verdicts import verdict
-from sparsetile.bench.timing import Timing
+from sparsetile.bench.sparse_gemm import Case, verdict
+from sparsetile.bench.tuning import pick_winner
 
 
 def test_every_type_and_layout_is_checked_and_timed(cli, on_cpu):
@@ -18,7 +15,7 @@ def test_every_type_and_layout_is_checked_and_timed(cli, on_cpu):
     ended = cli(f"bench sparse-gemm --sizes 70x9x100 {options}")
     rows = json.loads(Path("out.json").read_text())["rows"]
     assert ended.status == 0 and len(rows) == 9 and all(row["dense PyTorch ms"] > 0 for row in rows)
-    assert ended.out.count("expect no gain from sparsity") == 9 and "cuSPARSELt needs a CUDA card" in ended.out
+    assert ended.out.count("expect no gain from sparsity") == 9 and "cuSPARSELt needs a CUDA GPU" in ended.out
 
 
 def test_one_wrong_value_fails_the_command(cli, on_cpu, monkeypatch):
@@ -41,7 +38,7 @@ def test_one_wrong_value_fails_the_command(cli, on_cpu, monkeypatch):
         ("bench sparse-gemm --dtype fp32", "fp16, bf16, int8, fp8"),
         ("bench sparse-gemm --layout nt", "row-major"),
         ("bench sparse-gemm --peers flex", "dense, cusparselt"),
-        ("tune --sizes 8x8x8", "needs a CUDA card"),
+        ("tune --sizes 8x8x8", "needs a CUDA GPU"),
     ],
 )
 def test_refusals(cli, on_cpu, line, message):
@@ -59,8 +56,8 @@ def test_refusals(cli, on_cpu, line, message):
 )
 def test_the_verdict_names_the_bound_and_admits_a_loss(size, expected):
     case, limits = Case(size, torch.float16, "linear"), Limits(torch.device("cuda"), 3000.0, {"float16": 750.0})
-    peers = {"dense cuBLAS": Timing(0.1, 9.0, True, 1), "cuSPARSELt default": Timing(0.1, 400.0, True, 1)}
-    row = Row({}, measurement=Measurement("hopper", case.work(True), Timing(0.2, 9.0, True, 1), peers, {}, {}))
+    row = {"backend": "hopper", "dense cuBLAS over ours": 0.5}
+    row |= {"cuSPARSELt default ms": 0.1, "cuSPARSELt default host_us": 400.0}
     assert verdict(case, row, limits).endswith(f"bound by {expected}; got 0.50x, dense wins; eager cuSPARSELt 400 us")
 
 

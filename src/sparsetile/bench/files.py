@@ -3,15 +3,14 @@
 import io
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sparsetile.bench.results import Report, Value
-from sparsetile.bench.survey import Survey
+from sparsetile.bench.results import Report, Survey
+from sparsetile.runtime.files import write_bytes
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -20,12 +19,12 @@ def _json(results: Report | Survey, path: Path) -> bytes:
     return (json.dumps(results.document(), indent=2) + "\n").encode()
 
 
-def _sheets(report: Report) -> dict[str, list[Sequence[Value]]]:
-    records, limits = report.records(), report.limits
+def _sheets(report: Report) -> dict[str, list[Sequence[object]]]:
+    records, limits = report.rows, report.limits
     keys = list(dict.fromkeys(key for record in records for key in record))
-    run: list[Sequence[Value]] = [("title", report.title), ("interrupted", report.interrupted)]
+    run: list[Sequence[object]] = [("title", report.title), ("interrupted", report.interrupted)]
     run += [*report.environment.items(), ("copy GB/s", limits.copy_gbps)]
-    run += [(f"{name} product TFLOP/s", rate) for name, rate in limits.matmul_tflops.items()]
+    run += [(f"{name} GEMM TFLOP/s", rate) for name, rate in limits.matmul_tflops.items()]
     run += [(f"{name} absent", reason) for name, reason in report.absent.items()]
     return {
         "results": [keys, *([record.get(key) for key in keys] for record in records)],
@@ -64,7 +63,7 @@ def _xlsx(report: Report, path: Path) -> bytes:
 
 
 def _plot(report: Report, path: Path) -> bytes:
-    from sparsetile.bench.plot import render
+    from sparsetile.bench.chart import render
 
     return render(report, path.suffix[1:].lower())
 
@@ -110,16 +109,7 @@ class Output:
         return None
 
     def write(self, results: Report | Survey) -> None:
-        content, target = _KINDS[self.kind][0](results, self.path), self.path.resolve()
-        draft = target.with_name(f"sparsetile-{uuid.uuid4().hex[:8]}{target.suffix}")
-        try:
-            draft.write_bytes(content)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
-        if target.exists() and not self.overwrite:
-            raise FileExistsError(f"it appeared during the run and was left alone; the results are in {draft}")
-        draft.replace(target)
+        write_bytes(self.path, _KINDS[self.kind][0](results, self.path), overwrite=self.overwrite)
 
 
 def check_outputs(outputs: Iterable[Output]) -> None:

@@ -1,13 +1,16 @@
-"""What the hardware can do, measured on a large matrix product and a large copy."""
+"""What the hardware can do, measured on a large GEMM and a large copy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from sparsetile.bench.products import dense_product, has_fp8, random_matrix
 from sparsetile.bench.timing import Call, Effort, race
+
+Gemm = Callable[[], Tensor]
 
 _EFFORT = Effort(budget_ms=60.0)
 
@@ -18,7 +21,7 @@ class Work:
 
     flops: float
     bytes: float
-    dtype: torch.dtype  # of the matrix products' operands
+    dtype: torch.dtype  # of the GEMMs' operands
     tf32: bool = False  # float32 operands are rounded to TF32, which tensor cores multiply.
 
 
@@ -26,8 +29,30 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
+    values = torch.randn(rows, columns, device=device, generator=torch.Generator(device).manual_seed(seed))
+    return (values.mul_(3).round_() if dtype == torch.int8 else values).to(dtype)
+
+
+def dense_gemm(a: Tensor, b: Tensor) -> Gemm:
+    """`a @ b`. A GPU's 8-bit kernels need `a` row-major and `b` column-major, so any copy is part of the call."""
+    if a.element_size() > 1:
+        return partial(torch.mm, a, b)
+    if not a.is_cuda:
+        return partial(torch.mm, a.float(), b.float())
+    if a.dtype == torch.int8:
+        return lambda: torch._int_mm(a.contiguous(), b.T.contiguous().T)
+    one = torch.ones((), device=a.device)
+    scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.float16, use_fast_accum=True)
+    return lambda: scaled(a.contiguous(), b.T.contiguous().T)
+
+
 @contextmanager
-def _fp32_products_in(precision: str) -> Iterator[None]:
+def _fp32_gemms_in(precision: str) -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
     previous, matmul.fp32_precision = matmul.fp32_precision, precision
     try:
@@ -53,7 +78,7 @@ class Limits:
     def _tflops(self, work: Work) -> float:
         name = "tf32" if work.tf32 else dtype_name(work.dtype)
         if name not in self.matmul_tflops:
-            with _fp32_products_in("tf32" if work.tf32 else "ieee"):
+            with _fp32_gemms_in("tf32" if work.tf32 else "ieee"):
                 self.matmul_tflops[name] = self._measure_matmul(work.dtype)
         return self.matmul_tflops[name]
 
@@ -62,15 +87,15 @@ class Limits:
         return race({"": call}, self.device, _EFFORT)[""].ms
 
     def _measure_matmul(self, dtype: torch.dtype) -> float:
-        """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two products measures it."""
+        """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two GEMMs measures it."""
         if dtype.itemsize > 1:
-            return self._measure_product(dtype)
-        return max(map(self._measure_product, (torch.int8, torch.float8_e4m3fn)[: 1 + has_fp8(self.device)]))
+            return self._measure_gemm(dtype)
+        return max(map(self._measure_gemm, (torch.int8, torch.float8_e4m3fn)[: 1 + has_fp8(self.device)]))
 
-    def _measure_product(self, dtype: torch.dtype) -> float:
+    def _measure_gemm(self, dtype: torch.dtype) -> float:
         size = 8192 if self.device.type == "cuda" else 512
         a, b = (random_matrix(size, size, dtype, self.device, seed) for seed in (0, 1))
-        return 2 * size**3 / self._ms(dense_product(a, b.T)) / 1e9
+        return 2 * size**3 / self._ms(dense_gemm(a, b.T)) / 1e9
 
     def _measure_copy(self) -> float:
         source = torch.randn(1 << (27 if self.device.type == "cuda" else 23), device=self.device)

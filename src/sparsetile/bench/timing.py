@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 
 Call = Callable[[], object]
+Loop = Callable[[int], float]
+"""Makes that many eager calls back to back, and returns the seconds that they took."""
 
 GRAPH_BELOW_MS = 0.2
 _LONG_MS = 10.0  # A call this long is timed as well by its first sample as by any other.
@@ -22,8 +24,8 @@ _CYCLES_A_MS = 2_000_000
 
 _HOST_LOOPS, _HOST_BUDGET_MS = 9, 100.0
 _FEWEST_IN_A_LOOP, _MOST_IN_A_LOOP = 5, 100
-# The host waits once about 1000 launches are queued. At 3 us or more for each, it cannot get so far ahead of the card
-# within this much of the card's time.
+# The host waits once about 1000 launches are queued. At 3 us or more for each, it cannot get so far ahead of the GPU
+# within this much of the GPU's time.
 _LOOP_MS = 10.0
 
 
@@ -82,7 +84,7 @@ def _wall_ms(call: Call) -> float:
 
 
 def _sample(call: Call, device: torch.device, count: int, head_start_ms: float) -> list[_Sample]:
-    """Time `count` calls. The card first idles for `head_start_ms`, so that it never waits for the host in one."""
+    """Time `count` calls. The GPU first idles for `head_start_ms`, so that it never waits for the host in one."""
     if device.type != "cuda":
         return [_Sample(_wall_ms(call), 0.0) for _ in range(count)]
     filler, stream = _larger_than_l2(device), torch.cuda.current_stream(device)
@@ -122,17 +124,21 @@ def _capture_all(calls: Mapping[str, Call]) -> dict[str, Call]:
         return {}
 
 
+def _spread(calls: int, most_rounds: int) -> list[int]:
+    rounds = min(calls, most_rounds)
+    return [len(range(first, calls, rounds)) for first in range(rounds)]
+
+
 def _calls_in_rounds(effort: Effort, own_ms: float, slowest_ms: float) -> list[int]:
     """How often one contender is called in each round. The number of rounds is the same for all."""
     if effort.repeats:
-        rounds = min(effort.repeats, _MAX_ROUNDS)
-        return [len(range(first, effort.repeats, rounds)) for first in range(rounds)]
+        return _spread(effort.repeats, _MAX_ROUNDS)
     rounds = max(effort.min_rounds, min(_MAX_ROUNDS, int(effort.budget_ms / max(slowest_ms, 1.0))))
     return [max(1, min(_MAX_CALLS_A_ROUND, int(effort.budget_ms / rounds / (own_ms + 0.1))))] * rounds
 
 
 def _host_us(call: Call, device: torch.device, ms: float) -> float:
-    """The host's median time in loops of back-to-back calls, each of which keeps the card busy for `ms`.
+    """The host's median time in loops of back-to-back calls, each of which keeps the GPU busy for `ms`.
 
     A call that follows other work or a wait costs more, so the race's own samples would not do.
     """
@@ -151,7 +157,7 @@ def race(
 ) -> dict[str, Timing]:
     """The median time of each call. Each must have run once before, so that it is compiled.
 
-    The order is shuffled in every round, because a card slows as it heats. `host` asks for the host's time too, which
+    The order is shuffled in every round, because a GPU slows as it heats. `host` asks for the host's time too, which
     takes further calls. A CPU has none apart from the call's.
     """
     with capturable_stream(device):
@@ -187,3 +193,14 @@ def _race(calls: Mapping[str, Call], device: torch.device, effort: Effort) -> di
         name: Timing(statistics.median(sample.ms for sample in taken), None, bool(replays), len(taken))
         for name, taken in samples.items()
     }
+
+
+def race_loops(loops: Mapping[str, Loop], length: int, effort: Effort) -> dict[str, Timing]:
+    """A call's time in each contender's median loop. After one untimed loop each, they take turns in shuffled order."""
+    counts, shuffler = _spread(effort.repeats or length * _HOST_LOOPS, _HOST_LOOPS), random.Random(0)
+    seconds: dict[str, list[float]] = {name: [] for name in loops}
+    for count in (counts[0], *counts):
+        for name in shuffler.sample(list(loops), len(loops)):
+            seconds[name].append(loops[name](count) / count)
+    medians = {name: statistics.median(taken[1:]) for name, taken in seconds.items()}
+    return {name: Timing(median * 1e3, None, False, sum(counts)) for name, median in medians.items()}

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 import sparsetile
-from sparsetile.bench.errors import one_line
+from sparsetile.bench.results import one_line
 from sparsetile.cli.bench import bench
 from sparsetile.cli.prune import prune
-from sparsetile.cli.terminal import INTERRUPTED, complain
+from sparsetile.cli.terminal import INTERRUPTED, complain, signals_interrupt
 from sparsetile.cli.tune import tune
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -56,6 +56,12 @@ def run() -> None:
 
 def dispatch(arguments: list[str]) -> int:
     """Run a command and return its exit status. An error is one line, unless SPARSETILE_TRACEBACK=1."""
+    with signals_interrupt() as received:
+        status = _invoke(arguments)
+    return 128 + received[0] if received else status
+
+
+def _invoke(arguments: list[str]) -> int:
     try:
         return typer.main.get_command(app).main(arguments, "sparsetile", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):

@@ -1,14 +1,36 @@
-"""`sparsetile bench`. A subcommand returns a `Benchmark`, which is carried out here, or as a section of `all`."""
+"""`sparsetile bench`. Each command turns its options into a `Benchmark`."""
 
+import itertools
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from typing import Annotated, Any
+
+import torch
 import typer
 
+from sparsetile.bench import host, moe, selection, softmax, sparse_gemm
+from sparsetile.bench.attention import peers as attention_peers
+from sparsetile.bench.attention.cases import SUITES, build_cases
+from sparsetile.bench.attention.jobs import make_jobs
+from sparsetile.bench.results import Report
+from sparsetile.bench.timing import Effort
 from sparsetile.cli.bench_all import bench_all
-from sparsetile.cli.bench_attention import attention, block_sparse, decode
-from sparsetile.cli.bench_moe import moe, moe_smoothquant
-from sparsetile.cli.bench_selection import select_blocks
-from sparsetile.cli.bench_softmax import softmax
-from sparsetile.cli.bench_sparse_gemm import sparse_gemm
-from sparsetile.cli.benchmarking import Benchmark, carry_out
+from sparsetile.cli.benchmarking import Benchmark, bench_device, carry_out
+from sparsetile.cli.options import (
+    Dtype,
+    Reporting,
+    listed,
+    option_groups,
+    parse_choices,
+    parse_list,
+    parse_shapes,
+    parse_sizes,
+    torch_dtype,
+)
+
+_SWEEP_EFFORT = Effort(budget_ms=25.0, min_rounds=1)  # A row is a mean over masks, each of which is a round of its own.
+_SMOOTHQUANT_REPEATS = 20
 
 
 def _finish(benchmark: Benchmark | None) -> None:
@@ -27,11 +49,309 @@ def _group(context: typer.Context) -> None:
 
 
 bench.command("all")(bench_all)
-bench.command("block-sparse")(block_sparse)
-bench.command("attention")(attention)
-bench.command("decode")(decode)
-bench.command("select-blocks")(select_blocks)
-bench.command("softmax")(softmax)
-bench.command("moe-smoothquant")(moe_smoothquant)
-bench.command("moe")(moe)
-bench.command("sparse-gemm")(sparse_gemm)
+
+
+class Precision(StrEnum):
+    ieee = "ieee"
+    tf32 = "tf32"
+    fp16 = "fp16"
+    bf16 = "bf16"
+
+
+class SparseSuite(StrEnum):
+    core = "core"
+    video = "video"
+
+
+@dataclass
+class Sizes:
+    lengths: Annotated[str | None, listed("Tokens in each sequence, such as 4096,16384.")] = None
+    batch: Annotated[int | None, typer.Option(min=1, help="Sequences in a call.")] = None
+    heads: Annotated[int | None, typer.Option(min=1, help="Query heads.")] = None
+    kv_heads: Annotated[int | None, typer.Option(min=1, help="Key and value heads.")] = None
+    head_dim: Annotated[str | None, listed("Channels in a head, such as 64,128.")] = None
+    dtype: Annotated[Dtype | None, typer.Option(help="The type of q, k and v.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        return {
+            "lengths": parse_sizes("--lengths", self.lengths),
+            "head_dims": parse_list("--head-dim", self.head_dim, int, lambda n: 0 < n <= 256, "integers from 1 to 256"),
+            "batch": self.batch,
+            "heads": self.heads,
+            "kv_heads": self.kv_heads,
+            "dtype": self.dtype and torch_dtype(self.dtype),
+        }
+
+
+@dataclass
+class Shape(Sizes):
+    precision: Annotated[Precision | None, typer.Option(help="The operand type of our two GEMMs.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"precision": self.precision and self.precision.value}
+
+
+@dataclass
+class Training:
+    causal: Annotated[bool | None, typer.Option("--causal/--no-causal", help="Hide later keys.")] = None
+    backward: Annotated[bool, typer.Option("--backward", help="Time the backward pass.")] = False
+    forward_backward: Annotated[bool, typer.Option("--forward-backward", help="Time both passes together.")] = False
+    dropout: Annotated[float, typer.Option(help="The probability of dropping a weight.")] = 0.0
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Also race our deterministic backward pass. Implies --backward.")
+    ] = False
+
+    def keywords(self) -> dict[str, Any]:
+        if self.backward and self.forward_backward:
+            raise ValueError("choose one of --backward and --forward-backward")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"--dropout must be at least 0 and below 1, got {self.dropout}")
+        alone = "backward" if self.backward or self.deterministic else "forward"
+        passes = "forward+backward" if self.forward_backward else alone
+        return {"causal": self.causal, "dropout": self.dropout, "passes": passes}
+
+    def variants(self) -> list[str]:
+        return ["deterministic"] if self.deterministic else []
+
+
+def _is_block_size(size: int) -> bool:
+    return size in (16, 32) or (size > 0 and size % 64 == 0)
+
+
+def _parse_block_sizes(text: str | None) -> list[int]:
+    return parse_list("--block-size", text, int, _is_block_size, "16, 32 or multiples of 64")
+
+
+@dataclass
+class Masks:
+    suite: Annotated[SparseSuite | None, typer.Option(help="The cases to run. By default, core.")] = None
+    sweep: Annotated[bool, typer.Option("--sweep", help="The full grid, in place of a suite.")] = False
+    sparsities: Annotated[str | None, listed("Shares of the visible blocks to skip, such as 0.5,0.9.")] = None
+    block_size: Annotated[str | None, listed("Tokens on a block's side, such as 64,128.")] = None
+    drop_in: Annotated[
+        bool, typer.Option("--drop-in", help="Also race the varlen drop-in, which builds its mask in every call.")
+    ] = False
+
+    def suite_name(self) -> str:
+        if self.sweep and self.suite:
+            raise ValueError(f"--sweep contradicts --suite {self.suite}")
+        if self.sweep and self.drop_in:
+            raise ValueError("the sweep already goes through the drop-in; use --drop-in without --sweep")
+        return "sweep" if self.sweep else (self.suite or SparseSuite.core).value
+
+    def keywords(self) -> dict[str, Any]:
+        shares = "numbers of at least 0 and below 1"
+        return {
+            "sparsities": parse_list("--sparsities", self.sparsities, float, lambda s: 0 <= s < 1, shares),
+            "blocks": _parse_block_sizes(self.block_size),
+        }
+
+
+def _attention_report(
+    suite: str, device: torch.device, reporting: Reporting
+) -> tuple[Report, list[attention_peers.Peer]]:
+    """An empty report for a suite, and the attention peers that are here to race in it."""
+    sparse = SUITES[suite].sparsities is not None
+    families = reporting.families(attention_peers.FAMILIES, attention_peers.default_families(device, sparse))
+    peers, absent = attention_peers.find_peers(families, device, sparse)
+    return Report.empty(SUITES[suite].title, device, attention_peers.DISTRIBUTIONS, absent), peers
+
+
+def _attention_benchmark(suite: str, keywords: dict[str, Any], variants: list[str], reporting: Reporting) -> Benchmark:
+    device = bench_device()
+    cases = build_cases(suite, device, **keywords)
+    for case in cases if "drop-in" in variants else ():
+        case.check_drop_in()
+    report, peers = _attention_report(suite, device, reporting)
+    effort = _SWEEP_EFFORT if suite == "sweep" else Effort()
+    return Benchmark(make_jobs(cases, device, peers, variants), report, reporting, effort)
+
+
+@bench.command("block-sparse")
+@option_groups
+def bench_block_sparse(masks: Masks, shape: Shape, training: Training, reporting: Reporting) -> Benchmark:
+    """Block-sparse attention, and its speed-up over dense."""
+    variants = training.variants() + (["drop-in"] if masks.drop_in else [])
+    return _attention_benchmark(
+        masks.suite_name(), masks.keywords() | shape.keywords() | training.keywords(), variants, reporting
+    )
+
+
+@bench.command("attention")
+@option_groups
+def bench_attention(shape: Shape, training: Training, reporting: Reporting) -> Benchmark:
+    """Dense attention."""
+    return _attention_benchmark("dense", shape.keywords() | training.keywords(), training.variants(), reporting)
+
+
+@bench.command("decode")
+@option_groups
+def bench_decode(shape: Shape, reporting: Reporting) -> Benchmark:
+    """One new token against a cache of --lengths tokens."""
+    return _attention_benchmark("decode", shape.keywords(), [], reporting)
+
+
+@dataclass
+class Estimators:
+    methods: Annotated[str | None, listed("Any of pooled and antidiagonal. By default, both.")] = None
+    strides: Annotated[str | None, listed("Of the antidiagonal estimator: 8, 16 or both. By default, 16.")] = None
+    block_size: Annotated[str | None, listed("Tokens on a block's side. By default, 128.")] = None
+    top_p: Annotated[float | None, typer.Option(help="The share of a row's mass to keep. By default, 0.9.")] = None
+    top_k: Annotated[int | None, typer.Option(min=1, help="Blocks to keep in a row; with --top-p, a cap.")] = None
+    causal: Annotated[bool, typer.Option("--causal/--no-causal", help="Hide later keys.")] = True
+
+    def settings(self) -> list[tuple[Any, ...]]:
+        """Each row's method, stride, block size, top-p and top-k."""
+        methods = parse_choices("--methods", self.methods, selection.METHODS)
+        strides = parse_list("--strides", self.strides, int, lambda stride: stride in (8, 16), "8 or 16")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"--top-p takes a number above 0 and at most 1, got {self.top_p}")
+        top_p = self.top_p or (None if self.top_k else 0.9)
+        return [
+            (method, stride, block, top_p, self.top_k)
+            for block, method in itertools.product(
+                _parse_block_sizes(self.block_size) or [128], methods or selection.METHODS
+            )
+            for stride in ((None,) if method == "pooled" else strides or (16,))
+        ]
+
+
+@bench.command("select-blocks")
+@option_groups
+def bench_select_blocks(estimators: Estimators, sizes: Sizes, reporting: Reporting) -> Benchmark:
+    """Block selection, as a share of dense attention's time."""
+    settings, device = estimators.settings(), bench_device()
+    cases = build_cases("selection", device, causal=estimators.causal, **sizes.keywords())
+    selections = [selection.Selection(case, *setting) for case in cases for setting in settings]
+    report, peers = _attention_report("selection", device, reporting)
+    return Benchmark(selection.make_jobs(selections, device, peers), report, reporting)
+
+
+@dataclass
+class Scores:
+    kinds: Annotated[
+        str | None, listed(f"Any of {', '.join(softmax.KINDS)}. By default, padding, causal and backward.")
+    ] = None
+    shapes: Annotated[str | None, listed("BATCHxHEADSxQUERIESxKEYS, such as 32x16x512x512.")] = None
+    dtype: Annotated[Dtype, typer.Option(help="The type of the scores.")] = Dtype.fp16
+    odd: Annotated[bool, typer.Option("--odd", help="Also run each shape with one key fewer.")] = False
+
+
+@bench.command("softmax")
+@option_groups
+def bench_softmax(scores: Scores, reporting: Reporting) -> Benchmark:
+    """Scaled and masked softmax, and its backward pass."""
+    kinds = parse_choices("--kinds", scores.kinds, softmax.KINDS)
+    shapes = parse_shapes("--shapes", scores.shapes, "BATCH", "HEADS", "QUERIES", "KEYS")
+    device = bench_device()
+    cases = softmax.build_cases(device, kinds, shapes, torch_dtype(scores.dtype), scores.odd)
+    peers, absent = softmax.find_peers(reporting.families(softmax.FAMILIES, softmax.default_families(device)), device)
+    report = Report.empty("Softmax", device, softmax.DISTRIBUTIONS, absent)
+    return Benchmark(softmax.make_jobs(cases, device, peers), report, reporting)
+
+
+@dataclass
+class Gemms:
+    sizes: Annotated[str | None, listed("ROWSxTOKENSxK, such as 14336x16x4096. The sparse matrix is ROWS x K.")] = None
+    dtype: Annotated[str | None, listed("Any of fp16, bf16, int8 and fp8.")] = None
+    layout: Annotated[str | None, listed("linear for x @ W.T; row-major or column-major for B in A @ B.")] = None
+
+    def cases(self, device: torch.device) -> list[sparse_gemm.Case]:
+        sizes = parse_shapes("--sizes", self.sizes, "ROWS", "TOKENS", "K")
+        dtypes = parse_choices("--dtype", self.dtype, sparse_gemm.DTYPES)
+        layouts = parse_choices("--layout", self.layout, sparse_gemm.LAYOUTS)
+        return sparse_gemm.build_cases(device, sizes, [torch_dtype(name) for name in dtypes], layouts)
+
+
+@bench.command("sparse-gemm")
+@option_groups
+def bench_sparse_gemm(gemms: Gemms, reporting: Reporting) -> Benchmark:
+    """The 2:4 GEMM, beside dense and cuSPARSELt."""
+    device = bench_device()
+    cases = gemms.cases(device)
+    peers, absent = sparse_gemm.find_peers(reporting.families(sparse_gemm.FAMILIES, sparse_gemm.FAMILIES), device)
+    report = Report.empty("2:4 sparse GEMM", device, sparse_gemm.DISTRIBUTIONS, absent)
+    jobs = sparse_gemm.make_jobs(cases, device, peers)
+    return Benchmark(jobs, report, reporting, remarks=partial(sparse_gemm.verdicts, cases))
+
+
+class EightBit(StrEnum):
+    int8 = "int8"
+    fp8 = "fp8"
+
+
+@dataclass
+class Mixture:
+    hidden: Annotated[int | None, typer.Option(min=1, help="Channels in a token. By default, 4096 on a GPU.")] = None
+    experts: Annotated[int, typer.Option(min=1, help="Experts in the layer.")] = 32
+    topk: Annotated[int, typer.Option(min=1, help="Experts for each token.")] = 5
+
+
+@dataclass
+class Quantizing:
+    tokens: Annotated[int | None, typer.Option(min=1, help="Rows of x. By default, 3328 on a GPU.")] = None
+    stride: Annotated[
+        int | None, typer.Option(min=1, help="Values from one row of x or q to the next. By default, the hidden size.")
+    ] = None
+    input_dtype: Annotated[Dtype, typer.Option(help="The type of x.")] = Dtype.fp16
+    output_dtype: Annotated[EightBit, typer.Option(help="The type of q.")] = EightBit.int8
+    validate: Annotated[bool, typer.Option("--validate/--no-validate", help="Compare with the CPU.")] = True
+    warmup: Annotated[int, typer.Option(min=0, help="Untimed calls after the first.")] = 5
+
+
+@dataclass
+class Layer:
+    tokens: Annotated[str | None, listed("Tokens in a call. By default, 16,512,4096 on a GPU.")] = None
+    intermediate: Annotated[
+        int | None, typer.Option(min=1, help="Channels between an expert's projections. By default, 1536 on a GPU.")
+    ] = None
+    dtype: Annotated[EightBit, typer.Option(help="The type of weights and quantised activations.")] = EightBit.int8
+
+
+@bench.command("moe-smoothquant")
+@option_groups
+def bench_moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: Reporting) -> Benchmark:
+    """MoE smooth-quant. --repeats is 20 by default."""
+    device = bench_device()
+    tokens, hidden = (3328, 4096) if device.type == "cuda" else (104, 1024)
+    case = moe.Smoothquant(
+        tokens=quantizing.tokens or tokens,
+        hidden=mixture.hidden or hidden,
+        experts=mixture.experts,
+        topk=mixture.topk,
+        stride=quantizing.stride or mixture.hidden or hidden,
+        source=torch_dtype(quantizing.input_dtype),
+        target=torch_dtype(quantizing.output_dtype),
+        validate=quantizing.validate,
+        warmup=quantizing.warmup,
+        repeats=reporting.repeats or _SMOOTHQUANT_REPEATS,
+    )
+    job = moe.smoothquant_job(case, device, reporting.families(moe.FAMILIES, moe.default_families(device)))
+    report = Report.empty("MoE smooth-quant", device)
+    return Benchmark([job], report, reporting, Effort(repeats=case.repeats), moe.verdicts)
+
+
+@bench.command("moe")
+@option_groups
+def bench_moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> Benchmark:
+    """The 8-bit MoE layer, against the same in bf16."""
+    device = bench_device()
+    tokens, hidden, intermediate = ([16, 512, 4096], 4096, 1536) if device.type == "cuda" else ([16, 64], 256, 128)
+    sizes = (mixture.hidden or hidden, layer.intermediate or intermediate, mixture.experts, mixture.topk)
+    shape, lengths = moe.Layer(*sizes, torch_dtype(layer.dtype)), parse_sizes("--tokens", layer.tokens) or tokens
+    jobs = moe.layer_jobs(shape, lengths, device, reporting.families(moe.FAMILIES, moe.default_families(device)))
+    return Benchmark(jobs, Report.empty("8-bit MoE layer", device), reporting)
+
+
+@dataclass
+class Calls:
+    calls: Annotated[str | None, listed(f"Any of {', '.join(host.CALLS)}. By default, all.")] = None
+
+
+@bench.command("host")
+@option_groups
+def bench_host(chosen: Calls, reporting: Reporting) -> Benchmark:
+    """What an eager call costs the host, beside one of PyTorch's."""
+    calls, device = parse_choices("--calls", chosen.calls, host.CALLS), bench_device()
+    jobs, absent = host.make_jobs(calls, device, with_peers=bool(reporting.families(host.FAMILIES, host.FAMILIES)))
+    return Benchmark(jobs, Report.empty("Eager calls", device, host.DISTRIBUTIONS, absent), reporting)

@@ -10,12 +10,11 @@ from typing import Annotated, Any, NamedTuple
 import torch
 import typer
 
-from sparsetile.bench.environment import describe_machine
-from sparsetile.bench.errors import one_line
 from sparsetile.bench.files import Output, check_outputs
-from sparsetile.bench.survey import Section, Survey
+from sparsetile.bench.results import Section, Survey, describe_machine, one_line
 from sparsetile.cli.benchmarking import Benchmark, bench_device, exit_status, write
 from sparsetile.cli.options import listed, parse_choices
+from sparsetile.cli.terminal import signals_held
 
 _NOT_RUN = "not run"
 
@@ -23,7 +22,7 @@ _NOT_RUN = "not run"
 class Recipe(NamedTuple):
     title: str
     lines: Sequence[str]  # Their cases share one table.
-    cpu_lines: Sequence[str] = ()  # for a command that does not shrink its own cases on a CPU
+    cpu_lines: Sequence[str] = ()  # in their place on a CPU
 
 
 def _in_8_bits(flag: str, *lines: str) -> list[str]:
@@ -56,7 +55,8 @@ RECIPES = {
         _in_8_bits("--dtype", "moe"),
         _in_8_bits("--dtype", "moe --tokens 16,128 --hidden 512 --intermediate 192 --experts 8 --topk 2"),
     ),
-    "sparse-gemm": Recipe("2:4 sparse product", ["sparse-gemm"]),
+    "sparse-gemm": Recipe("2:4 sparse GEMM", ["sparse-gemm"]),
+    "host": Recipe("What an eager call costs the host", ["host"]),
     "sweep": Recipe("Block-sparse attention through the drop-in, by sparsity", ["block-sparse --sweep"]),
 }
 
@@ -102,14 +102,14 @@ def _keep(output: Output, survey: Survey) -> Output:
 
 
 def _run(survey: Survey, outputs: list[Output], bench: Any) -> bool:
-    """Fill the sections in turn, and say whether Ctrl-C ended the run."""
+    """Fill the sections in turn, and say whether Ctrl-C or another signal ended the run."""
     for number, section in enumerate(survey.sections, 1):
         try:
             section.problem = "interrupted"  # until it has ended
             print(f"Section {number} of {len(survey.sections)}: {section.name}", file=sys.stderr, flush=True)
             benchmark = _fill(section, bench)
-            for index, output in enumerate(outputs):
-                outputs[index] = _keep(output, survey)
+            with signals_held():
+                outputs[:] = [_keep(output, survey) for output in outputs]
             if benchmark:
                 benchmark.show()
                 print(flush=True)
@@ -143,9 +143,10 @@ def bench_all(
     interrupted = _run(survey, outputs, context.parent)
     problems = [f"{s.name}: {s.problem}" for s in survey.sections if s.problem not in ("", _NOT_RUN)]
     if not interrupted or survey.has_rows():
-        for output in outputs:
-            if unwritten := write([output], survey):
-                problems += unwritten
-            else:
+        with signals_held():
+            failures = [write([output], survey) for output in outputs]
+        for output, unwritten in zip(outputs, failures, strict=True):
+            problems += unwritten
+            if not unwritten:
                 print(f"Wrote {output.path}")
     raise typer.Exit(exit_status(problems, interrupted))

@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sparsetile.bench import runner
-from sparsetile.bench.environment import best_device
+from sparsetile.bench import runner, text
 from sparsetile.bench.files import Output, check_outputs
-from sparsetile.bench.results import Report, describe
-from sparsetile.bench.survey import Survey
+from sparsetile.bench.results import Report, Survey, best_device, describe, varying
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.options import Reporting
-from sparsetile.cli.terminal import INTERRUPTED, complain, console
+from sparsetile.cli.terminal import INTERRUPTED, complain, console, signals_held
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.progress import progress
 
@@ -34,9 +32,9 @@ class Benchmark:
 
     def run(self) -> None:
         jobs, effort = self.jobs, replace(self.effort, repeats=self.reporting.repeats or self.effort.repeats)
-        varying = [key for key, value in jobs[0].parameters.items() if any(j.parameters[key] != value for j in jobs)]
+        keys = varying([job.parameters for job in jobs])
         with progress(len(jobs)) as starting:
-            runner.run(jobs, self.report, effort, lambda job: starting(describe(job.parameters, varying)))
+            runner.run(jobs, self.report, effort, lambda job: starting(describe(job.parameters, keys)))
 
     def problem(self) -> str:
         """Why the run was no success, or ""."""
@@ -45,10 +43,8 @@ class Benchmark:
         return "not every case ran and passed its check" if self.report.failed() else ""
 
     def show(self) -> None:
-        from sparsetile.bench import table
-
         if self.report.rows:
-            table.show(self.report, console())
+            text.show(self.report, console())
         for line in self.remarks(self.report):
             print(line)
 
@@ -75,7 +71,10 @@ def carry_out(benchmark: Benchmark) -> int:
     paths = {"json": reporting.json, "xlsx": reporting.xlsx, "plot": reporting.plot}
     outputs = [Output(kind, path, reporting.overwrite) for kind, path in paths.items() if path is not None]
     check_outputs(outputs)
-    benchmark.run()
-    problems = write(outputs, report) if report.rows else []  # Files come first: a closed pipe must not lose them.
+    try:
+        benchmark.run()
+    finally:  # Files come first: a closed pipe or terminal must not lose them.
+        with signals_held():
+            problems = write(outputs, report) if report.rows else []
     benchmark.show()
     return exit_status([*problems, benchmark.problem()], report.interrupted)

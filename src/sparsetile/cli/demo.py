@@ -3,12 +3,12 @@
 import torch
 
 import sparsetile
-from sparsetile.bench.attention import ours, peers
-from sparsetile.bench.attention.cases import Case
-from sparsetile.bench.attention.jobs import Checker, timed_call
-from sparsetile.bench.attention.problem import Problem, random_keep, random_tensors
-from sparsetile.bench.environment import best_device, device_name
+from sparsetile.bench.attention import peers
+from sparsetile.bench.attention.cases import Case, Problem, random_keep, random_tensors
+from sparsetile.bench.attention.jobs import Checker, attention, timed_call
 from sparsetile.bench.limits import dtype_name
+from sparsetile.bench.results import best_device, device_name
+from sparsetile.bench.runner import traced
 from sparsetile.bench.timing import Effort, race
 from sparsetile.cli.terminal import console
 
@@ -26,7 +26,7 @@ def _problem(device: torch.device) -> Problem:
     )
     scattered = random_keep(case, device)
     assert scattered is not None
-    return Problem(case, random_tensors(case, device), streaming.keep | scattered)
+    return Problem(case, random_tensors(case, device), streaming.to_dense() | scattered)
 
 
 def run_demo() -> int:
@@ -38,8 +38,8 @@ def run_demo() -> int:
     out.print(f"{case.length:,} tokens, {case.heads} heads of {case.head_dim}, {dtype_name(case.dtype)}, causal\n")
     out.print(repr(sparsetile.BlockMask.from_dense(problem.keep, case.block)), soft_wrap=True)
     out.print(f"\nSkipped   {problem.sparsity():.0%} of the visible blocks")
-    out.print(f"Back end  {ours.backend(problem)}")
-    sparse = Checker(problem).ours(ours.attention)
+    sparse, backend = traced(lambda: Checker(problem).ours(attention))
+    out.print(f"Back end  {backend}")
     out.print("Check     passed: sampled rows match the plain formula in float32")
     dense = timed_call(problem, peers.sdpa(None, problem))
     dense()

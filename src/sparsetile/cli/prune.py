@@ -12,8 +12,7 @@ import torch
 import typer
 from torch import Tensor
 
-from sparsetile.bench.environment import best_device
-from sparsetile.bench.errors import one_line
+from sparsetile.bench.results import best_device, one_line
 from sparsetile.checkpoints import pretrained
 from sparsetile.checkpoints.api import save_sparse
 from sparsetile.checkpoints.contents import read_contents

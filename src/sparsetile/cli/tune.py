@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sparsetile.bench.results import describe
-from sparsetile.cli.bench_sparse_gemm import Products
+from sparsetile.cli.bench import Gemms
 from sparsetile.cli.benchmarking import bench_device
 from sparsetile.cli.options import option_groups
 from sparsetile.runtime import cache
@@ -18,14 +18,14 @@ class Keeping:
 
 
 @option_groups
-def tune(products: Products, keeping: Keeping) -> None:
-    """Find the fastest tiling of 2:4 products, and keep it."""
-    from sparsetile.bench.sparse_gemm.search import search
+def tune(gemms: Gemms, keeping: Keeping) -> None:
+    """Find the fastest tiling of 2:4 GEMMs, and keep it."""
+    from sparsetile.bench.tuning import search
 
     device = bench_device()
-    cases = products.cases(device)
+    cases = gemms.cases(device)
     if device.type != "cuda":
-        raise ValueError("tuning needs a CUDA card, and none was found; `sparsetile doctor` says more")
+        raise ValueError("tuning needs a CUDA GPU, and none was found; `sparsetile doctor` says more")
     if not keeping.dry_run and cache.writable_directory() is None:
         raise ValueError(f"the winners could not be kept: {cache.describe()}")
     for case in cases:

@@ -1,25 +1,57 @@
-"""Turn attention cases into jobs for the runner."""
+"""sparsetile's public functions as the benchmarks call them, and attention cases as jobs for the runner."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import sparsetile
-from sparsetile.bench.attention import ours
-from sparsetile.bench.attention.cases import Case
-from sparsetile.bench.attention.ours import Kernel
+from sparsetile.bench.attention.cases import Case, Kernel, Problem, Workspace
 from sparsetile.bench.attention.peers import Peer
-from sparsetile.bench.attention.problem import Problem, Workspace
 from sparsetile.bench.attention.reference import Reference
 from sparsetile.bench.runner import Job, Trial
 from sparsetile.bench.timing import Call
 
 Build = Callable[[Problem], Kernel]
 
-VARIANTS: dict[str, Build] = {"deterministic": partial(ours.kernel_of, deterministic=True), "drop-in": ours.drop_in}
+
+def attention(problem: Problem, deterministic: bool = False) -> Kernel:
+    case, keep = problem.case, problem.keep
+    mask = None if keep is None else sparsetile.BlockMask.from_dense(problem.for_every_head(keep), case.block)
+    options: dict[str, Any] = {"causal": case.causal, "dropout": case.dropout, "precision": case.precision}
+    return partial(sparsetile.attention, block_mask=mask, deterministic=deterministic, **options)
+
+
+def drop_in(problem: Problem, deterministic: bool = False) -> Kernel:
+    """The varlen drop-in, which builds its mask in every call."""
+    from sparsetile.compat.block_sparse_attn import block_sparse_attn_func
+
+    case, device = problem.case, problem.device
+    assert problem.keep is not None
+    starts = torch.arange(case.batch + 1, dtype=torch.int32, device=device) * case.length
+    head_types = torch.ones(case.heads, dtype=torch.int32, device=device)
+    mask = (starts, starts, head_types, None, problem.for_every_head(problem.keep), case.length, case.length)
+    options: dict[str, Any] = {"p_dropout": case.dropout, "deterministic": deterministic, "is_causal": case.causal}
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out: Any = block_sparse_attn_func(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *mask, **options)
+        return out.view_as(q)
+
+    return kernel
+
+
+def kernel_of(problem: Problem, deterministic: bool = False) -> Kernel:
+    """The function that the case goes through."""
+    if problem.case.entry == "attention_with_cache":
+        lengths = torch.full((problem.case.batch,), problem.case.length, dtype=torch.int32, device=problem.device)
+        return partial(sparsetile.attention_with_cache, cache_seqlens=lengths, precision=problem.case.precision)
+    return (drop_in if problem.case.entry == "drop-in" else attention)(problem, deterministic)
+
+
+VARIANTS: dict[str, Build] = {"deterministic": partial(kernel_of, deterministic=True), "drop-in": drop_in}
 
 
 def _results(problem: Problem, kernel: Kernel) -> dict[str, Tensor]:
@@ -74,9 +106,8 @@ class Checker:
 def make_trial(problem: Problem, peers: Sequence[Peer], variants: Sequence[str] = ()) -> Trial:
     checker, sparse = Checker(problem), problem.keep is not None
     return Trial(
-        backend=ours.backend(problem),
         work=problem.work(),
-        ours=partial(checker.ours, ours.kernel_of),
+        ours=partial(checker.ours, kernel_of),
         peers={p.name: partial(checker.peer, p.build) for p in peers if (p.sparse if sparse else p.dense)},
         variants={name: partial(checker.ours, VARIANTS[name]) for name in variants},
         facts={"sparsity": problem.sparsity()} if sparse else {},

@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparsetile.bench.attention.ours import Kernel
-from sparsetile.bench.attention.problem import Problem
-from sparsetile.bench.peers import NEEDS_A_CARD, why_missing
-from sparsetile.bench.runner import NotApplicableError
+from sparsetile.bench.attention.cases import Kernel, Problem
+from sparsetile.bench.runner import NEEDS_A_GPU, NotApplicableError, why_missing
 
 FAMILIES = ("fa4", "cudnn", "flex", "fa2", "sdpa")
 DISTRIBUTIONS = ("flash-attn-4", "nvidia-cutlass-dsl", "nvidia-cudnn-frontend", "flash-attn")
@@ -54,7 +52,7 @@ def flash_attention_4(problem: Problem) -> Kernel:
     _refuse_if(case.dropout, "has no dropout")
     keywords: dict[str, Any] = {"causal": case.causal}
     if case.queries == 1 and torch.cuda.get_device_capability(problem.device)[0] in (10, 11):
-        keywords["num_splits"] = 0  # It chooses how to split the keys, which it can only do on these cards.
+        keywords["num_splits"] = 0  # It chooses how to split the keys, which it can only do on these GPUs.
     if keep is not None:
         _refuse_if(case.gradients and case.block < 128, "has no backward pass for blocks under 128")
         lists = partial(BlockSparseTensorsTorch, block_size=(case.block, case.block))
@@ -212,7 +210,7 @@ def find_peers(families: Sequence[str], device: torch.device, sparse: bool = Tru
     present, absent = [], {}
     for family in families:
         if device.type != "cuda" and family not in ("flex", "sdpa"):
-            absent[family] = NEEDS_A_CARD
+            absent[family] = NEEDS_A_GPU
             continue
         for peer, reason in _family(family, sparse):
             if reason:

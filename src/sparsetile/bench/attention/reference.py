@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.bench.attention.problem import Problem
+from sparsetile.bench.attention.cases import Problem
 from sparsetile.bench.runner import CheckFailedError
 from sparsetile.ops.attention.dropout import kept_entries
 

@@ -1,16 +1,55 @@
-"""Check a sample of a mask's rows against the plain formula in float64."""
+"""The benchmark of `select_blocks`, timed against the dense attention that it is there to avoid."""
 
 import math
 import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsetile.bench.runner import CheckFailedError
-from sparsetile.bench.selection.cases import Selection
+import sparsetile
+from sparsetile.bench.attention.cases import Case, Workspace
+from sparsetile.bench.attention.jobs import make_trial
+from sparsetile.bench.attention.peers import Peer
+from sparsetile.bench.limits import Work
+from sparsetile.bench.results import Record
+from sparsetile.bench.runner import CheckFailedError, Job, Trial
+from sparsetile.bench.timing import Call
 
+METHODS = ("pooled", "antidiagonal")
 _SAMPLED_ROWS = 10
 _SLACK = 2e-4  # by which fp32 may move a mass, or a share of the row
+_SHAPE = ("batch", "length", "heads", "kv_heads", "head_dim", "dtype", "causal")
+
+
+@dataclass(frozen=True)
+class Selection:
+    case: Case  # the dense attention that has these queries and keys
+    method: str
+    stride: int | None  # None for the pooled estimator
+    block: int
+    top_p: float | None
+    top_k: int | None
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = {"method": self.method, "top_p": self.top_p, "top_k": self.top_k, "causal": self.case.causal}
+        return keywords | {"block_size": self.block} | ({"stride": self.stride} if self.stride else {})
+
+    def parameters(self) -> Record:
+        shape = {key: value for key, value in self.case.parameters().items() if key in _SHAPE}
+        own: Record = {"block": self.block, "method": self.method, "stride": self.stride}
+        return shape | own | {"top_p": self.top_p, "top_k": self.top_k}
+
+    def work(self) -> Work:
+        """One dot product for each visible pair of groups, one read of q and k, and the mask's bytes."""
+        case, planes, blocks = self.case, self.case.batch * self.case.heads, -(-self.case.length // self.block)
+        token_pairs = case.length**2 / self.stride if self.stride else blocks**2
+        flops = 2 * case.head_dim * planes * token_pairs / (2 if case.causal else 1)
+        read = case.batch * case.length * (case.heads + case.key_heads) * case.head_dim * case.dtype.itemsize
+        return Work(flops, read + planes * blocks**2, case.dtype)
 
 
 def check(selection: Selection, q: Tensor, k: Tensor, keep: Tensor) -> None:
@@ -56,3 +95,27 @@ def _fault(selection: Selection, masses: Tensor, row: Tensor) -> str | None:
     too_few = len(left) and count < top_k and (top_p == 1 or held < top_p - _SLACK)
     too_many = len(chosen) and (count > top_k or held - chosen.min() > top_p + _SLACK)
     return f"keeps {count} blocks, which hold {held:.4f} of its mass" if too_few or too_many else None
+
+
+def _trial(selection: Selection, workspace: Workspace) -> Trial:
+    q, k, _, _ = workspace.problem(selection.case).tensors
+
+    def prepare() -> Call:
+        call = partial(sparsetile.select_blocks, q, k, **selection.keywords())
+        check(selection, q, k, call().to_dense())
+        return call
+
+    return Trial(selection.work(), prepare)
+
+
+def make_jobs(selections: Sequence[Selection], device: torch.device, peers: Sequence[Peer]) -> list[Job]:
+    """The peers race for the dense baseline only."""
+    workspace = Workspace(device)
+
+    def dense(selection: Selection) -> Trial:
+        return make_trial(workspace.problem(selection.case), peers)
+
+    return [
+        Job(s.parameters(), [partial(_trial, s, workspace)], partial(dense, s), dense_key=s.case, overhead=True)
+        for s in selections
+    ]

@@ -1,1 +1,0 @@
-"""The benchmarks of MoE smooth-quant and of the layer built on it."""

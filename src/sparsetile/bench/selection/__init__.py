@@ -1,1 +1,0 @@
-"""`select_blocks`, timed against the dense attention that it is there to avoid."""

@@ -1,1 +1,0 @@
-"""The benchmark of softmax and its backward pass."""
