@@ -42,6 +42,18 @@ def test_a_row_is_the_mean_of_its_trials_beside_the_fastest_dense_kernel():
     assert (record["dense_kernel"], record["fastest_peer"]) == ("a", "a")
 
 
+def test_the_json_keeps_the_fields_of_version_1():
+    document = run(Job({"n": 1}, [trial(1.0, a=3.0, b=MemoryError())], dense=trial(2.0))).document()
+    assert ", ".join(document) == (
+        "format_version, title, interrupted, environment, limits, absent_peers, time_over_ours, rows"
+    )
+    assert ", ".join(document["rows"][0]) == (
+        "n, status, detail, backend, ms, tflops, gbps, share_of_limit, host_us, cuda_graph, timed_calls, dense_kernel, "
+        "dense_ms, dense_tflops, dense_equivalent_tflops, speedup, a ms, a host_us, a over ours, fastest_peer, "
+        "fastest peer over ours, b left out"
+    )
+
+
 def test_the_host_is_timed_once_for_a_row(monkeypatch):
     asked = []
 

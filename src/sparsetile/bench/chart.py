@@ -34,7 +34,7 @@ _FIGURES = (
 )  # and the gains
 _HEADINGS = {"ms": "our\nms", "speedup": "speed-up\nover\ndense"}
 _MARKS = tuple(  # for peers. Circles stand for lengths.
-    zip("*sD^vPX", ("#d97706", "#047857", "#7c3aed", "#374151", "#db2777", "#0e7490", "#92400e"), strict=True)
+    zip("<sD^vPX", ("#d97706", "#047857", "#7c3aed", "#374151", "#db2777", "#0e7490", "#92400e"), strict=True)
 )
 _POINTS_OF_A_LINE = 10  # Straight lines between fewer would cut across 1 / density, and so seem to beat it.
 _TIMES = FuncFormatter(lambda value, _: f"{value:g}\N{MULTIPLICATION SIGN}")
