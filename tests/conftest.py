@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib.util
 import os
+from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -18,8 +19,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import sparsetile  # noqa: E402
-from sparsetile.runtime import driver  # noqa: E402
-from sparsetile.runtime.kernel import Kernel  # noqa: E402
+from sparsetile.runtime import driver, faults, operation  # noqa: E402
+from sparsetile.runtime.form import Form  # noqa: E402
+from sparsetile.runtime.kernel import Kernel, KernelLaunch  # noqa: E402
+from sparsetile.runtime.operation import forget_plans  # noqa: E402
 from tests import interpreter  # noqa: E402
 
 if not HAS_GPU and importlib.util.find_spec("triton"):
@@ -65,15 +68,28 @@ def _isolated(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     torch.manual_seed(0)
     yield
-    monkeypatch.undo()  # A test may have hidden the card.
+    monkeypatch.undo()  # A test may have hidden the GPU.
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    faults.raise_noted()  # A test that provokes a fault also collects its error, so that no other test gets it.
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**29:
         torch.cuda.empty_cache()
 
 
+class Launched(NamedTuple):
+    kernel: Any  # a Kernel or a TritonKernel; both have a `name`
+    blocks: int
+    arguments: dict  # by name, with the tensors themselves
+
+
+class Launches(list):
+    interpreting = False  # Set it to run Triton's kernels too, in its interpreter.
+
+
 @pytest.fixture
 def launches(monkeypatch):
-    """Makes CPU tensors pass for an H100's, and collects each launch's kernel, blocks and parameters unrun."""
-    found = []
+    """Makes CPU tensors pass for an H100's, and collects each launch unrun."""
+    found = Launches()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(driver, "card", lambda device: driver.Card((9, 0), 132))
@@ -82,4 +98,28 @@ def launches(monkeypatch):
     monkeypatch.setattr("sparsetile.ops.attention.hopper.launch._tensor_map", lambda *description: description)
     monkeypatch.setattr(Kernel, "enqueue", lambda kernel, _, __, blocks, v: found.append((kernel, blocks, dict(v))))
     monkeypatch.setattr(Kernel, "bind", lambda kernel, *arguments: functools.partial(kernel.launch, *arguments))
-    return found
+    monkeypatch.setattr(Form, "is_cuda", True)
+    monkeypatch.setattr(Form, "is_cpu", False)
+    monkeypatch.setattr(
+        KernelLaunch, "interpret", lambda one, t: found.append(Launched(one.kernel, one.blocks, one.arguments(t)))
+    )
+    if importlib.util.find_spec("triton"):
+        from sparsetile.runtime.triton_launch import TritonLaunch
+
+        run = TritonLaunch.interpret
+
+        def record(one, tensors):
+            found.append(Launched(one.kernel, one.blocks, one.arguments(tensors)))
+            if found.interpreting:
+                run(one, tensors)
+
+        monkeypatch.setattr(TritonLaunch, "interpret", record)
+    forget_plans()
+    yield found
+    forget_plans()
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Lets bad values in CPU tensors reach the back ends, as those in a GPU's do."""
+    monkeypatch.setattr(operation, "checks_values", lambda tensor: False)

@@ -30,10 +30,13 @@ def compiling_for(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from sparsetile.runtime.triton_launch import TritonLaunch
+
     kernels, run = [], triton.JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
         kernels.append(run(self, *arguments, warmup=True, **options))
+        return kernels[-1]
 
     driver = mock.Mock()
     driver.get_current_device.return_value = capability
@@ -41,6 +44,7 @@ def compiling_for(capability):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(TritonLaunch, "interpret", lambda launch, tensors: launch.compile()),
         mock.patch.object(support, "_INTERPRETER", Card(divmod(capability, 10), 132)),
     ):
         yield kernels

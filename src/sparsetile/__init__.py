@@ -16,6 +16,7 @@ from sparsetile.ops.sparse24.pruning import is_2_4, prune_2_4
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
 from sparsetile.pruning.api import sparsify
 from sparsetile.runtime.backends import use_backend
+from sparsetile.runtime.tracing import trace
 
 __version__ = "0.1.0"
 
@@ -42,5 +43,6 @@ __all__ = [
     "sparse_linear",
     "sparse_matmul",
     "sparsify",
+    "trace",
     "use_backend",
 ]

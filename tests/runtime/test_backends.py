@@ -5,12 +5,16 @@ import pytest
 
 from sparsetile import use_backend
 from sparsetile.runtime import backends
-from sparsetile.runtime.backends import choose, forced_backend
+from sparsetile.runtime.backends import OtherDevice, forced_backend
 
 REFUSALS = {
-    "hopper": lambda size: "odd sizes" if size % 2 else "large sizes" if size > 10 else None,
-    "torch": lambda size: "huge sizes" if size > 100 else None,
+    "hopper": lambda size: "odd sizes" if size % 2 else "large sizes" if size > 10 else print,
+    "torch": lambda size: "huge sizes" if size > 100 else print,
 }
+
+
+def choose(*arguments):
+    return backends.choose(*arguments)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +33,13 @@ def test_a_forced_back_end_runs_or_raises_unless_the_operation_lacks_it():
     assert choose("op", REFUSALS, 2, "portable") == "hopper"
     with pytest.raises(ValueError, match="op: the hopper back end was forced, but does not support odd sizes"):
         choose("op", REFUSALS, 3, "hopper")
+
+
+def test_the_reason_names_only_what_another_call_on_the_device_could_avoid():
+    reasons = [backends.choose("op", REFUSALS, *call)[2] for call in ((2, ""), (3, ""), (2, "torch"), (2, "hopper"))]
+    assert reasons == [None, "hopper does not support odd sizes", "torch was forced", None]
+    elsewhere = REFUSALS | {"hopper": lambda size: OtherDevice("cpu tensors")}
+    assert backends.choose("op", elsewhere, 2, "")[::2] == ("torch", None)
 
 
 def test_each_reason_is_logged_once_even_if_logging_starts_late(caplog):

@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+from sparsetile.runtime import private
+
 BAND = 4096  # bytes on each side; a multiple of every alignment that a kernel relies on
 ALIGNED = ("dense", "gaps between rows", "leading dimensions swapped")
 UNALIGNED = ("shifted by one", "every other element")
@@ -28,7 +30,7 @@ def _strides(shape, layout):
 def replacing_allocators(wrap):
     """Wraps the functions that the library allocates with. A dispatch mode would turn off its eager paths."""
     methods = "new_empty", "new_empty_strided", "new_zeros", "new_full"
-    makers = [(torch.Tensor, name) for name in methods] + [(torch, "empty_like")]
+    makers = [(torch.Tensor, name) for name in methods] + [(torch, "empty_like"), (private, "empty_on_gpu")]
     with contextlib.ExitStack() as stack:
         for owner, name in makers:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))

@@ -16,6 +16,7 @@ _logger = logging.getLogger("sparsetile")
 _reported: set[tuple[str, str, str]] = set()
 
 C = TypeVar("C")
+P = TypeVar("P")
 
 
 class _Forced(threading.local):
@@ -55,11 +56,40 @@ def forced_backend() -> str:
     """The back end that `use_backend` or SPARSETILE_BACKEND forces, or ""."""
     if _forced.name:
         return _forced.name
-    name = environment.SPARSETILE_BACKEND
+    name = environment.read("SPARSETILE_BACKEND")
     return name and _check_name("SPARSETILE_BACKEND", name)
 
 
-def choose(operation: str, refusals: Mapping[str, Callable[[C], str | None]], call: C, forced: str) -> str:
+class OtherDevice(str):
+    """A refusal that holds for every call on the device, and so is no reason for a call to be slow."""
+
+
+def choose(
+    operation: str, planners: Mapping[str, Callable[[C], P | str]], spec: C, forced: str
+) -> tuple[str, P, str | None]:
+    """The first back end that plans `spec`, or the forced one if the operation has it; its plan; and why no faster one.
+
+    `planners` lists the operation's back ends, fastest first. Each returns a plan, or the feature that it lacks.
+    """
+    reasons = []
+    for name, planner in planners.items():
+        if forced in planners and name != forced:
+            reasons.append(f"{forced} was forced")
+            continue
+        plan = planner(spec)
+        if not isinstance(plan, str):
+            return name, plan, "; ".join(dict.fromkeys(reasons)) or None
+        if name == forced:
+            raise ValueError(f"{operation}: the {forced} back end was forced, but does not support {plan}")
+        if not isinstance(plan, OtherDevice):
+            reasons.append(f"{name} does not support {plan}")
+        if _logger.isEnabledFor(logging.INFO) and (operation, name, plan) not in _reported:
+            _reported.add((operation, name, plan))
+            _logger.info("%s: passed over the %s back end, which does not support %s", operation, name, plan)
+    raise ValueError(f"{operation}: no back end supports {plan}")
+
+
+def choose_name(operation: str, refusals: Mapping[str, Callable[[C], str | None]], call: C, forced: str) -> str:
     """The first back end that does not refuse `call`, or the forced one if the operation has it.
 
     `refusals` lists the operation's back ends, fastest first. Each returns the feature it lacks, or None.

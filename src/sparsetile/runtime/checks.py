@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from sparsetile.runtime import environment
+from sparsetile.runtime import environment, private
 from sparsetile.runtime.tensors import FLOATS
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -12,7 +12,7 @@ _ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 def checks_values(tensor: Tensor) -> bool:
     """True on the CPU. Reading a GPU's values means waiting for it, so there it takes SPARSETILE_CHECK=1."""
-    return tensor.is_cpu or environment.SPARSETILE_CHECK not in ("", "0")
+    return tensor.is_cpu or environment.read("SPARSETILE_CHECK") not in ("", "0")
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -30,9 +30,7 @@ def is_recording(tensor: Tensor) -> bool:
 
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in eager code: no compiler, tracer, transform or subclass is watching."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return False
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or private.is_watched():
         return False
     return _ORDINARY.issuperset(map(type, tensors))
 
@@ -53,7 +51,7 @@ def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Casts as autocast casts the inputs of a matrix product."""
     first = tensors[0]
-    if not torch._C._is_any_autocast_enabled() or not isinstance(first, Tensor) or first.is_meta:
+    if not private.is_any_autocast_enabled() or not isinstance(first, Tensor) or first.is_meta:
         return tensors
     if not torch.is_autocast_enabled(first.device.type):
         return tensors

@@ -1,10 +1,14 @@
 """The CUDA driver, loaded at first use, and the facts about a card that launches need."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from sparsetile.runtime.backends import OtherDevice
 
 
 @functools.cache
@@ -12,6 +16,14 @@ def api() -> Any:
     from cuda.bindings import driver
 
     return driver
+
+
+@functools.cache
+def has_bindings() -> bool:
+    try:
+        return bool(api())
+    except ImportError:
+        return False
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -47,35 +59,63 @@ def card(device: int) -> Card:
 def off_hopper(tensor: torch.Tensor) -> str | None:
     """Why Hopper kernels cannot reach the tensor, worded to follow "does not support", or None."""
     if not tensor.is_cuda:
-        return f"{tensor.device.type} tensors"
+        return OtherDevice(f"{tensor.device.type} tensors")
     if torch.version.hip or card(tensor.get_device()).capability != (9, 0):
-        return "cards other than Hopper (compute capability 9.0)"
+        return OtherDevice("GPUs other than Hopper (compute capability 9.0)")
     return None
 
 
 @functools.cache
-def _primary_context(device: int) -> int:
+def handle(device: int) -> Any:
+    checked(api().cuInit(0))
+    return checked(api().cuDeviceGet(device))
+
+
+@functools.cache
+def primary_context(device: int) -> int:
+    return int(checked(api().cuDevicePrimaryCtxRetain(handle(device))))
+
+
+def current_context() -> int:
+    """0 in a thread that has none yet, such as autograd's."""
+    return int(api().cuCtxGetCurrent()[1] or 0)
+
+
+def is_current(device: int) -> bool:
+    """Whether the current context is one of this GPU's: its primary one, or a green one with some of its SMs."""
+    context = current_context()
+    if context == primary_context(device):
+        return True
+    return bool(context) and int(checked(api().cuCtxGetDevice())) == int(handle(device))
+
+
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Makes a GPU's primary context current, unless one of its contexts is."""
+    if is_current(device):
+        yield
+        return
+    checked(api().cuCtxPushCurrent(api().CUcontext(primary_context(device))))
+    try:
+        yield
+    finally:
+        checked(api().cuCtxPopCurrent())
+
+
+def load(device: int, binary: bytes, name: str, shared_bytes: int) -> Any:
+    """A kernel of a cubin, as a handle that can be launched in any of the GPU's contexts."""
     cuda = api()
-    checked(cuda.cuInit(0))
-    return int(checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(device)))))
+    library = checked(cuda.cuLibraryLoadData(binary, [], [], 0, [], [], 0))
+    kernel = checked(cuda.cuLibraryGetKernel(library, name.encode()))
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(cuda.cuKernelSetAttribute(limit, shared_bytes, kernel, handle(device)))
+    return kernel
 
 
-class on_device:
-    """Makes a card's context current. A new thread, such as autograd's, has none; others may have another card's."""
-
-    __slots__ = ("context", "pushed")
-
-    def __init__(self, device: int) -> None:
-        self.context = _primary_context(device)
-
-    def __enter__(self) -> None:
-        self.pushed = int(checked(api().cuCtxGetCurrent())) != self.context
-        if self.pushed:
-            checked(api().cuCtxPushCurrent(api().CUcontext(self.context)))
-
-    def __exit__(self, *exception: object) -> None:
-        if self.pushed:
-            checked(api().cuCtxPopCurrent())
+def launcher(kernel: Any, blocks: int, threads: int, shared_bytes: int) -> Callable[..., Any]:
+    """`cuLaunchKernel`, which still needs the stream and the two forms of arguments. Every grid has one axis."""
+    function = api().CUfunction(int(kernel))
+    return functools.partial(api().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes)
 
 
 def current_stream(device: int) -> int:

@@ -1,30 +1,47 @@
-"""Loads a CUDA C++ kernel at its first launch, and launches it on PyTorch's current stream.
+"""A CUDA C++ kernel, which is compiled and loaded at its first launch.
 
-    _DOUBLE = Kernel(Program(Path(__file__).with_name("double.cu")), "twice", threads=256)
-    _DOUBLE.launch(x.get_device(), blocks, {"x": address(x), "count": x.numel()})
+    _DOUBLE = Kernel(Program(Path(__file__).with_name("double.cu")), "sparsetile_double", threads=256)
+    steps.launch(_DOUBLE, blocks, {"x": x, "count": x.numel()})
 
 The source declares `struct Params { float* x; int count; };` and
-`extern "C" __global__ void twice(const __grid_constant__ Params p)`.
+`extern "C" __global__ void sparsetile_double(const __grid_constant__ Params p)`. A field takes a number, a form, None
+for a null pointer, a `Fault.flag`, or a `TensorMap`. Values for which the struct has no field are ignored, so related
+kernels can share one mapping.
 """
 
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from sparsetile.runtime import driver
 from sparsetile.runtime.compiler import Program, machine_code
+from sparsetile.runtime.form import Form
 from sparsetile.runtime.parameters import layout_of
+from sparsetile.runtime.plan import Enqueue
+from sparsetile.runtime.tensor_map import TensorMap
 
 
 class Kernel:
-    """Creating one is cheap and touches neither the disk nor the GPU. Any thread may launch it on any card."""
+    """Creating one is cheap and touches neither the disk nor the GPU. Any thread may launch it on any GPU."""
 
     def __init__(self, program: Program, name: str, threads: int, shared_bytes: int = 0) -> None:
         self.program, self.name, self.threads, self.shared_bytes = program, name, threads, shared_bytes
-        self._functions: dict[int, Any] = {}
+        self._loaded: dict[int, Any] = {}
         self._loading = threading.Lock()
+
+    def planned(self, blocks: int, arguments: Mapping[str, Any]) -> "KernelLaunch":
+        return KernelLaunch(self, blocks, arguments)
+
+    def load(self, device: int) -> Any:
+        with self._loading:
+            if device not in self._loaded:
+                binary = machine_code(self.program, driver.card(device).architecture)
+                self._loaded[device] = driver.load(device, binary, self.name, self.shared_bytes)
+            return self._loaded[device]
 
     def launch(self, device: int, blocks: int, values: Mapping[str, Any]) -> None:
         with driver.on_device(device):
@@ -32,10 +49,8 @@ class Kernel:
 
     def enqueue(self, device: int, stream: int, blocks: int, values: Mapping[str, Any]) -> None:
         """`launch` for a caller that is already inside `driver.on_device`."""
-        function = self._functions.get(device)
-        if function is None:
-            function = self._load(device)
-        parameters = ctypes.c_char_p(self._layout.pack(values))
+        function = driver.api().CUfunction(int(self.load(device)))
+        parameters = ctypes.c_char_p(layout_of(self.program.path).pack(values))
         driver.checked(
             driver.api().cuLaunchKernel(
                 function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(parameters), 0
@@ -44,9 +59,9 @@ class Kernel:
 
     def bind(self, device: int, blocks: int, values: Mapping[str, Any]) -> Callable[[], None]:
         """`launch` with its arguments packed once, to be called again and again. Bind inside `driver.on_device`."""
-        shape = self._load(device), blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
+        shape = driver.api().CUfunction(int(self.load(device))), blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
         enqueue = functools.partial(driver.api().cuLaunchKernel, *shape)
-        parameters = ctypes.c_char_p(self._layout.pack(values))
+        parameters = ctypes.c_char_p(layout_of(self.program.path).pack(values))
 
         def launch() -> None:
             with driver.on_device(device):
@@ -65,17 +80,42 @@ class Kernel:
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = size, 1, 1
         shape.sharedMemBytes, shape.attrs, shape.numAttrs = self.shared_bytes, [cluster], 1
         with driver.on_device(device):
-            return driver.checked(cuda.cuOccupancyMaxActiveClusters(self._load(device), shape))
+            function = driver.checked(cuda.cuKernelGetFunction(self.load(device)))
+            return driver.checked(cuda.cuOccupancyMaxActiveClusters(function, shape))
 
-    def _load(self, device: int) -> Any:
-        with self._loading:
-            if device not in self._functions:
-                cuda = driver.api()
-                self._layout = layout_of(self.program.path)
-                binary = machine_code(self.program, driver.card(device).architecture)
-                module = driver.checked(cuda.cuModuleLoadData(binary))
-                function = driver.checked(cuda.cuModuleGetFunction(module, self.name.encode()))
-                limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver.checked(cuda.cuFuncSetAttribute(function, limit, self.shared_bytes))
-                self._functions[device] = function
-            return self._functions[device]
+
+class KernelLaunch:
+    interpreted = False
+
+    def __init__(self, kernel: Kernel, blocks: int, arguments: Mapping[str, Any]) -> None:
+        self.kernel, self.blocks, self.layout = kernel, blocks, layout_of(kernel.program.path)
+        self._values = values = list(self.layout.in_order(arguments))
+        self._late: list[tuple[int, int, Any]] = []  # a field, the form that fills it, and its TMA layout if any
+        for at, value in enumerate(values):
+            if type(value) is int:
+                continue
+            if type(value) is Form:
+                self._late.append((at, value.index, None))
+            elif type(value) is TensorMap:
+                self._late.append((at, value.form.index, value.layout))
+            elif value is None or isinstance(value, Tensor):
+                values[at] = 0 if value is None else value.data_ptr()
+        self.indices = [index for _, index, _ in self._late]
+
+    def bind(self, device: int, addresses: Mapping[int, int]) -> Enqueue:
+        values, kernel = self._values.copy(), self.kernel
+        for at, index, layout in self._late:
+            values[at] = addresses[index] if layout is None else layout.at(addresses[index])
+        parameters = ctypes.c_char_p(self.layout.struct.pack(*values))
+        launch = driver.launcher(kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes)
+        return launch, ctypes.addressof(parameters), 0, parameters
+
+    def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        """The fields by name, with a run's tensors for the forms, and for a TMA descriptor its tensor and layout."""
+        values = self._values.copy()
+        for at, index, layout in self._late:
+            values[at] = tensors[index] if layout is None else (tensors[index], layout)
+        return dict(zip(self.layout.names, values, strict=True))
+
+    def interpret(self, tensors: Sequence[Any]) -> None:
+        raise RuntimeError(f"{self.kernel.name} runs only on a GPU")

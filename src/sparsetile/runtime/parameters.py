@@ -58,12 +58,12 @@ class ParameterLayout:
                 self.zeros[name] = b"" if code.endswith("s") else 0
                 widest = max(widest, alignment)
         self.names = names = tuple(self.zeros)
-        self._struct = struct.Struct(codes + "x" * (-struct.calcsize(codes) % widest))
-        self._values = operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],)
+        self.struct = struct.Struct(codes + "x" * (-struct.calcsize(codes) % widest))
+        self.in_order = operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],)
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
         """Values that the struct has no field for are ignored, so related kernels can share one mapping."""
-        return self._struct.pack(*self._values(values))
+        return self.struct.pack(*self.in_order(values))
 
 
 @functools.cache

@@ -1,15 +1,187 @@
-"""Registers operators as `torch.ops.sparsetile.*`, where compilers, tracers and tensor subclasses can see them."""
+"""An operation as PyTorch sees it: an operator in `torch.ops.sparsetile`, its derivative, and its rule for `vmap`."""
 
-from collections.abc import Callable
-from typing import Any
+import typing
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from sparsetile.runtime import private
+from sparsetile.runtime.imports import when_imported
 
 _library = torch.library.Library("sparsetile", "FRAGMENT")
 
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+
+
+class Derivative(NamedTuple):
+    """How gradients flow back through an operation. One formula serves eager code, compilers and `torch.func`."""
+
+    inputs: tuple[str, ...]
+    """The fields that receive a gradient."""
+
+    save: Callable[..., tuple[Sequence[Tensor | None], Any]]
+    """From the checked call and then each result: the tensors that backward needs, and anything else that it needs."""
+
+    differentiate: Callable[..., Sequence[Tensor | None]]
+    """From those two, a flag for each input that needs its gradient, and then each result's gradient: a gradient or
+    None for each input. Where an operation has several results, all but one of their gradients may be None."""
+
+
+def no_derivative(message: str, *inputs: str) -> Derivative:
+    """A backward pass through these inputs raises, where it would otherwise lose their gradients."""
+
+    def refuse(*arguments: Any) -> NoReturn:
+        raise RuntimeError(message)
+
+    return Derivative(inputs, lambda *arguments: ((), None), refuse)
+
+
+def _schema(name: str, description: Any, writes: Sequence[str], results: int) -> str:
+    arguments = []
+    for field, hint in typing.get_type_hints(description).items():
+        optional = type(None) in typing.get_args(hint)
+        kind = _SCHEMA_TYPES[typing.get_args(hint)[0] if optional else hint]
+        written = f"(a{writes.index(field)}!)" if field in writes else ""
+        arguments.append(f"{kind}{written}{'?' * optional} {field}")
+    return f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})"
+
+
+def _as_returned(results: Sequence[Tensor]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+def _as_tuple(returned: Any) -> tuple[Tensor, ...]:
+    return () if returned is None else (returned,) if isinstance(returned, Tensor) else tuple(returned)
+
+
+class Operator:
+    def __init__(
+        self,
+        name: str,
+        operation: Any,
+        writes: Sequence[str],
+        shapes: Callable[[Any], Sequence[Tensor]],
+        flops: Callable[[Any], int] | None,
+    ) -> None:
+        description, derivative = operation.description, operation.derivative
+        assert derivative is None or not writes, "PyTorch cannot differentiate an operator that writes to its inputs"
+        self._name, self._description, self._derivative = operation.name, description, derivative
+        self._tensor_fields = operation.tensor_fields
+        self._inputs = tuple(map(operation.fields.index, derivative.inputs)) if derivative else ()
+
+        _library.define(_schema(name, description, writes, operation.results), tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, lambda *fields: _as_returned(operation.run_operator(fields)), "CompositeExplicitAutograd")
+        packet = getattr(torch.ops.sparsetile, name)
+        self._operator = packet.default
+        torch.library.register_fake(packet.default, lambda *f: _as_returned(shapes(description(*f))), lib=_library)
+        self._written = tuple(map(operation.fields.index, writes))
+        torch.library.register_vmap(packet.default, self._map, lib=_library)
+        if derivative is not None:
+            torch.library.register_autograd(packet.default, self._backward, setup_context=self._save, lib=_library)
+            self._eager, self._transformed = self._autograd_functions()
+        if flops is not None:
+
+            def count(counter: ModuleType) -> None:
+                counter.register_flop_formula(packet, get_raw=True)(lambda *f, out_val: flops(description(*f)))
+
+            when_imported("torch.utils.flop_counter", count)  # That module imports Triton.
+
+    def call(self, call: Any) -> tuple[Tensor, ...]:
+        """Runs a checked call through the dispatcher."""
+        if self._derivative is None:
+            tensors = [x.detach() if x is not None and x.requires_grad else x for x in call[: self._tensor_fields]]
+            return _as_tuple(self._operator(*tensors, *call[self._tensor_fields :]))
+        if private.in_forward_mode():
+            refuse_tangents(self._name, *[call[at] for at in self._inputs])
+        if private.is_transformed() and not torch.compiler.is_compiling():
+            return _as_tuple(self._transformed.apply(*call))
+        return _as_tuple(self._operator(*call))
+
+    def record(self, run: Callable[[Any], tuple[Tensor, ...]], call: Any) -> tuple[Tensor, ...]:
+        """`run(call)` as a node of autograd's graph, for ordinary tensors in eager code."""
+        return self._eager.apply(run, call, *[call[at] for at in self._inputs])
+
+    def _save(self, ctx: Any, inputs: Any, output: Any) -> None:
+        tensors, ctx.kept = self._derivative.save(self._description(*inputs), *_as_tuple(output))
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    def _gradients(self, ctx: Any, needed: Sequence[bool], grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        if all(grad is None for grad in grads):
+            return (None,) * len(needed)
+        return self._derivative.differentiate(ctx.saved_tensors, ctx.kept, needed, *grads)
+
+    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed = [ctx.needs_input_grad[at] for at in self._inputs]
+        found = dict(zip(self._inputs, self._gradients(ctx, needed, grads), strict=True))
+        return tuple(found.get(at) for at in range(len(self._description._fields)))
+
+    def _autograd_functions(self) -> tuple[Any, Any]:
+        """`torch.func` needs a function with `setup_context`, and that kind is several times slower to call."""
+        save = self._derivative.save
+
+        def forward(ctx: Any, run: Any, call: Any, *inputs: Any) -> tuple[Tensor, ...]:
+            results = run(call)
+            tensors, ctx.kept = save(call, *results)
+            ctx.save_for_backward(*tensors)
+            ctx.set_materialize_grads(False)
+            return results
+
+        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            return None, None, *self._gradients(ctx, ctx.needs_input_grad[2:], grads)
+
+        def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+            raise NotImplementedError(_NO_TANGENTS.format(self._name))
+
+        def function(**members: Any) -> Any:
+            static = {name: staticmethod(member) if callable(member) else member for name, member in members.items()}
+            return type("Sparsetile" + self._name.title().replace("_", ""), (torch.autograd.Function,), static)
+
+        return function(forward=forward, backward=backward), function(
+            forward=lambda *fields: self._operator(*fields),
+            setup_context=self._save,
+            backward=self._backward,
+            jvp=jvp,
+            generate_vmap_rule=True,
+        )
+
+    def _map(self, info: Any, dims: tuple[int | None, ...], *fields: Any) -> tuple[Any, Any]:
+        """One call for each entry of the mapped dimension."""
+        if any(dims[at] is None for at in self._written):
+            raise RuntimeError(f"under vmap, the tensors that {self._name} writes to must be mapped too")
+        pairs = list(zip(fields, dims, strict=True))
+        entries = [
+            _as_tuple(self._operator(*[field if dim is None else field.select(dim, entry) for field, dim in pairs]))
+            for entry in range(info.batch_size)
+        ]
+        results = [torch.stack(parts) for parts in zip(*entries, strict=True)]
+        return _as_returned(results), _as_returned([0] * len(results))  # type: ignore[list-item]
+
+
+_NO_TANGENTS = "sparsetile's {} has no forward-mode derivative; use backward"
+
+
+def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
+    """PyTorch would silently take a registered operator's forward-mode derivative to be zero."""
+    if private.in_forward_mode() and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise NotImplementedError(_NO_TANGENTS.format(operation))
+
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Returns the operator. `run` serves every device, and `fake` gives empty results of the right form."""
+    """An operator for a helper that has no back ends. `run` serves every device, and `fake` gives empty results."""
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")

@@ -2,11 +2,10 @@
 
 import ctypes
 import threading
+from typing import Any, NamedTuple
 
 from sparsetile.runtime import driver
-
-ALIGNMENT = 16
-"""Bytes. The address and every stride but the innermost must be a multiple of it."""
+from sparsetile.runtime.form import ALIGNMENT as ALIGNMENT
 
 _BYTES = 128
 
@@ -15,6 +14,7 @@ class TensorMapLayout:
     """A descriptor without its address. Encoding one costs far more than moving it to another address.
 
     `sizes` and `box` run from the innermost dimension outwards. `strides` are in bytes, and leave out the innermost.
+    They and the address are multiples of `ALIGNMENT`.
     TMA only moves elements, so their size (1, 2 or 4 bytes) is all that it needs to know of their type.
     """
 
@@ -60,3 +60,10 @@ class TensorMapLayout:
         self._bytes = (ctypes.c_char * _BYTES).from_buffer(room, padding)
         ctypes.memmove(self._bytes, encoded.getPtr(), _BYTES)
         self._map, self._address = cuda.CUtensorMap(_ptr=ctypes.addressof(self._bytes)), address
+
+
+class TensorMap(NamedTuple):
+    """The value of a `TensorMap` field of a kernel's `Params`."""
+
+    form: Any
+    layout: TensorMapLayout

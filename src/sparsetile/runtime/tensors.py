@@ -1,9 +1,11 @@
-"""Checks of arguments that are tensors. All of them can be traced by torch.compile."""
+"""Checks of arguments that are tensors. All of them take forms too, and can be traced by torch.compile."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from sparsetile.runtime.form import Form
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 ALL_FLOATS = (*FLOATS, torch.float64)
@@ -14,7 +16,7 @@ def check_tensor(
     name: str, tensor: Any, dtypes: tuple[torch.dtype, ...] | None = None, device: torch.device | None = None
 ) -> None:
     """None allows any dtype or device."""
-    if not isinstance(tensor, Tensor):
+    if not isinstance(tensor, (Tensor, Form)):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")

@@ -1,27 +1,50 @@
-"""Passing sizes to a Triton kernel, and starting it.
+"""A Triton kernel as a step of a plan.
 
-Arguments travel in named tuples, where None switches an option off at compile time. Under Triton 3.6, a tuple that
+    steps.launch(TritonKernel(sparsetile_double, warps=4), programs, (x, conceal(x.numel()), BLOCK))
+
+The arguments are the kernel's own, with forms for tensors. Triton compiles the kernel, but its launcher takes several
+times as long as a whole call may, so the cubin is launched like any other.
+
+Arguments may travel in named tuples, where None switches an option off at compile time. Under Triton 3.6, a tuple that
 holds None cannot be returned or compared with None, and a plain 1 in a nested tuple gets lost. The field names `values`
 and `type` are reserved.
 """
 
+import ctypes
 import functools
+import inspect
+import re
+import struct
 import traceback
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from sparsetile.runtime import driver
+from sparsetile.runtime.form import ALIGNMENT, Form
+from sparsetile.runtime.plan import Enqueue
+from sparsetile.runtime.triton_support import triton_mode
+
+_CODES = {"i32": "i", "i64": "q", "u64": "Q", "fp32": "f", "u1": "?"}  # Triton's types, as `struct` names them
+_STATIC_SHARED_BYTES = 48 * 1024
+
+
+class Concealed(tuple[int, ...]):
+    __slots__ = ()
 
 
 @functools.lru_cache(1024)
-def conceal(*sizes: int) -> tuple[int, ...]:
+def conceal(*sizes: int) -> Concealed:
     """Encode sizes for `reveal`, so that their values select no new kernel.
 
     Triton specialises on integers that are 1 or multiples of 16, and `do_not_specialize` does not reach into tuples.
     An odd negative number is neither.
     """
-    return tuple([-2 * size - 1 for size in sizes])
+    return Concealed([-2 * size - 1 for size in sizes])
 
 
 @triton.jit
@@ -29,14 +52,194 @@ def reveal(sizes: tl.tuple) -> tl.tuple:
     return [~size >> 1 for size in sizes]
 
 
+class TritonKernel(NamedTuple):
+    function: Any
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.function.fn.__name__
+
+    def planned(self, blocks: int, arguments: Sequence[Any]) -> "TritonLaunch":
+        return TritonLaunch(self, blocks, arguments)
+
+
+class _Binary(NamedTuple):
+    kernel: Any
+    threads: int
+    shared_bytes: int
+    pack: Callable[..., bytes]  # takes every leaf of the arguments
+
+
+_binaries: dict[tuple[Any, ...], _Binary] = {}
+
+
+class TritonLaunch:
+    """Every grid has one axis, because the other two stop at 65,535."""
+
+    def __init__(self, kernel: TritonKernel, blocks: int, arguments: Sequence[Any]) -> None:
+        self.kernel, self.blocks, self._arguments = kernel, blocks, arguments
+        self.interpreted = triton_mode() == "interpreted"
+        self._leaves: list[Any] = []
+        self._late: list[tuple[int, int]] = []  # a leaf, and the form that fills it
+        function = kernel.function.fn
+        self._traits: list[Any] = [function, kernel.warps, kernel.stages]  # all that Triton may specialise on
+        constants = _constant_positions(function)
+        self._traits += [arguments[at] for at in constants]
+        self._flatten([argument for at, argument in enumerate(arguments) if at not in constants])
+        self.indices = [index for _, index in self._late]
+
+    def _flatten(self, values: Sequence[Any]) -> None:
+        leaves, traits = self._leaves, self._traits
+        for value in values:
+            kind = type(value)
+            if value is None:
+                traits.append(None)
+            elif kind is Concealed and min(value, default=0) >= -(2**31):
+                leaves += value
+                traits.append(len(value))
+            elif kind is Form:
+                self._late.append((len(leaves), value.index))
+                leaves.append(0)
+                traits += value.dtype, value.data_ptr() == 0
+            elif kind is float:
+                leaves.append(value)
+                traits.append(float)
+            elif isinstance(value, tuple):
+                traits += kind, len(value)
+                self._flatten(value)
+            elif isinstance(value, int):
+                leaves.append(value)
+                traits.append((kind, value == 1, value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63))
+            elif isinstance(value, Tensor):
+                leaves.append(value.data_ptr())
+                traits += value.dtype, leaves[-1] % ALIGNMENT == 0
+            else:
+                raise TypeError(f"a {kind.__name__} can reach a Triton kernel only as a tl.constexpr")
+
+    def bind(self, device: int, addresses: Mapping[int, int]) -> Enqueue:
+        key = device, *self._traits
+        binary = _binaries.get(key) or _binaries.setdefault(key, self._load(device))
+        leaves = self._leaves.copy()
+        for at, index in self._late:
+            leaves[at] = addresses[index]
+        packed = binary.pack(*leaves)
+        extra = _Extra(1, packed, 2, 0, 0, len(packed))
+        address = ctypes.addressof(extra)
+        extra.size_address = address + _Extra.size.offset
+        return driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes), 0, address, extra
+
+    def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        """By name, with a run's tensors for the forms."""
+
+        def tensor_of(form: Any) -> Tensor:
+            tensor = tensors[form.index]
+            return tensor if tensor.dtype == form.dtype else tensor.view(form.dtype)
+
+        return dict(zip(self.kernel.function.arg_names, _substitute(self._arguments, tensor_of), strict=True))
+
+    def interpret(self, tensors: Sequence[Any]) -> None:
+        self.kernel.function[(self.blocks,)](*self.arguments(tensors).values())
+
+    def compile(self) -> tuple[Any, Callable[..., bytes]]:
+        """Triton's kernel for the current GPU, and the function that packs its arguments."""
+        function, warps, stages = self.kernel
+        arguments = _substitute(self._arguments, lambda form: form)  # To Triton a form passes for a tensor.
+        try:
+            compiled = function.run(*arguments, grid=(1,), warmup=True, num_warps=warps, num_stages=stages)
+        except Exception as error:
+            if _failed_to_build(error):
+                raise RuntimeError(
+                    "Triton could not build its own driver, which takes a C compiler and Python's headers; install "
+                    f"them (on Debian and Ubuntu: apt install gcc python3-dev), or name one in CC. It said: {error}"
+                ) from error
+            raise
+        constants, types = _constant_positions(function.fn), list(compiled.src.signature.values())
+        kinds = [
+            kind
+            for at, pair in enumerate(zip(arguments, types, strict=True))
+            for kind in _kinds(*pair)
+            if at not in constants
+        ]
+        return compiled, _packer(compiled, kinds)
+
+    def _load(self, device: int) -> _Binary:
+        compiled, pack = self.compile()
+        about = compiled.metadata
+        kernel = _load_cubin(device, compiled.asm["cubin"], about.name, about.shared)
+        return _Binary(kernel, 32 * about.num_warps, about.shared, pack)
+
+
+class _Extra(ctypes.Structure):
+    """The last argument of `cuLaunchKernel`: a list that names one buffer of parameters, and then its size."""
+
+    _fields_ = (
+        ("buffer_tag", ctypes.c_size_t),
+        ("buffer", ctypes.c_char_p),
+        ("size_tag", ctypes.c_size_t),
+        ("size_address", ctypes.c_size_t),
+        ("end_tag", ctypes.c_size_t),
+        ("size", ctypes.c_size_t),
+    )
+
+
+@functools.cache
+def _constant_positions(function: Callable[..., None]) -> tuple[int, ...]:
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(at for at, parameter in enumerate(parameters) if "constexpr" in str(parameter.annotation))
+
+
+def _substitute(values: Any, replace: Callable[[Form], Any]) -> Any:
+    items = [replace(v) if type(v) is Form else _substitute(v, replace) if isinstance(v, tuple) else v for v in values]
+    return values._make(items) if hasattr(values, "_make") else tuple(items)
+
+
+def _kinds(value: Any, kind: Any) -> Iterator[str]:
+    """Triton's type for each leaf of an argument."""
+    if isinstance(value, tuple) and isinstance(kind, tuple):
+        for pair in zip(value, kind, strict=True):
+            yield from _kinds(*pair)
+    elif value is not None:
+        yield kind
+
+
+def _packer(compiled: Any, kinds: list[str]) -> Callable[..., bytes]:
+    """Triton drops the leaves that it specialised on, and adds pointers to scratch memory, which none here uses."""
+    passed = [at for at, kind in enumerate(kinds) if kind != "constexpr"]
+    codes = ["Q" if kinds[at].startswith("*") else _CODES[kinds[at]] for at in passed]
+    header = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+    sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", header[1] if header else "")]
+    scratch = (0,) * (len(sizes) - len(codes))
+    codes += "Q" * len(scratch)
+    about = compiled.metadata
+    if sizes != list(map(struct.calcsize, codes)) or about.global_scratch_size or about.profile_scratch_size:
+        raise RuntimeError(f"Triton {triton.__version__} passes the arguments of {about.name} in an unknown way")
+    pack = struct.Struct("".join(codes)).pack
+    if len(passed) == len(kinds):
+        return lambda *leaves: pack(*leaves, *scratch)
+    return lambda *leaves: pack(*[leaves[at] for at in passed], *scratch)
+
+
+@functools.cache
+def _load_cubin(device: int, cubin: bytes, name: str, shared_bytes: int) -> Any:
+    kernel = driver.load(device, cubin, name, shared_bytes)
+    if shared_bytes > _STATIC_SHARED_BYTES:  # Triton's kernels are tuned under this preference.
+        cuda = driver.api()
+        driver.checked(
+            cuda.cuKernelSetCacheConfig(kernel, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED, driver.handle(device))
+        )
+    return kernel
+
+
 def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> None:
     """Every grid has one axis, because the other two stop at 65,535."""
     try:
         if device.type == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
-                kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
+                kernel[(programs,)](*_substitute(arguments, None), num_warps=warps, num_stages=stages)
         else:
-            kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
+            kernel[(programs,)](*_substitute(arguments, None), num_warps=warps, num_stages=stages)
     except Exception as error:
         if _failed_to_build(error):
             raise RuntimeError(

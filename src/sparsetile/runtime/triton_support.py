@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime import driver
+from sparsetile.runtime.backends import OtherDevice
 
 _INTERPRETER = driver.Card((9, 0), 4)
 
@@ -26,10 +27,10 @@ def triton_mode() -> str:
 
 def unsupported_tensor(q: Tensor, forced: str) -> str | None:
     """Why the kernels cannot take tensors of q's type and device, or None. The slow interpreter runs only if forced."""
+    if not q.is_cuda and not (q.is_cpu and forced == "portable"):
+        return OtherDevice(f"{q.device.type} tensors")
     if q.dtype == torch.float64:
         return "float64"
-    if not q.is_cuda and not (q.is_cpu and forced == "portable"):
-        return f"{q.device.type} tensors"
     mode = triton_mode()
     if mode == "missing":
         return "running without Triton (pip install triton)"
@@ -38,5 +39,5 @@ def unsupported_tensor(q: Tensor, forced: str) -> str | None:
     if q.is_cpu:
         return "cpu tensors without Triton's interpreter (TRITON_INTERPRET=1)"
     if torch.version.hip or card_of(q.device).sm < 80:
-        return "cards other than NVIDIA's sm80 and later"
-    return None
+        return OtherDevice("GPUs other than NVIDIA's sm80 and later")
+    return None if driver.has_bindings() else "running without cuda-bindings (pip install cuda-bindings)"

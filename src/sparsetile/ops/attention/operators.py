@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsetile.ops.attention import arguments, hopper, portable, torch_backend
 from sparsetile.ops.attention.call import TENSOR_FIELDS, Backend, Call, Gradients
-from sparsetile.runtime.backends import choose
+from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import checks_values, needs_gradient, refuse_tangents, skips_dispatcher
 from sparsetile.runtime.registration import register, register_backward
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sparsetile.ops.moe import portable, torch_backend
 from sparsetile.ops.moe.call import ExpertsCall, Projection
-from sparsetile.runtime.backends import choose
+from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
 from sparsetile.runtime.registration import register, register_backward
 

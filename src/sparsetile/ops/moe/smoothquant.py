@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sparsetile.ops.moe import hopper, portable, torch_backend
 from sparsetile.ops.moe.call import QuantCall
-from sparsetile.runtime.backends import choose
+from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import skips_dispatcher
 from sparsetile.runtime.registration import register
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsetile.ops.softmax import hopper, portable, torch_backend
 from sparsetile.ops.softmax.call import Backend, Call
-from sparsetile.runtime.backends import choose
+from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
 from sparsetile.runtime.registration import register, register_backward
 from sparsetile.runtime.tensors import check_writable

@@ -10,7 +10,7 @@ from sparsetile.ops.sparse24.call import TENSOR_FIELDS, Call
 from sparsetile.ops.sparse24.cuda import hopper, portable, quantizer
 from sparsetile.ops.sparse24.cuda.launch import Launch
 from sparsetile.ops.sparse24.quantize import quantize_rows
-from sparsetile.runtime.backends import choose
+from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
 from sparsetile.runtime.registration import register, register_backward
 

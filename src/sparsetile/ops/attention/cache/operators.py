@@ -10,7 +10,7 @@ from sparsetile.ops.attention.cache import torch_backend
 from sparsetile.ops.attention.cache.arguments import check_values
 from sparsetile.ops.attention.cache.call import CacheCall
 from sparsetile.ops.attention.portable.tiling import unsupported_tiles
-from sparsetile.runtime.backends import choose
+from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import checks_values, needs_gradient, refuse_tangents, skips_dispatcher
 from sparsetile.runtime.registration import register
 from sparsetile.runtime.triton_support import unsupported_tensor

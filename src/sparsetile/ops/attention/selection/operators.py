@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsetile.ops.attention.selection import portable, torch_backend
 from sparsetile.ops.attention.selection.arguments import check_values
 from sparsetile.ops.attention.selection.call import SelectionCall
-from sparsetile.runtime.backends import choose
+from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import checks_values, skips_dispatcher
 from sparsetile.runtime.registration import register
 

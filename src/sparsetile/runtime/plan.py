@@ -1,0 +1,216 @@
+"""A plan: the allocations and launches of a call, worked out once from its forms and run for any tensors of them.
+
+def plan(spec: Call) -> Plan:
+    steps = Steps(spec)
+    x = steps.contiguous(spec.x)
+    out = steps.empty(x.shape, x.dtype)
+    steps.launch(_DOUBLE, blocks, {"x": x, "out": out, "count": x.numel()})
+    return steps.returning(out)
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from sparsetile.runtime import driver, private
+from sparsetile.runtime.form import Form, contiguous_strides
+
+Plan = Callable[[Any], tuple[Tensor, ...]]
+"""Takes a call, reads only its tensors, and returns the results. It holds no tensor, address or stream of any call."""
+
+Enqueue = tuple[Callable[..., Any], int, int, object]
+"""`cuLaunchKernel` with all its arguments before the stream, the two after it, and the memory that those point to."""
+
+
+class Launch(Protocol):
+    """A kernel with its grid and its arguments, in which forms stand for tensors."""
+
+    indices: Sequence[int]  # of those forms
+    interpreted: bool
+
+    def bind(self, device: int, addresses: Mapping[int, int]) -> Enqueue:
+        """Packs the arguments, with the address that goes with each index. The GPU's context is current."""
+
+    def interpret(self, tensors: Sequence[Any]) -> None:
+        """Runs it without a GPU."""
+
+
+class Launchable(Protocol):
+    def planned(self, blocks: int, arguments: Any) -> Launch: ...
+
+
+class Word(int):
+    """A number that is known only when a plan runs. It reaches a kernel in the way that an address does."""
+
+    data_ptr = int.__int__
+
+
+class Place(NamedTuple):
+    """Where a run's kernels go."""
+
+    context: int
+    stream: int
+
+
+class Steps:
+    """Builds a plan. Every `empty` is allocated before anything else runs, and the rest runs in the order given."""
+
+    def __init__(self, spec: Sequence[Any]) -> None:
+        self.device: torch.device = spec[0].device
+        self._fields = self._count = len(spec)
+        self._allocations: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]] = []
+        self._steps: list[Callable[[list[Any]], None]] = []
+        self._launches: list[Launch] = []
+
+    def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Form:
+        shape = tuple(shape)
+        self._count += 1
+        return Form(self._count - 1, shape, contiguous_strides(shape), dtype, self.device)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Form:
+        form = self._new(shape, dtype)
+        self._allocations.append((form.index, form.shape, form.stride(), dtype))
+        return form
+
+    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Form:
+        form = self.empty(shape, dtype)
+        self.do(lambda tensor: tensor.fill_(value), form)
+        return form
+
+    def copy(self, form: Tensor) -> Form:
+        """A contiguous and aligned one."""
+        copy = self.empty(form.shape, form.dtype)
+        self.do(Tensor.copy_, copy, form)
+        return copy
+
+    def contiguous(self, form: Any) -> Any:
+        """The form itself if it is contiguous or None, and else a copy."""
+        return form if form is None or form.is_contiguous() else self.copy(form)
+
+    def do(self, function: Callable[..., Any], *forms: Any) -> None:
+        """Calls `function` with the forms' tensors. These are the tensors as they were given or made, not `seen_as`."""
+        indices = [form.index for form in forms]
+        self._add(lambda tensors: function(*[tensors[index] for index in indices]))
+
+    def make(self, shape: Sequence[int], dtype: torch.dtype, function: Callable[..., Any], *forms: Any) -> Form:
+        """`do` for a function that returns a new contiguous tensor of this shape and dtype."""
+        made, indices = self._new(shape, dtype), [form.index for form in forms]
+
+        def step(tensors: list[Any]) -> None:
+            tensors[made.index] = function(*[tensors[index] for index in indices])
+
+        self._add(step)
+        return made
+
+    def for_stream(self, function: Callable[[Place], Tensor | Word]) -> Form:
+        """A pointer or a number that depends on where the run's kernels go."""
+        made = self._new((), torch.int64)
+
+        def step(tensors: list[Any]) -> None:
+            tensors[made.index] = function(Place._make(tensors[-1]))
+
+        self._add(step)
+        return made
+
+    def launch(self, kernel: Launchable, blocks: int, arguments: Any) -> None:
+        """`arguments` is a mapping for a CUDA kernel's `Params`, and a tuple for a Triton kernel."""
+        launch = kernel.planned(blocks, arguments)
+        if launch.interpreted or self.device.index is None:
+            self._add(launch.interpret)
+        else:
+            self._launches.append(launch)
+
+    def returning(self, *results: Any) -> Plan:
+        self._group_launches()
+        spare = (None,) * (self._count - self._fields) + ((0, 0),)
+        return _Planned(self.device, spare, self._allocations, self._steps, [form.index for form in results])
+
+    def _add(self, step: Callable[[list[Any]], Any]) -> None:
+        self._group_launches()
+        self._steps.append(step)
+
+    def _group_launches(self) -> None:
+        if self._launches:
+            self._steps.append(_Launches(self.device.index, self._launches).run)
+            self._launches = []
+
+
+class _Launches:
+    """Launches that follow one another."""
+
+    __slots__ = ("device", "indices", "launches")
+
+    def __init__(self, device: int, launches: list[Launch]) -> None:
+        self.device, self.launches = device, launches
+        self.indices = tuple({index for launch in launches for index in launch.indices})
+
+    def run(self, tensors: list[Any]) -> None:
+        stream = tensors[-1][1]
+        for enqueue, parameters, extra, _ in _bind(self, *[tensors[index].data_ptr() for index in self.indices]):
+            result = enqueue(stream, parameters, extra)
+            if result[0]:
+                driver.checked(result)
+
+
+@functools.lru_cache(4096)
+def _bind(group: _Launches, *addresses: int) -> list[Enqueue]:
+    """PyTorch's allocator hands out the same addresses again and again, so most runs find their arguments packed."""
+    by_index = dict(zip(group.indices, addresses, strict=True))
+    return [launch.bind(group.device, by_index) for launch in group.launches]
+
+
+class _Planned:
+    __slots__ = ("_allocations", "_context", "_device", "_results", "_spare", "_steps")
+
+    def __init__(
+        self, device: torch.device, spare: tuple[Any, ...], allocations: list[Any], steps: list[Any], results: list[int]
+    ) -> None:
+        self._device, self._spare, self._allocations, self._steps = device.index, spare, allocations, steps
+        self._context = 0 if device.index is None else driver.primary_context(device.index)
+        self._results = (
+            operator.itemgetter(*results)
+            if len(results) > 1
+            else (lambda tensors: (tensors[results[0]],))
+            if results
+            else (lambda tensors: ())
+        )
+
+    def __call__(self, call: Sequence[Any]) -> tuple[Tensor, ...]:
+        tensors = [*call, *self._spare]
+        if self._context:
+            context = driver.current_context()
+            if context != self._context and not driver.is_current(self._device):
+                with driver.on_device(self._device):
+                    return self(call)
+            tensors[-1] = context, private.current_stream(self._device)
+            empty = private.empty_on_gpu
+            for index, shape, strides, dtype in self._allocations:
+                tensors[index] = empty(shape, strides, dtype)
+        else:
+            for index, shape, _, dtype in self._allocations:
+                tensors[index] = tensors[0].new_empty(shape, dtype=dtype)
+        for step in self._steps:
+            step(tensors)
+        return self._results(tensors)
+
+
+def eagerly(function: Callable[[Any], Any], spec: Any) -> Plan:
+    """The plan of a back end in PyTorch. `function` gets the checked call, and returns a tensor, a tuple or None."""
+    scalars = [(at, value) for at, value in enumerate(spec) if value is not None and not isinstance(value, Form)]
+    absent = [at for at, value in enumerate(spec) if value is None]
+    make = spec._make
+
+    def run(call: Sequence[Any]) -> tuple[Tensor, ...]:
+        fields = list(call)
+        for at, value in scalars:
+            fields[at] = value
+        for at in absent:
+            fields[at] = None
+        results = function(make(fields))
+        return () if results is None else (results,) if isinstance(results, Tensor) else tuple(results)
+
+    return run

@@ -1,0 +1,67 @@
+"""Every private name of PyTorch that the library uses, so that a new release has one file to be checked against."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
+"""Whether a transform of `torch.func` is running."""
+
+is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
+"""Autograd may pass a gradient of zeros that has no memory."""
+
+without_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+profiler_range: Callable[[str], AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
+
+empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cuda
+"""`torch.empty_strided` on the current GPU. It skips the dispatcher, which takes most of that function's time."""
+
+current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+"""The handle of a GPU's current stream. Builds without CUDA do not have it."""
+
+_dispatch_modes, _is_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, the JIT tracer, a transform or forward-mode autograd must see each operator."""
+    return _dispatch_modes() or _is_tracing() or is_transformed() or forward_ad._current_level >= 0
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward_pass() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def autograd_allows_writing(x: Tensor) -> bool:
+    """Whether autograd would accept a change of x in place. An autograd function learns that only afterwards."""
+    base = x if x._base is None else x._base
+    if x.is_inference() or any(tensor.is_leaf and tensor.requires_grad for tensor in (x, base)):
+        return False
+    return base is x or _C._autograd._get_creation_meta(x) == _C._autograd.CreationMeta.DEFAULT
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
