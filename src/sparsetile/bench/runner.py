@@ -77,10 +77,14 @@ def as_peer(name: str, function: Callable[..., T]) -> Callable[..., T]:
 
 
 def traced(function: Callable[[], T]) -> tuple[T, str]:
-    """The function's result, and the back ends that its calls of sparsetile ran on."""
-    with getattr(sparsetile, "trace", lambda: nullcontext(()))() as calls:
+    """The function's result, and the back end of its last operation. Earlier ones only make that one's inputs.
+
+    If the operation's calls or backward passes ran on different back ends, all are named.
+    """
+    with sparsetile.trace() as calls:
         result = function()
-    return result, "+".join(dict.fromkeys(call.backend for call in calls)) or "unknown"
+    backends = (call.backend for call in calls if call.operation.startswith(calls[-1].operation))
+    return result, "+".join(dict.fromkeys(backends)) or "unknown"
 
 
 @dataclass(frozen=True)
