@@ -18,6 +18,7 @@ from torch import Tensor
 import sparsetile
 from sparsetile.integrations._flash import attend_used_keys, native_lse, original_lse
 from sparsetile.ops.attention.api import make_call
+from sparsetile.runtime import private
 from sparsetile.runtime.checks import is_recording, needs_gradient
 
 __all__ = ["activate", "deactivate", "register"]
@@ -78,7 +79,7 @@ def _forward(
         state = _tagged(sparsetile.dropout_state(q.device) | 1, _OUR_STATE_BYTES)
     else:
         state = q.new_empty(2, dtype=torch.int64)
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), private.without_autocast():
         if seqused_k is not None or block_table is not None:
             out, lse = attend_used_keys(q, k, v, packing, block_table, seqused_k, **options)
         else:
@@ -104,7 +105,7 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     """`aten::_flash_attention_backward`."""
     packing, (dropout_p, causal, state, _) = positional[:4], positional[4:]
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         call = make_call(
             q,
             k,
@@ -182,7 +183,7 @@ class _Router:
     def remove(self) -> None:
         self._active = False
         if self._library is not None and not self._has_dropped:
-            self._library._destroy()
+            private.unregister(self._library)
             self._library = None
 
     def _takes_dropout(self, q: Tensor) -> bool:
@@ -191,7 +192,7 @@ class _Router:
             return self._active
         generator = torch.default_generator if q.is_cpu else torch.cuda.default_generators[q.device.index]
         draw = hash((q.device, generator.get_state().numpy().tobytes()))
-        if torch._C._current_graph_task_id() >= 0:  # Inside a backward pass.
+        if private.in_backward_pass():
             return self._was_ours.get(draw, self._active and self._has_dropped)
         self._was_ours[draw] = self._active
         self._was_ours.move_to_end(draw)
