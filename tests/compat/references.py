@@ -96,19 +96,3 @@ def unshuffle(s_dmask, tile):
     matrix = torch.full_like(s_dmask, math.nan)
     matrix[:, :, rows, columns] = s_dmask
     return matrix
-
-
-def rotary_tables(positions, width, device, dtype=torch.float16):
-    angles = torch.rand(positions, width // 2, device=device) * 2 * math.pi
-    return angles.cos().to(dtype), angles.sin().to(dtype)
-
-
-def rotated(x, cos, sin, positions, interleaved):
-    """Rotary embedding as a product of complex numbers. `positions` broadcasts to x's tokens."""
-    pairs = torch.arange(cos.shape[1], device=x.device)
-    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-    result = x.double().clone()
-    turns = torch.complex(cos.double(), sin.double())[positions].unsqueeze(-2)
-    product = torch.complex(result[..., real], result[..., imaginary]) * turns
-    result[..., real], result[..., imaginary] = product.real, product.imag
-    return result.to(x.dtype)

@@ -4,12 +4,13 @@ import importlib.util
 import sys
 
 import pytest
+import torch
 
 from sparsetile.compat import install
 
 SUBMODULES = {
     "block_sparse_attn": ["block_sparse_attn_interface", "flash_attn_interface", "bert_padding", "utils.benchmark"],
-    "flash_attn": ["flash_attn_interface", "bert_padding", "layers.rotary", "utils.benchmark"],
+    "flash_attn": ["flash_attn_interface", "bert_padding", "layers.rotary", "ops.triton.rotary", "utils.benchmark"],
 }
 
 
@@ -59,6 +60,19 @@ def test_version_is_known_to_package_metadata(package, tmp_path):
     distribution = importlib.metadata.distribution(package)
     assert (distribution.name, distribution.read_text("top_level.txt").split()) == (package, [package])
     assert not list(importlib.metadata.distributions(path=[str(tmp_path)]))
+
+
+def test_names_that_programs_import_once_they_find_the_package():
+    einops = pytest.importorskip("einops")
+    install()
+    assert importlib.util.find_spec("flash_attn.ops.triton.rotary") and not importlib.util.find_spec("flash_attn.cute")
+    from flash_attn.bert_padding import rearrange
+    from flash_attn.layers.rotary import RotaryEmbedding
+    from flash_attn.ops.triton.rotary import apply_rotary
+
+    x, quarter_turn = torch.tensor([[[[1.0, 2.0]]]]), (torch.zeros(1, 1), torch.ones(1, 1))
+    assert apply_rotary(x, *quarter_turn).flatten().tolist() == [-2, 1]
+    assert rearrange is einops.rearrange and issubclass(RotaryEmbedding, torch.nn.Module)
 
 
 def test_installing_twice_changes_nothing():

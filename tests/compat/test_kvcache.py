@@ -6,6 +6,7 @@ import torch
 from sparsetile.compat import block_sparse_attn
 from sparsetile.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.compat import references as ref
+from tests.ops.rotary import oracle as rotary
 
 CAPACITY = 256
 
@@ -42,11 +43,11 @@ def test_append_with_rotary_rows_and_left_padding(device, causal, window, interl
     rows, starts, lengths = [2, 0], [0, 17], [113, 203]
     k_cache, v_cache = caches(3, device, 59)
     q, k, v = (ref.random(2, 3, heads, 59, device=device) for heads in (4, 2, 2))
-    cos, sin = ref.rotary_tables(CAPACITY, 32, device)
+    cos, sin = rotary.tables(CAPACITY, 32, device)
     positions = integers(lengths, device)[:, None] + torch.arange(3, device=device)
     expected_k, expected_v = k_cache.clone(), v_cache.clone()
     slots = integers(rows, device)[:, None], positions
-    expected_k[slots], expected_v[slots] = ref.rotated(k, cos, sin, positions, interleaved).detach(), v.detach()
+    expected_k[slots], expected_v[slots] = rotary.rotated(k, cos, sin, positions, interleaved).detach(), v.detach()
     slopes = torch.rand(4, device=device) * 0.1
     placement = (integers(values, device) for values in (lengths, rows, starts))
     out, lse = flash_attn_with_kvcache(
@@ -70,7 +71,7 @@ def test_append_with_rotary_rows_and_left_padding(device, causal, window, interl
     )
     torch.testing.assert_close((k_cache, v_cache), (expected_k, expected_v), atol=1e-3, rtol=1e-3)
     assert not out.requires_grad and not k_cache.requires_grad
-    q = ref.rotated(q, cos, sin, positions if causal or window >= 0 else positions[:, :1], interleaved)
+    q = rotary.rotated(q, cos, sin, positions if causal or window >= 0 else positions[:, :1], interleaved)
     spans = [(row, slice(start, length + 3)) for row, start, length in zip(rows, starts, lengths, strict=True)]
     check(out, lse, q, [k_cache[span] for span in spans], [v_cache[span] for span in spans], causal, slopes, window)
 
@@ -111,7 +112,7 @@ def test_varlen_over_pages(device):
 
 def test_bad_arguments_leave_the_cache_alone():
     cache, new = torch.zeros(1, 16, 1, 8), torch.ones(1, 2, 1, 8)
-    cos, sin = ref.rotary_tables(8, 8, "cpu")
+    cos, sin = rotary.tables(8, 8, "cpu")
     for keywords, message in (
         ({"k": new, "v": new}, "need cache_seqlens"),
         ({"cache_seqlens": 17}, "capacity of 16"),
@@ -142,7 +143,7 @@ class Decoder:
         torch.manual_seed(1)
         self.caches, self.lengths = caches(2, device), integers([5, 130], device)
         self.qkv = [ref.random(2, 3, heads, 64, device=device).detach() for heads in (4, 2, 2)]
-        self.tables = ref.rotary_tables(CAPACITY, 64, device)
+        self.tables = rotary.tables(CAPACITY, 64, device)
 
     def step(self):
         q, k, v = self.qkv

@@ -36,14 +36,22 @@ def packing_of(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: Any, ma
     )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], probs: bool) -> Result:
-    """The output, or with `probs` also the log-sum-exp and a row-major S_dmask. `options` are the API's keywords."""
+def attend_with_state(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], probs: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The output, the log-sum-exp, S_dmask, which takes `probs` and dropout, and dropout's random state."""
     function: Any = attention if packing is None else attention_varlen
-    if not probs:
-        return function(q, k, v, *packing or (), **options)
     seed_offset = dropout_state(q.device) if options["dropout"] else None
     out, lse = function(q, k, v, *packing or (), **options, seed_offset=seed_offset, return_lse=True)
-    if seed_offset is None:
-        return out, original_lse(lse), out.new_empty(0)
+    if seed_offset is None or not probs:
+        return out, original_lse(lse), out.new_empty(0), seed_offset
     s_dmask = signed_probabilities(q.detach(), k.detach(), packing, seed_offset, options)
-    return out, original_lse(lse), s_dmask.to(out.dtype)
+    return out, original_lse(lse), s_dmask.to(out.dtype), seed_offset
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], probs: bool) -> Result:
+    """The output, or with `probs` also the log-sum-exp and a row-major S_dmask. `options` are the API's keywords."""
+    if probs:
+        return attend_with_state(q, k, v, packing, options, probs)[:3]
+    function: Any = attention if packing is None else attention_varlen
+    return function(q, k, v, *packing or (), **options)

@@ -15,7 +15,9 @@ from sparsetile.ops.attention.call import SINKS_ONLY
 TILE = (128, 64)
 """Rows and columns of the tiles in which Block-Sparse-Attention's S_dmask is shuffled."""
 
-_ROUNDING = 128
+ROUNDING = 128
+"""The originals round lengths up to a multiple of this in the arrays that they return."""
+
 _LEAST = 2.0**-24  # The smallest fp16 number. Scripts read the mask as `S_dmask >= 0`, so no weight may round to 0.
 
 
@@ -66,7 +68,7 @@ def signed_probabilities(
     """`exp(s - row maximum)`, 0 where hidden and negative where dropped, as `(B, H, Sq, Sk)` rounded up to 128."""
     cu_q, cu_k, queries, keys = packing or (None, None, q.shape[1], k.shape[1])
     batch, heads = q.shape[0] if cu_q is None else cu_q.shape[0] - 1, q.shape[-2]
-    result = q.new_zeros(batch, heads, *((n + _ROUNDING - 1) // _ROUNDING * _ROUNDING for n in (queries, keys)))
+    result = q.new_zeros(batch, heads, *((n + ROUNDING - 1) // ROUNDING * ROUNDING for n in (queries, keys)))
     if 0 in (q.numel(), k.numel(), queries, keys):
         return result
     kept = dropout_mask(seed_offset, (batch, heads, queries, keys), options["dropout"])

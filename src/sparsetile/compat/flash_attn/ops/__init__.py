@@ -1,0 +1,1 @@
+"""Operations that programs import beside the attention functions."""

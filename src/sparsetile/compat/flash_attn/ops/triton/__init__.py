@@ -1,0 +1,1 @@
+"""Those that the original writes in Triton."""

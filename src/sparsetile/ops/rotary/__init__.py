@@ -1,0 +1,1 @@
+"""Rotary position embedding, which the FlashAttention-2 drop-in offers."""
