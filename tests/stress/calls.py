@@ -10,6 +10,7 @@ import torch
 import sparsetile
 from sparsetile import BlockMask
 from sparsetile.compat.block_sparse_attn import block_sparse_attn_func
+from sparsetile.compat.flash_attn.layers.rotary import apply_rotary_emb
 from tests.ops.moe.oracle import FP8, INT8, float_weights
 from tests.ops.sparse24.oracle import draw, draw_2_4
 from tests.stress.guards import Guards
@@ -149,6 +150,13 @@ def softmax(make, width):
     return partial(_both_passes, partial(sparsetile.softmax, mask=mask, causal=True), x)
 
 
+def rotary(make, packed):
+    """The packed call is interleaved and in place."""
+    x, tables = make.randn(*((70,) if packed else (3, 23)), 3 * make.copies, 72), [make.randn(64, 24) for _ in "cs"]
+    offsets, bounds = make.indices([5, 0, 17], 64), make.indices([0, 30, 30, 67], 71) if packed else None
+    return partial(_both_passes, lambda x: apply_rotary_emb(x.clone(), *tables, packed, packed, offsets, bounds), x)
+
+
 def smoothquant(make, tokens, hidden, dtype=INT8, ids_dtype=torch.int32):
     tokens *= make.copies
     x, smooth = make.randn(tokens, hidden), make.randn(8, hidden, dtype=torch.float32)
@@ -198,6 +206,8 @@ WITH_INDICES = {
     "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),
     "ragged-smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2055)),
     "experts": (PORTABLE, experts),
+    "rotary": (PORTABLE, partial(rotary, packed=False)),
+    "packed-rotary": (PORTABLE, partial(rotary, packed=True)),
 }
 CALLS = WITH_INDICES | {
     "long-dense-attention": (HOPPER, long_dense_attention),

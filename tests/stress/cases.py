@@ -7,12 +7,14 @@ import torch
 
 import sparsetile
 from sparsetile import BlockMask
+from sparsetile.compat.flash_attn.ops.triton.rotary import apply_rotary
 from tests.ops.attention.cache.caches import Scene
 from tests.ops.attention.fusing import always_fusing
 from tests.ops.attention.oracle import check_attention
 from tests.ops.attention.selection import scenes
 from tests.ops.moe import oracle as moe
 from tests.ops.moe import test_experts
+from tests.ops.rotary import oracle as rotary_oracle
 from tests.ops.softmax import oracle as softmax_oracle
 from tests.ops.sparse24 import oracle as sparse
 from tests.poison import poison_free_memory
@@ -155,6 +157,29 @@ def softmax(d):
     arguments = d.lay_out("grad", grad, written=inplace), d.lay_out("probs", probs)
     result = sparsetile.softmax_backward(*arguments, scale=options["scale"], inplace=inplace)
     softmax_oracle.assert_backward(result, grad, probs, options["scale"])
+
+
+def rotary(d):
+    dim, width = d.pick("dims", ((128, 128), (64, 32), (80, 80), (59, 18), (256, 64), (2, 2)), PORTABLE)
+    heads, batch = d.pick("heads", (1, 3, 8, 20), PORTABLE), d.pick("batch", (1, 2, 5))
+    packed, interleaved, inplace = (d.flag(name, PORTABLE) for name in ("packed", "interleaved", "inplace"))
+    longest, dtype, conjugate = 12 if d.interpreted else 300, d.floats(), d.flag("conjugate")
+    lengths = d.lengths("lengths", batch, longest) if packed else [d.length("length", longest)] * batch
+    firsts = d.note("offsets", [d.random.randint(0, 40) for _ in range(batch)])
+    if d.flag("one offset", PORTABLE):
+        offsets, firsts = firsts[0], firsts[:1] * batch
+    else:
+        offsets = d.guards.place("seqlen_offsets", d.ints(firsts))
+    rows = max(first + length for first, length in zip(firsts, lengths, strict=True))
+    cos, sin = rotary_oracle.tables(rows, width, d.device, d.pick("table dtype", (dtype, torch.float32), PORTABLE))
+    positions = rotary_oracle.positions_of(lengths, firsts, d.device, packed)
+    x = d.randn(*positions.shape, heads, dim, dtype=dtype)
+    expected = rotary_oracle.rotated(x, cos, -sin if conjugate else sin, positions, interleaved)
+    starts = d.guards.place("cu_seqlens", d.ints([0, *accumulate(lengths)])) if packed else None
+    tensors = d.lay_out("x", x, written=inplace), d.lay_out("cos", cos), d.lay_out("sin", sin)
+    poison_free_memory(d.device)
+    out = apply_rotary(*tensors, offsets, starts, None, interleaved, inplace, conjugate)
+    rotary_oracle.assert_matches(tensors[0] if inplace else out, expected)
 
 
 def _expert_ids(d, tokens, topk, experts):

@@ -26,6 +26,7 @@ BACKENDS = {
     "attention_with_cache": NO_HOPPER,
     "select_blocks": NO_HOPPER,
     "softmax": ALL,
+    "rotary": NO_HOPPER,
     "moe_smoothquant": ALL,
     "quantized_experts": NO_HOPPER,
     "sparse_linear": CUDA_ONLY,
