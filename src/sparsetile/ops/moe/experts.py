@@ -1,10 +1,10 @@
 """Registers the layer's forward pass with PyTorch, and hands each call to a back end."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
-from sparsetile.ops.moe import portable, torch_backend
+from sparsetile.ops.moe import gradient, portable, torch_backend
 from sparsetile.ops.moe.call import ExpertsCall, Projection
 from sparsetile.runtime.backends import choose_name as choose
 from sparsetile.runtime.checks import needs_gradient, refuse_tangents, skips_dispatcher
@@ -43,10 +43,6 @@ def _implementation(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tens
     return _run(ExpertsCall(x, ids, weights, Projection(*rest[:3]), Projection(*rest[3:6]), *rest[6:]))
 
 
-def _no_backward(ctx: Any, grad: Tensor) -> NoReturn:
-    raise RuntimeError("QuantizedExperts has no backward pass; call it under torch.no_grad()")
-
-
 _OPERATOR = register(
     "quantized_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up_weight, Tensor gate_up_scale, "
     "Tensor gate_up_smooth, Tensor down_weight, Tensor down_scale, Tensor down_smooth, str activation, str backend) "
@@ -54,4 +50,4 @@ _OPERATOR = register(
     _implementation,
     lambda x, *rest: x.new_empty(x.shape),
 )
-register_backward(_OPERATOR, _no_backward)
+register_backward(_OPERATOR, gradient.differentiate, gradient.save)
