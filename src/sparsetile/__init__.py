@@ -15,6 +15,7 @@ from sparsetile.ops.sparse24.module import SparseLinear
 from sparsetile.ops.sparse24.pruning import is_2_4, prune_2_4
 from sparsetile.ops.sparse24.weight import SparseWeight, compress_2_4
 from sparsetile.pruning.api import sparsify
+from sparsetile.pruning.training import densify, keep_2_4
 from sparsetile.runtime.backends import use_backend
 from sparsetile.runtime.tracing import trace
 
@@ -29,9 +30,11 @@ __all__ = [
     "attention_varlen",
     "attention_with_cache",
     "compress_2_4",
+    "densify",
     "dropout_mask",
     "dropout_state",
     "is_2_4",
+    "keep_2_4",
     "load_sparse",
     "merge_attention",
     "moe_smoothquant",

@@ -23,15 +23,17 @@ _SIZES = {
     "qwen2": _LLAMA,
     "gemma2": _LLAMA | {"head_dim": 8, "sliding_window": 3},
     "mixtral": _LLAMA | {"num_local_experts": 4},
+    "qwen3_moe": _LLAMA,
+    "roberta": _LLAMA,
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32},
 }
 
 
-def language_model(kind="llama", dtype=torch.bfloat16, **changes):
+def language_model(kind="llama", dtype=torch.bfloat16, auto="AutoModelForCausalLM", **changes):
     transformers = pytest.importorskip("transformers")
     common = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
     config = transformers.AutoConfig.for_model(kind, **_SIZES[kind] | common | changes)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return getattr(transformers, auto).from_config(config, dtype=dtype).eval()
 
 
 def tokens(batches=3, device="cpu"):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from sparsetile import QuantizedExperts, SparseLinear, sparsify
+from sparsetile.pruning import schedule
 from tests.processes import run_python
 from tests.pruning import oracle
 from tests.pruning.models import assert_same_state, language_model, mlp, sparse_names, tokens
@@ -162,6 +163,74 @@ def test_layers_that_cannot_be_swapped_are_reported():
     assert all(torch.equal(model[name].weight, before[name].weight) for name in report.dense)
     assert report.share == 3 * 64 / (8 * 72)
     assert "Left dense: b1 (skipped)." in str(report)
+
+
+def test_the_report_names_every_matrix_that_stays_dense():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    model = language_model("qwen3_moe", **sizes)
+    report = sparsify(model, "magnitude", progress=False)
+    matrices = {name.rpartition(".")[0] for name, weight in model.named_parameters() if weight.dim() > 1}
+    assert matrices == {*report.pruned, *report.dense, *report.others}
+    assert report.dense["model.layers.1.mlp.gate"] == "a router"
+    assert "Left dense: model.layers.0.mlp.experts and 1 more (experts that are fused" in str(report)
+    assert "Left dense: model.embed_tokens (an embedding)." in str(report)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "heads"),
+    [
+        ("llama", "SequenceClassification", ["score"]),
+        ("gpt2", "QuestionAnswering", ["qa_outputs"]),
+        ("roberta", "SequenceClassification", ["classifier.dense", "classifier.out_proj"]),
+    ],
+)
+def test_a_models_head_stays_dense(kind, task, heads):
+    report = sparsify(language_model(kind, auto=f"AutoModelFor{task}"), "magnitude", progress=False)
+    assert report.dense == dict.fromkeys(heads, "the model's head") and report.pruned
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": False}, {"quantize": torch.int8}])
+def test_a_float32_layer_of_a_16_bit_model_stays_dense(options):
+    model = mlp()
+    weight = model[2].float().weight.clone()
+    report = sparsify(model, "magnitude", progress=False, **options)
+    assert (report.pruned, report.dense) == (["0"], {"2": "kept in float32"}) and torch.equal(model[2].weight, weight)
+
+
+class Loose(nn.Module):
+    """Layers outside any container, of which only every `step`-th is followed by other work."""
+
+    def __init__(self, layers, step):
+        super().__init__()
+        self.step = step
+        for number in range(layers):
+            self.add_module(f"layer{number}", nn.Linear(8, 8))
+
+    def forward(self, x):
+        for number, layer in enumerate(self.children(), 1):
+            x = layer(x) if number % self.step else layer(x).tanh()
+        return x
+
+
+@pytest.mark.parametrize("step", [1, 2, 1000])
+def test_the_work_grows_in_proportion_to_the_layers(monkeypatch, step):
+    linear, calls = nn.functional.linear, []
+    monkeypatch.setattr(nn.functional, "linear", lambda *tensors: calls.append(1) or linear(*tensors))
+    for layers in (20, 200):
+        calls.clear()
+        report = sparsify(Loose(layers, step), "wanda", calibration=torch.randn(9, 8), compress=False, progress=False)
+        assert report.pruned == [f"layer{number}" for number in range(layers)] and len(calls) <= 25 * layers
+
+
+@pytest.mark.parametrize(("layers", "most_values", "shared"), [(24, 2**28, 1), (50, 2**28, 3), (50, 128, 2)])
+def test_layers_share_a_pass_only_when_they_are_many(monkeypatch, layers, most_values, shared):
+    monkeypatch.setattr(schedule, "_MOST_SHARED_VALUES", most_values)
+    model, x = Loose(layers, 1), torch.randn(9, 8)
+    names = [name for name, _ in model.named_children()]
+    stages = [names[first : first + shared] for first in range(0, layers, shared)]
+    expected = oracle.prune_in_stages(model, stages, [x], oracle.wanda)
+    sparsify(model, "wanda", calibration=x, compress=False, progress=False)
+    assert_same_state(model, expected)
 
 
 def test_the_share_counts_weights_that_are_already_compressed():

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetile.checkpoints import experts
-from sparsetile.ops.sparse24 import saved
+from sparsetile.ops.sparse24 import pretrained, saved
 from sparsetile.ops.sparse24.groups import DTYPES, FIRST_TWO, ceil_div, slabs
 
 FORMAT = "sparse-24-bitmask"
@@ -44,7 +43,8 @@ def check_config(config: dict[str, Any]) -> None:
     sparsity = (settings.get("sparsity_config") or {}) if isinstance(settings, dict) else None
     if not isinstance(sparsity, dict):
         raise ValueError("config.json is damaged: quantization_config and its sparsity_config must be objects")
-    if (method := settings.get("quant_method", "compressed-tensors")) not in ("compressed-tensors", experts.METHOD):
+    method = settings.get("quant_method", "compressed-tensors")
+    if method not in ("compressed-tensors", pretrained.METHOD, pretrained.EXPERTS_METHOD):
         raise ValueError(f"it is quantised by {method!r}, which is not supported; use the 16-bit checkpoint")
     for found in (sparsity.get("format"), settings.get("format")):
         if found not in _FORMATS:

@@ -7,9 +7,6 @@ from torch import Tensor, nn
 from sparsetile.ops.moe import storage
 from sparsetile.ops.moe.module import QuantizedExperts
 
-METHOD = "sparsetile-experts"
-"""Their `quant_method` in config.json."""
-
 
 def take_experts(tensors: dict[str, Tensor]) -> dict[str, QuantizedExperts]:
     """Removes each layer's entries from `tensors`."""

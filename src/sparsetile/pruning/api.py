@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from sparsetile.pruning.batches import Batch, as_batches
-from sparsetile.pruning.layers import HALVES, compressed, is_linear, matches, matrix, survey, swap
+from sparsetile.pruning.layers import HALVES, compressed, is_linear, matches, matrix, other_matrices, survey, swapping
 from sparsetile.pruning.methods import METHODS, Magnitude, Method
 from sparsetile.pruning.schedule import Stage, find_blocks, walk
 from sparsetile.runtime.numerics import LARGEST
@@ -29,14 +29,17 @@ class PruningReport:
     pruned: list[str]
     """The layers' names, in the order in which they were pruned."""
     dense: dict[str, str]
-    """Each linear layer that was left alone, with the reason."""
+    """Each linear layer, router and module of fused experts that was left alone, with the reason."""
     share: float
     """Of all the parameters that the model had, those in the pruned weights."""
+    others: dict[str, str] = field(default_factory=dict)
+    """Each further module that holds a matrix, such as an embedding or a convolution. They stay dense too."""
 
     def __str__(self) -> str:
         lines = [f"Pruned {len(self.pruned)} layers to 2:4. They held {self.share:.0%} of the parameters."]
-        for reason, count in Counter(self.dense.values()).items():
-            first = next(name for name in self.dense if self.dense[name] == reason)
+        left = self.dense | self.others
+        for reason, count in Counter(left.values()).items():
+            first = next(name for name in left if left[name] == reason) or "the model's own parameters"
             lines.append(f"Left dense: {first}{f' and {count - 1} more' if count > 1 else ''} ({reason}).")
         return "\n".join(lines)
 
@@ -58,7 +61,7 @@ def sparsify(
 
     `skip` names modules to leave dense, by any part of their dotted names, with `*` as a wildcard. `quantize` stores
     the weights as int8 or float8_e4m3fn. With `compress=False` the layers stay what they are, with zeros in their
-    weights.
+    weights, which training keeps only under `keep_2_4`.
     """
     _check_options(model, method, quantize, compress)
     layers, dense = choose_layers(model, [skip] if isinstance(skip, str) else list(skip))
@@ -69,23 +72,27 @@ def sparsify(
     batches = [] if calibration is None else as_batches(model, calibration)
     parameters = sum(weight.numel() for weight in model.parameters())
     sizes = {name: matrix(layer).numel() for name, layer in layers.items()}
+    names = {id(layer): name for name, layer in layers.items()}
+    like_linear, others = other_matrices(model)
     pruned: list[str] = []
 
-    with _evaluating(model), progress_bar(len(layers)) if progress else nullcontext(_silent) as say:
+    bar = progress_bar(len(layers)) if progress else nullcontext(_silent)
+    with _evaluating(model), swapping(model) as replace, bar as say:
         for stage in _stages(model, list(layers.values()), batches, say):
             # Layers leave the dict as their turn comes, so that a dense weight is freed soon after it is swapped.
-            members = set(stage.block.modules())
-            inside = {name: layers.pop(name) for name in list(layers) if layers[name] in members}
+            members = (names.get(id(module)) for block in stage.blocks for module in block.modules())
+            inside = {name: layers.pop(name) for name in members if name in layers}
             done = _prune_stage(stage, inside, kind, batches, say)
             if compress:
-                swap(model, {inside[name]: compressed(inside[name], quantize) for name in done})
+                for name, layer in [(name, compressed(inside[name], quantize)) for name in done]:
+                    replace(inside[name], layer)
             pruned += done
 
     if missed := [name for name in sizes if name not in pruned]:
         listed = ", ".join(missed[:3]) + ", ..." * (len(missed) > 3)
         warnings.warn(f"these layers were {_UNREACHED}, and stay dense: {listed}", stacklevel=2)
     share = sum(sizes[name] for name in pruned) / parameters
-    return PruningReport(pruned, dense | dict.fromkeys(missed, _UNREACHED), share)
+    return PruningReport(pruned, dense | like_linear | dict.fromkeys(missed, _UNREACHED), share, others)
 
 
 def _check_options(model: nn.Module, method: str, quantize: torch.dtype | None, compress: bool) -> None:
@@ -150,7 +157,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 def _stages(model: nn.Module, layers: list[nn.Module], batches: list[Batch], say: _Say) -> Iterator[Stage]:
     blocks = find_blocks(model, set(layers))
     if not batches:
-        return (Stage(block, lambda index: None) for block in blocks)
+        return (Stage([block], lambda index: None) for block in blocks)
     return walk(model, blocks, batches, lambda index: say(f"reading batch {index + 1} of {len(batches)}", False))
 
 

@@ -2,26 +2,33 @@
 
 Running the whole model for each block always works, but its cost grows with the square of the depth. So where each
 block's output is the next one's input, their arguments are recorded once and the blocks are then run by themselves.
+Where that leaves many passes through the whole model, neighbouring blocks share one.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import groupby
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparsetile.pruning.batches import Batch
+from sparsetile.pruning.layers import is_linear, matrix
+
+_MOST_PASSES = 24  # Through the whole model, for each batch, unless the next limit demands more.
+_MOST_SHARED_VALUES = 2**28  # Of SparseGPT's matrices, for the blocks that share a pass.
 
 
 class Stage(NamedTuple):
-    block: nn.Module
+    blocks: list[nn.Module]
     run: Callable[[int], object]
-    """Passes the batch of this index through the block."""
+    """Passes the batch of this index through the blocks."""
     finish: Callable[[], None] = lambda: None
-    """To be called once the block is pruned, so that later blocks get its new outputs."""
+    """To be called once the blocks are pruned, so that later blocks get its new outputs."""
 
 
 class _Enough(BaseException):
@@ -86,14 +93,14 @@ def _chains(model: nn.Module, batch: Batch, blocks: list[nn.Module]) -> list[lis
     calls: list[tuple[nn.Module, bool, bool]] = []
     previous: Any = None
     given: list[Any] = []
-    made: list[Tensor] = []
+    made: dict[int, Tensor] = {}
 
     def before(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal given
         hidden, call = _Call.split(args, kwargs)
         given = call.others()
         plain = all(value is None or isinstance(value, (Tensor, int, float, str)) for value in given)
-        alone = plain and isinstance(hidden, Tensor) and not any(value is tensor for value in given for tensor in made)
+        alone = plain and isinstance(hidden, Tensor) and not any(id(value) in made for value in given)
         follows = alone and previous is not None and torch.equal(previous.to(hidden.device), hidden)
         calls.append((block, alone, follows))
 
@@ -101,7 +108,9 @@ def _chains(model: nn.Module, batch: Batch, blocks: list[nn.Module]) -> list[lis
         nonlocal previous
         previous = _hidden(output).clone() if isinstance(_hidden(output), Tensor) else None
         outputs = _leaves(tuple(output) if isinstance(output, list) else output)
-        made.extend(out for out in outputs if isinstance(out, Tensor) and not any(out is value for value in given))
+        made.update(
+            (id(out), out) for out in outputs if isinstance(out, Tensor) and not any(out is value for value in given)
+        )
 
     _watch(model, batch, blocks, before, after)
     counts = Counter(block for block, _, _ in calls)
@@ -173,6 +182,21 @@ class _Replay:
                 self.hidden[index] = self.run(position, index)
 
 
+def _sharing(blocks: list[nn.Module], most: int) -> Iterator[list[nn.Module]]:
+    """The blocks in runs of at most `most`."""
+    run: list[nn.Module] = []
+    held = 0
+    for block in blocks:
+        values = sum(matrix(layer).shape[1] ** 2 for layer in block.modules() if is_linear(layer))
+        if run and (len(run) == most or held + values > _MOST_SHARED_VALUES):
+            yield run
+            run, held = [], 0
+        run.append(block)
+        held += values
+    if run:
+        yield run
+
+
 def walk(
     model: nn.Module, blocks: list[nn.Module], batches: list[Batch], recording: Callable[[int], None]
 ) -> Iterator[Stage]:
@@ -181,12 +205,20 @@ def walk(
     def whole_model(index: int) -> None:
         model(*batches[index].args, **batches[index].kwargs)
 
-    for chain in _chains(model, batches[0], blocks):
-        replay = _Replay(chain)
-        if len(chain) > 1 and replay.record(model, batches, recording):
-            for position, block in enumerate(chain):
-                yield Stage(block, partial(replay.run, position), partial(replay.advance, position))
-        else:
-            del replay
-            for block in chain:
-                yield Stage(block, whole_model)
+    def whole_passes(waiting: list[nn.Module]) -> Iterator[Stage]:
+        return (Stage(run, whole_model) for run in _sharing(waiting, max(shared, ceil(len(waiting) / _MOST_PASSES))))
+
+    chains = _chains(model, batches[0], blocks)
+    shared = ceil(len(blocks) / _MOST_PASSES) if len(chains) > _MOST_PASSES else 1
+    for is_long, neighbours in groupby(chains, lambda chain: len(chain) > shared):
+        if not is_long:
+            yield from whole_passes([block for chain in neighbours for block in chain])
+            continue
+        for chain in neighbours:
+            replay = _Replay(chain)
+            if replay.record(model, batches, recording):
+                for position, block in enumerate(chain):
+                    yield Stage([block], partial(replay.run, position), partial(replay.advance, position))
+            else:
+                del replay
+                yield from whole_passes(chain)

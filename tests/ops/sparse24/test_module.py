@@ -64,6 +64,30 @@ def test_it_holds_one_copy_of_the_weight(dense):
     assert layer.weight._packed is layer.packed and "in_features=100" in repr(layer)
 
 
+@pytest.mark.parametrize("dtype", [None, INT8])
+def test_it_counts_as_the_dense_layer(dense, dtype):
+    model = nn.Sequential(SparseLinear.from_dense(dense, dtype=dtype))
+    for each in (model, copy.deepcopy(model).to(BF16), copy.deepcopy(model).to("meta")):
+        assert sum(weight.numel() for weight in each.parameters()) == 100 * 70 + 70
+        assert sum(weight.numel() for weight in each.parameters() if weight.requires_grad) == 70
+        assert each[0].packed.nbytes == each[0].weight.nbytes
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer: layer.weight.data,
+        lambda layer: layer.weight.T,
+        lambda layer: torch.cat([layer.weight] * 2),
+        lambda layer: nn.functional.linear(layer.bias, layer.weight),
+        lambda layer: setattr(layer, "weight", nn.Parameter(layer.bias)),
+    ],
+)
+def test_taking_its_weight_for_a_tensor_names_densify(dense, use):
+    with pytest.raises((TypeError, AttributeError), match="densify"):
+        use(SparseLinear.from_dense(dense))
+
+
 def test_casts(dense, device):
     model = nn.Sequential(SparseLinear.from_dense(dense), SparseLinear.from_dense(dense, dtype=INT8))
     scale, state = model[1].weight_scale.clone(), copy.deepcopy(model.state_dict())

@@ -1,79 +1,168 @@
-"""Lets `from_pretrained` load a model whose experts were saved as `QuantizedExperts`."""
+"""Lets `from_pretrained` load a model that was saved with `SparseLinear` and `QuantizedExperts` layers."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
+from safetensors import safe_open
+from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer
+from transformers.integrations.moe import ExpertsInterface
+from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from sparsetile import QuantizedExperts
-from sparsetile.checkpoints.experts import METHOD
+from sparsetile import QuantizedExperts, SparseLinear
 from sparsetile.integrations.transformers.float_experts import find_experts, read_experts
-from sparsetile.ops.moe import storage
+from sparsetile.ops.sparse24 import pretrained, saved
+from sparsetile.ops.sparse24.offloading import offloading_hook
+from sparsetile.pruning.layers import HALVES, is_linear, matrix, swap
 
-VERSION = 1
-DTYPES = {"int8": torch.int8, "float8_e4m3fn": torch.float8_e4m3fn}
-
-
-class ExpertsConfig(QuantizationConfigMixin):
-    """`quantization_config` in config.json."""
-
-    def __init__(self, experts_dtype: str | None = None, version: int = VERSION, **others: Any) -> None:
-        if version != VERSION:
-            raise ValueError(
-                f"quantization_config has version {version!r}, and this sparsetile reads version {VERSION}"
-            )
-        if not isinstance(experts_dtype, str) or experts_dtype not in DTYPES:
-            raise ValueError(
-                f"quantization_config's experts_dtype must be {' or '.join(DTYPES)}, got {experts_dtype!r}"
-            )
-        self.quant_method: Any = METHOD
-        self.experts_dtype, self.version = experts_dtype, version
+_DTYPES = {"int8": torch.int8, "float8_e4m3fn": torch.float8_e4m3fn}
+_USE_LOAD_SPARSE = "open the checkpoint with sparsetile.load_sparse"
 
 
-def name_implementation(model: PreTrainedModel) -> None:
-    """Puts an `experts_implementation` into the saved config.json, which transformers refuses until `register()`.
+def register_checkpoints() -> None:
+    for implementation in (pretrained.IMPLEMENTATION, pretrained.EXPERTS_METHOD):
+        ExpertsInterface.register(implementation, _refuse_float_experts)
+    for method in (pretrained.METHOD, pretrained.EXPERTS_METHOD):
+        if method not in auto.AUTO_QUANTIZER_MAPPING:
+            auto.register_quantization_config(method)(_Settings)
+            auto.register_quantizer(method)(_Loader)
+    pretrained.wrap_saving()
 
-    An unknown `quant_method` alone is skipped with a warning, and the model then gets random experts.
-    """
-    model.config.experts_implementation = METHOD
 
-
-def refuse_float_experts(module: torch.nn.Module, *arguments: Any, **options: Any) -> NoReturn:
-    """The entry in `ExpertsInterface`. Only experts that were not replaced reach it."""
+def _refuse_float_experts(module: nn.Module, *arguments: Any, **options: Any) -> NoReturn:
+    """The entry in `ExpertsInterface`. Only experts that `from_pretrained` did not set up reach it."""
     raise ValueError(
-        f"{type(module).__name__} has float weights, but its configuration is that of a model with 8-bit experts; "
+        f"{type(module).__name__} has float weights, but its configuration is that of a compressed model; "
         "load that model with from_pretrained, and keep the quantization_config in its config.json"
     )
 
 
-class ExpertsLoader(HfQuantizer):
-    """Puts empty layers in place before transformers loads the tensors, and checks them afterwards."""
+class _Settings(QuantizationConfigMixin):
+    """`quantization_config` in config.json."""
+
+    def __init__(
+        self,
+        quant_method: str = pretrained.EXPERTS_METHOD,
+        version: int = pretrained.VERSION,
+        experts_dtype: str | None = None,
+        layers: Any = None,
+        **others: Any,
+    ) -> None:
+        if version != pretrained.VERSION:
+            raise ValueError(
+                f"quantization_config has version {version!r}, and this sparsetile reads version {pretrained.VERSION}"
+            )
+        has_experts = experts_dtype is not None or quant_method == pretrained.EXPERTS_METHOD
+        if has_experts and experts_dtype not in list(_DTYPES):
+            raise ValueError(
+                f"quantization_config's experts_dtype must be {' or '.join(_DTYPES)}, got {experts_dtype!r}"
+            )
+        kinds = [pretrained.HALF, *_DTYPES]
+        if quant_method == pretrained.METHOD and not (
+            isinstance(layers, dict)
+            and all(kind in kinds and isinstance(names, list) for kind, names in layers.items())
+            and all(isinstance(name, str) for names in layers.values() for name in names)
+        ):
+            raise ValueError(f"quantization_config's layers must give lists of names for any of {', '.join(kinds)}")
+        self.quant_method: Any = quant_method
+        self.version, self.experts_dtype = version, experts_dtype
+        self.layers: dict[str, list[str]] = layers if quant_method == pretrained.METHOD else {}
+
+
+class _Slots(nn.Module):
+    """Stands for a layer while transformers loads it, with a parameter for each entry of the layer's state dict."""
+
+    _is_hf_initialized = True  # So no model draws random values for it, or for a `weight` that is one of these.
+
+    def __init__(self, layer_name: str, state: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.layer_name = layer_name
+        self.register_parameter("bias", None)
+        matrix_entries = {key.removeprefix("weight."): state[key] for key in state if key in saved.LAYER_KEYS}
+        if matrix_entries:
+            self.weight = _Slots(f"{layer_name}.weight", matrix_entries)
+        for key in state:
+            if key not in saved.LAYER_KEYS:
+                self.register_parameter(key, nn.Parameter(state[key], requires_grad=False))
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        """transformers only warns of a missing tensor, and puts uninitialised memory in its place."""
+        if isinstance(value, Tensor) and not getattr(value, "_is_hf_initialized", False):
+            raise ValueError(f"cannot load {self.layer_name} from the checkpoint: it lacks {key}, or has another shape")
+        super().__setattr__(key, value)
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {}
+        for prefix, part in self.named_modules():
+            hook = offloading_hook(part)
+            for key, tensor in part.named_parameters(recurse=False):
+                found[f"{prefix}.{key}".lstrip(".")] = hook.weights_map[key] if hook else tensor.detach()
+        return found
+
+
+class _Loader(HfQuantizer):
+    """Lets transformers load, place and offload the saved tensors, and then builds the layers from them."""
 
     requires_calibration = True
-    quantization_config: ExpertsConfig
+    quantization_config: _Settings
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> PreTrainedModel:
-        dtype = DTYPES[self.quantization_config.experts_dtype]
-        for name in find_experts(model):
-            _, down, activation = read_experts(name, model.get_submodule(name))
-            model.set_submodule(name, QuantizedExperts(*down.shape, dtype=dtype, activation=activation, device="meta"))
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **options: Any
+    ) -> PreTrainedModel:
+        self._check_count(checkpoint_files or [])
+        self.empty = dict(self._empty_layers(model))
+        swap(model, {model.get_submodule(name): layer for name, layer in self.empty.items()})
+        for name, layer in self.empty.items():
+            model.set_submodule(name, _Slots(name, layer.state_dict()))
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and part.config._experts_implementation == pretrained.IMPLEMENTATION:
+                part.config._experts_implementation = part.get_correct_experts_implementation(None)
         return model
 
+    def _check_count(self, paths: list[str]) -> None:
+        """A compressed layer that config.json does not list would get a random dense weight."""
+        listed, found = sum(map(len, self.quantization_config.layers.values())), 0
+        for path in paths:
+            if str(path).endswith(".safetensors"):
+                with safe_open(path, "pt") as file:
+                    keys = file.keys()
+                found += sum(key.endswith(".weight.header") for key in keys)
+        if found > listed:
+            raise ValueError(f"config.json lists {listed} of the {found} compressed layers; {_USE_LOAD_SPARSE}")
+
+    def _empty_layers(self, model: PreTrainedModel) -> Iterator[tuple[str, nn.Module]]:
+        settings, modules, prefix = self.quantization_config, dict(model.named_modules()), f"{model.base_model_prefix}."
+        for name in find_experts(model) if settings.experts_dtype else ():
+            _, down, activation = read_experts(name, modules[name])
+            dtype = _DTYPES[str(settings.experts_dtype)]
+            yield name, QuantizedExperts(*down.shape, dtype=dtype, activation=activation, device="meta")
+        for kind, names in settings.layers.items():
+            for listed in names:  # The model may have been saved with a head, and be loaded without, or the reverse.
+                name = next(
+                    (each for each in (listed, listed.removeprefix(prefix), prefix + listed) if each in modules), ""
+                )
+                if not name and model.base_model is model and not listed.startswith(prefix):
+                    continue
+                if not is_linear(dense := modules[name]):
+                    raise ValueError(f"{type(model).__name__} has no linear layer {listed}; {_USE_LOAD_SPARSE}")
+                dtype = _DTYPES.get(kind, dense.weight.dtype)
+                if kind == pretrained.HALF and dtype not in HALVES:
+                    raise ValueError(
+                        f"{name} is compressed in 16 bits, and cannot be loaded in {dtype}; pass dtype=torch.bfloat16 "
+                        "or torch.float16, and for wider weights call sparsetile.densify(model) afterwards"
+                    )
+                rows, columns = matrix(dense).shape
+                yield name, SparseLinear(columns, rows, dense.bias is not None, "meta", dtype)
+
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> PreTrainedModel:
-        """transformers only warns of a missing tensor, and leaves it uninitialised."""
-        dtype = DTYPES[self.quantization_config.experts_dtype]
-        for name, layer in model.named_modules():
-            if isinstance(layer, QuantizedExperts):
-                tensors = layer.requires_grad_(False).state_dict(keep_vars=True)
-                try:
-                    if missing := [key for key in tensors if not getattr(tensors[key], "_is_hf_initialized", False)]:
-                        raise ValueError(f"it lacks {', '.join(missing)}")
-                    storage.check_tensors(tensors, layer._description(dtype))
-                except ValueError as error:
-                    raise ValueError(f"cannot load {name} from the checkpoint: {error}") from error
-        name_implementation(model)  # Loading took it out of the configuration.
+        # From here on it is like a model that was compressed in this process, which may be cast, trained and densified.
+        model.hf_quantizer, model.is_quantized = None, False
+        vars(model).pop("quantization_method", None)
+        del model.config.quantization_config
+        for name in list(self.empty):
+            model.set_submodule(name, _filled(name, self.empty.pop(name), model.get_submodule(name)))
         return model
 
     def is_serializable(self, *arguments: Any, **options: Any) -> bool:
@@ -81,8 +170,25 @@ class ExpertsLoader(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
-
-    @property
-    def is_compileable(self) -> bool:
         return True
+
+
+def _filled(name: str, layer: nn.Module, slots: _Slots) -> nn.Module:
+    """The layer with the slots' tensors, checked, and placed or offloaded as they were."""
+    try:
+        layer.load_state_dict(slots.tensors(), assign=True)
+    except ValueError as error:
+        raise ValueError(f"cannot load {name} from the checkpoint: {error}") from error
+    holder = getattr(slots, "weight", slots)
+    if hasattr(holder, "_hf_hook"):
+        from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+        from accelerate.utils import PrefixedDataset
+
+        hook = AlignDevicesHook(holder._hf_hook.execution_device)
+        if offloading := offloading_hook(holder):
+            entries = PrefixedDataset(offloading.weights_map.dataset, f"{name}.")
+            hook = AlignDevicesHook(
+                offloading.execution_device, True, weights_map=entries, offload_buffers=offloading.offload_buffers
+            )
+        add_hook_to_module(layer, hook)
+    return layer.eval()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sparsetile import QuantizedExperts
-from sparsetile.integrations.transformers.checkpoint import DTYPES, ExpertsConfig, name_implementation
 from sparsetile.integrations.transformers.float_experts import find_experts, read_experts
 from sparsetile.integrations.transformers.registration import register
 from sparsetile.ops.moe.arguments import FLOATS
@@ -48,15 +47,14 @@ def quantize_experts(
         model.set_submodule(name, layer.train(model.training))
         layer.to(device)
     register()
-    model.config.quantization_config = ExpertsConfig(next(name for name in DTYPES if DTYPES[name] == dtype))
-    name_implementation(model)
     return names
 
 
 def _check_model(model: PreTrainedModel) -> list[str]:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
-    if getattr(model.config, "quantization_config", None) is not None:
+    foreign = getattr(model.config, "quantization_config", None) is not None
+    if foreign or any(isinstance(module, QuantizedExperts) for module in model.modules()):
         raise ValueError("the model is already quantised; load it in bf16, fp16 or fp32")
     if not (names := find_experts(model)):
         raise ValueError(f"{type(model).__name__} has no experts that follow transformers' experts interface")

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from sparsetile.ops.sparse24 import layout, offloading, saved
+from sparsetile.ops.sparse24 import layout, offloading, pretrained, saved
 from sparsetile.ops.sparse24.api import quantized_linear, sparse_linear
 from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, slabs
 from sparsetile.ops.sparse24.pruning import first_crowded_group
@@ -39,6 +39,7 @@ class SparseLinear(nn.Linear):
     packed: Tensor
     weight_scale: Tensor | None
     bias: Any
+    replaces_conv1d = False  # Whether it stands for GPT-2's transposed layer, which `densify` then puts back.
     _is_hf_initialized = True  # transformers would draw a random weight for a linear layer without this.
 
     def __init__(
@@ -50,6 +51,7 @@ class SparseLinear(nn.Linear):
         dtype: torch.dtype = torch.float16,
     ) -> None:
         nn.Module.__init__(self)
+        pretrained.wrap_saving()
         if dtype not in DTYPES:
             raise TypeError(f"dtype must be {DTYPE_NAMES}, got {dtype}")
         in_features = check_count("in_features", in_features, saved.LARGEST_SIDE)
@@ -144,6 +146,7 @@ class SparseLinear(nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         packed = state["_buffers"].pop("packed")._packed
         super().__setstate__(state)
+        pretrained.wrap_saving()
         self.packed = nn.Parameter(packed, requires_grad=False)
         self._non_persistent_buffers_set.discard("packed")
 
