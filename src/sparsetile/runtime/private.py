@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,6 +56,16 @@ def autograd_allows_writing(x: Tensor) -> bool:
     if x.is_inference() or any(tensor.is_leaf and tensor.requires_grad for tensor in (x, base)):
         return False
     return base is x or _C._autograd._get_creation_meta(x) == _C._autograd.CreationMeta.DEFAULT
+
+
+def version_of(x: Tensor) -> int:
+    """It grows with each change in place, through any view."""
+    return x._version
+
+
+def mark_static(x: Tensor) -> None:
+    """Promises that x keeps its address, or Inductor would not make a CUDA graph of a function that writes to it."""
+    torch._dynamo.mark_static_address(x, guard=False)
 
 
 def constant_when_compiled(function: F) -> F:

@@ -106,7 +106,8 @@ def test_selection_matches_masked_attention(device, selection, reach):
         out = run(model, inputs)
     order = tile_order(GRID, reach, BLOCK, device)
     keeps = [
-        sparsetile.select_blocks(*c.args[:2], block_size=BLOCK, **selection).keep for c in attention.call_args_list
+        sparsetile.select_blocks(*c.args[:2], block_size=BLOCK, **selection).to_dense()
+        for c in attention.call_args_list
     ]
     keeps = [keep | window_blocks(order, GRID, reach, BLOCK) if reach else keep for keep in keeps]
     torch.testing.assert_close(out, run(masked(model, *(token_mask(keep, order) for keep in keeps)), inputs), **CLOSE)
@@ -136,12 +137,33 @@ def test_other_layers_and_early_steps_stay_dense(device):
     sparse = window(model, layers=[-1], dense_above=400)
     torch.testing.assert_close(run(model, inputs), expected[0], **CLOSE)
     assert sparse.layer_densities == {1: 1.0}
+    assert (sparse.sparse_calls, sparse.exact_reasons) == (0, {"the timestep is above dense_above": 1})
     sparse.reset()
     assert sparse.density is None
     torch.testing.assert_close(model(*late.values()).sample, expected[1], **CLOSE)
-    assert repr(sparse) == f"SparseAttention(kept {sparse.density:.1%} of the blocks in 1 of 2 layers)"
-    with pytest.raises(ValueError, match="needs the timestep"):
-        model.forward(**inputs)
+    assert repr(sparse) == f"SparseAttention(1 layers; 1 sparse calls; {sparse.density:.1%} of the blocks kept)"
+
+
+def test_a_transformer_with_adapters(device):
+    peft = pytest.importorskip("peft")
+    model, inputs = build(device)
+    late = inputs | {"timestep": torch.tensor([400, 400], device=device)}
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False))
+    expected = run(model, inputs), run(masked(model, *[window_mask(device)] * 2), late)
+    with window(adapted, dense_above=400) as sparse:
+        torch.testing.assert_close((run(adapted, inputs), run(adapted, late)), expected, **CLOSE)
+    assert (sparse.sparse_calls, sparse.exact_calls) == (2, 2)
+
+
+def test_the_end_of_an_inner_setting_brings_the_outer_one_back(device):
+    model, inputs = build(device)
+    processors = model.attn_processors
+    with window(model):
+        outer = run(model, inputs)
+        with sparse_attention(model, "pooled", top_k=1, block_size=BLOCK):
+            assert not torch.equal(run(model, inputs), outer)
+        assert torch.equal(run(model, inputs), outer)
+    assert model.attn_processors == processors
 
 
 def test_checkpointed_training_on_two_video_sizes_at_once(device):
@@ -173,17 +195,35 @@ def test_remove_restores_everything_and_a_new_setting_replaces_the_old(device):
     assert torch.equal(run(twin, inputs), sparse)
 
 
-def test_compiles_to_one_graph(device):
+def test_compiles_to_one_graph_that_counts_its_calls(device):
     model, inputs = build(device)
     model.blocks = model.blocks[:1]
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    sparse_attention(compiled, "pooled", top_k=2, window=(0, 1, 1), block_size=BLOCK, dense_above=900)
-    torch.testing.assert_close(run(compiled, inputs), run(model, inputs), **CLOSE)
+    sparse = sparse_attention(compiled, "pooled", top_k=2, window=(0, 1, 1), block_size=BLOCK, dense_above=900)
+    expected, density = run(model, inputs), sparse.density
+    sparse.reset()
+    torch.testing.assert_close(run(compiled, inputs), expected, **CLOSE)
+    assert sparse.density == density
+    run(compiled, inputs | {"timestep": inputs["timestep"] + 450})
+    assert (sparse.sparse_calls, sparse.exact_calls) == (1, 1)
+
+
+@pytest.mark.exhaustive
+def test_checkpointed_training_compiles_to_one_graph(device):
+    model, inputs = build(device)
+    model.blocks = model.blocks[:1]
+    model.enable_gradient_checkpointing()
+    sparse, results = window(model, dense_above=900), []
+    for each in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        sparse.reset()
+        results.append(torch.autograd.grad(each(**inputs).sample.square().mean(), list(model.blocks.parameters())))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+    assert sparse.sparse_calls >= 1
 
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_selection_never_waits_and_a_cuda_graph_is_not_counted(device):
+def test_selection_never_waits_and_each_replay_of_a_cuda_graph_is_counted(device):
     model, inputs = build(device)
     sparse = sparse_attention(model, top_p=[0.3, 0.6], window=(0, 1, 1), block_size=BLOCK)
     layer = torch.nn.Module.bfloat16(model.blocks[0].attn1)
@@ -204,7 +244,8 @@ def test_selection_never_waits_and_a_cuda_graph_is_not_counted(device):
         replayed = attend()
     x.normal_()
     graph.replay()
-    assert sparse.density is None
+    graph.replay()
+    assert sparse.sparse_calls == 2
     torch.testing.assert_close(replayed, attend())
     assert 0 < sparse.density < 1
 
@@ -243,6 +284,8 @@ def test_in_a_pipeline(device):
         (TypeError, "layers must be a list", {"layers": 1}),
         (ValueError, "block_size must be 16, 32 or", {"block_size": 100}),
         (TypeError, "dense_above must be a number", {"dense_above": "900"}),
+        (ValueError, "timesteps fall from 1000 to 0.*got 0.9", {"dense_above": 0.9}),
+        (ValueError, "timesteps fall from 1000 to 0.*got 9000", {"dense_above": 9000}),
     ],
 )
 def test_a_refused_setting_leaves_the_earlier_one(error, message, options):

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, DataCollatorWithFlattening
 
 VOCABULARY, WINDOW = 64, 12
 
@@ -45,6 +45,27 @@ def twins(kind, device, **options):
     ours.set_attn_implementation("sparsetile")
     assert ours.config._attn_implementation == "sparsetile"
     return eager, ours
+
+
+def multimodal(kind, device, **changes):
+    """Twins of a Gemma with a vision tower. An image is four tokens numbered `VOCABULARY - 1`."""
+    text = {**_SHARED, **changes}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 8, "patch_size": 4}
+    own = {"mm_tokens_per_image": 4} if kind == "gemma3" else {"projection_dim": 64, "hidden_size": 64}
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, image_token_index=VOCABULARY - 1, **own)
+    eager = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").to(device).eval()
+    ours = copy.deepcopy(eager)
+    ours.set_attn_implementation("sparsetile")
+    return eager, ours
+
+
+def flattened(texts, device):
+    """What the padding-free collator makes of lists of ids."""
+    batch = DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": ids} for ids in texts])
+    return {
+        name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items() if name != "labels"
+    }
 
 
 def padded(padding, tokens, device):

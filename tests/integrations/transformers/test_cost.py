@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from transformers import CompileConfig, StaticCache
+from transformers.masking_utils import create_causal_mask
 
 import sparsetile
 from sparsetile.integrations.transformers import sparse_prefill
 from sparsetile.integrations.transformers.attention import attention_forward
-from tests.integrations.transformers.models import assert_close, packed, padded, real_tokens, tiny, twins
+from tests.integrations.transformers.models import assert_close, multimodal, packed, padded, real_tokens, tiny, twins
 
 
 @pytest.fixture
@@ -28,13 +29,29 @@ def reached(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize(("padding", "prompt"), [("none", "attention"), ("left", "attention_varlen")])
-def test_generate_needs_no_bias(device, reached, cache, padding, prompt):
+@pytest.mark.parametrize(
+    ("padding", "cache", "needed"),
+    [
+        ("none", "dynamic", {"attention"}),
+        ("left", "dynamic", {"attention_varlen", "attention_with_cache"}),
+        ("none", "static", {"attention_with_cache"}),
+        ("left", "static", {"attention_varlen", "attention_with_cache"}),
+    ],
+)
+def test_generate_needs_no_bias(device, reached, padding, cache, needed):
     model = twins("gemma2", device)[1]
     model.generate(**padded(padding, 30, device), max_new_tokens=3, cache_implementation=cache, disable_compile=True)
-    # A static cache that is allocated before the prompt arrives sends that to the packed function too.
-    assert {prompt, "attention_with_cache"} <= reached <= {prompt, "attention_with_cache", "attention_varlen"}
+    assert needed <= reached and "bias" not in reached
+
+
+def test_text_in_a_multimodal_model_needs_no_bias(device, reached):
+    eager, ours = multimodal("gemma3", device, sliding_window=6, layer_types=["sliding_attention", "full_attention"])
+    ids = torch.randint(1, 60, (1, 40), device=device)
+    assert_close(ours(ids, token_type_ids=torch.zeros_like(ids)).logits, eager(ids).logits)
+    assert reached == {"attention"}
+    with sparse_prefill(ours, top_k=1, local_tokens=1, block_size=16, min_tokens=20) as prefill:
+        assert torch.equal(ours(ids, token_type_ids=torch.zeros_like(ids)).logits, ours(ids).logits)
+    assert (prefill.sparse_calls, prefill.exact_reasons) == (2, {"the layer has a sliding window": 2})
 
 
 def test_training_needs_no_bias(device, reached):
@@ -44,35 +61,77 @@ def test_training_needs_no_bias(device, reached):
     assert reached == {"attention_varlen"}
 
 
-class Reads(TorchDispatchMode):
-    """Counts what would wait for a GPU. Our operators are opaque to it, and have their own tests."""
+class Operations(TorchFunctionMode):
+    """The names of the tensor operations that run, but for those that only describe a tensor."""
 
-    count = 0
+    def __init__(self):
+        super().__init__()
+        self.names = []
 
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        self.count += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        self.names += [] if function.__name__ in ("__get__", "numel", "device") else [function.__name__]
         return function(*arguments, **keywords or {})
+
+    @property
+    def reads(self):
+        """Those that would wait for a GPU."""
+        return [name for name in self.names if name in ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__")]
+
+
+@pytest.fixture
+def stubbed(monkeypatch):
+    """Our functions do nothing, so that only the integration's own work is left. They have their own tests."""
+    for name in ("attention", "attention_varlen", "attention_with_cache"):
+        monkeypatch.setattr(sparsetile, name, lambda q, *_, **__: q)
+
+    def select_all(q, k, block_size, cu_seqlens_q=None, max_seqlen_q=None, max_seqlen_k=None, **_):
+        sizes = (len(q), q.shape[1], k.shape[1]) if q.ndim == 4 else (len(cu_seqlens_q) - 1, max_seqlen_q, max_seqlen_k)
+        shape = sizes[0], q.shape[-2], -(-sizes[1] // block_size[0]), -(-sizes[2] // block_size[1])
+        return sparsetile.BlockMask.from_dense(q.new_ones(shape, dtype=torch.bool), block_size)
+
+    monkeypatch.setattr(sparsetile, "select_blocks", select_all)
 
 
 @pytest.mark.parametrize("method", [None, "antidiagonal", "streaming"])
-@pytest.mark.parametrize(("padding", "expected"), [("no mask", 0), ("left", 1)])
+@pytest.mark.parametrize(("padding", "expected"), [("no mask", []), ("left", ["cpu"])])
 @torch.no_grad()
-def test_only_a_padding_mask_is_read_and_only_once(device, monkeypatch, method, padding, expected):
+def test_only_a_padding_mask_is_read_and_only_once(device, request, method, padding, expected):
     model = twins("llama", device)[1]
     if method:
         sparse_prefill(model, method, min_tokens=20)
-    inputs, cache = padded(padding, 30, device), StaticCache(model.config, max_cache_len=64)
-    reads, tolist = Reads(), torch.Tensor.tolist
+    request.getfixturevalue("stubbed")
+    inputs = padded(padding, 30, device)
+    with Operations() as operations:
+        model(**inputs)
+    assert operations.reads == expected
 
-    def counting(tensor):
-        reads.count += bool(torch._C._len_torch_dispatch_stack())  # An operator runs with the mode taken off.
-        return tolist(tensor)
 
-    monkeypatch.setattr(torch.Tensor, "tolist", counting)
-    with reads:
-        for _ in range(2):  # The second finds the cache's length on the device.
-            model(**inputs, past_key_values=cache)
-    assert reads.count == 2 * expected
+@torch.no_grad()
+def test_a_static_caches_length_is_not_read(device, stubbed):
+    model = twins("llama", device)[1]
+    ids, cache = padded("no mask", 30, device)["input_ids"], StaticCache(model.config, max_cache_len=64)
+    with Operations() as operations:
+        for piece in (ids, ids, ids[:, :1]):
+            model(piece, past_key_values=cache)
+    assert operations.reads == []
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@torch.no_grad()
+def test_an_unpadded_decoding_step_launches_nothing_but_attention(device, stubbed, sparse):
+    model = twins("llama", device)[1]
+    if sparse:
+        sparse_prefill(model, "streaming")
+    output = model.model(padded("no mask", 30, device)["input_ids"])
+    (cache,) = [value for value in output.values() if not torch.is_tensor(value)]
+    token, ones = output[0][:, :1], torch.ones(3, 31, dtype=torch.bool, device=device)
+    q, k = torch.zeros(3, 4, 1, 16, device=device), torch.zeros(3, 2, 31, 16, device=device)
+    for mask, reading in ((None, []), (ones, ["to", "cpu", "numpy"])):  # transformers makes the first of those calls.
+        with Operations() as operations:
+            attention_forward(
+                model.model.layers[0].self_attn, q, k, k, create_causal_mask(model.config, token, mask, cache)
+            )
+        assert operations.names == [*reading, "transpose", "transpose", "transpose"]
 
 
 @pytest.mark.gpu
@@ -93,15 +152,20 @@ def test_an_unpadded_prompt_never_waits_for_the_gpu(device, setting):
 
 
 @torch.no_grad()
-def test_a_compiled_prefill_keeps_none_of_its_tensors(device):
-    """On a GPU, `generate` runs the chunks of a prompt as CUDA graphs, whose next run overwrites their results."""
-    model, q = tiny("llama", device, num_hidden_layers=1), torch.randn(1, 4, 100, 16, device=device)
-    prefill = sparse_prefill(model, top_k=2, local_tokens=1, block_size=16, min_tokens=20)
-    arguments = model.model.layers[0].self_attn, q, q, q
-    result = torch.compile(attention_forward, fullgraph=True, backend="eager")(*arguments)
-    assert prefill.density is None
-    assert_close(result, attention_forward(*arguments))
-    assert prefill.density == 13 / 28
+def test_a_compiled_model_is_counted_and_obeys_labels_and_removal(device):
+    torch._dynamo.reset()
+    model, ids = tiny("llama", device, num_hidden_layers=1), padded("no mask", 100, device)["input_ids"]
+    compiled, exact = torch.compile(model, fullgraph=True, backend="eager", dynamic=False), model(ids).logits
+    with sparse_prefill(compiled, top_k=3, local_tokens=1, block_size=16, min_tokens=20) as prefill:
+        expected = model(ids).logits, model(ids, labels=ids).logits
+        assert not torch.equal(*expected)
+        prefill.reset()
+        assert_close((compiled(ids).logits, compiled(ids, labels=ids).logits), expected)
+        for _ in range(3):
+            compiled(ids[:, :18])
+    assert_close(compiled(ids).logits, exact)
+    assert (prefill.sparse_calls, prefill.exact_reasons) == (2, {"no sequence has min_tokens keys": 3})
+    assert prefill.density == 18 / 28
 
 
 @pytest.mark.parametrize("case", ["left", "packed"])
@@ -123,7 +187,10 @@ def test_static_decoding_compiles_once(device):
     config = CompileConfig(fullgraph=True, **({} if device.type == "cuda" else {"backend": "eager", "mode": None}))
     config._compile_all_devices = True
     inputs = {**padded("left", 20, device), "max_new_tokens": 6, "do_sample": False}
+    prefill = sparse_prefill(ours)
     torch._dynamo.utils.counters.clear()
     result = ours.generate(**inputs, cache_implementation="static", compile_config=config)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     assert torch.equal(result, eager.generate(**inputs))
+    assert prefill.exact_reasons == {"they have at most 16 new tokens": 5, "no sequence has min_tokens keys": 1}

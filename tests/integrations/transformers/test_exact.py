@@ -7,8 +7,18 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
 
+from sparsetile.integrations.transformers.architectures import logger
 from sparsetile.integrations.transformers.attention import attention_forward
-from tests.integrations.transformers.models import assert_close, packed, padded, real_tokens, tiny, twins
+from tests.integrations.transformers.models import (
+    assert_close,
+    flattened,
+    multimodal,
+    packed,
+    padded,
+    real_tokens,
+    tiny,
+    twins,
+)
 
 # GQA; windows; softcap, with a scale of its own; sinks. The last two mix windowed and full layers.
 KINDS = ["llama", "mistral", "gemma2", "gpt_oss"]
@@ -43,16 +53,51 @@ def test_training_on_packed_sequences(device, kind):
     assert_trains_alike(*twins(kind, device), packed([[20, 1, 9], [30], [3, 27]], device))
 
 
+def each_alone(model, texts, device):
+    return torch.cat([model(torch.tensor([ids], device=device))[0] for ids in texts], 1)
+
+
+TEXTS = [list(range(1, 21)), [3, 4, 5, 6], [7, 8, 9]]
+
+
 def test_a_collators_sequence_bounds_separate_sequences_even_with_a_cache(device):
     eager, ours = twins("gemma2", device)
-    sequences = [torch.randint(1, 64, (length,)) for length in (20, 3, 9)]
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    batch = collate([{"input_ids": ids.tolist()} for ids in sequences])
-    batch = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
-    expected = torch.cat([eager(ids[None].to(device)).logits for ids in sequences], 1)
-    assert_close(ours(**batch, use_cache=True).logits, expected)
+    batch = flattened(TEXTS, device)
+    assert_close(ours(**batch, use_cache=True).logits, each_alone(eager, TEXTS, device))
     with pytest.raises(ValueError, match="cu_seq_lens_q must come with max_length_k"):
         ours(**{**batch, "max_length_k": None})
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("bert", {}), ("modernbert", {"local_attention": 8})])
+@pytest.mark.parametrize("texts", [TEXTS, TEXTS[1:]], ids=["long", "short"])
+def test_packed_texts_in_an_encoder_do_not_see_each_other(device, kind, changes, texts):
+    eager, ours = twins(kind, device, auto=AutoModel, **changes)
+    assert_close(ours(**flattened(texts, device))[0], each_alone(eager, texts, device))
+
+
+@pytest.mark.parametrize("mask", ["padding", "token pairs"])
+def test_a_collators_bounds_hold_beside_a_mask(device, mask):
+    eager, ours = twins("llama", device)
+    batch = flattened([*TEXTS, [0, 0]], device)
+    real = batch["input_ids"] != 0
+    pairs = real[:, None, None].expand(1, 1, 29, 29).tril()
+    result = ours(**batch, attention_mask=real if mask == "padding" else pairs).logits
+    assert_close(result[:, :-2], each_alone(eager, TEXTS, device))
+
+
+def test_a_vision_tower_ignores_the_texts_bounds(device):
+    eager, ours = multimodal("paligemma", device)
+    image, bounds = torch.randn(1, 3, 8, 8, device=device), flattened([[1], [2, 3, 4]], device)
+    bounds = {name: value for name, value in bounds.items() if not name.endswith("_ids")}
+    assert_close(ours.model.vision_tower(image, **bounds)[0], eager.model.vision_tower(image)[0])
+
+
+def test_packed_texts_in_an_encoder_and_a_decoder_are_refused(device):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    model, batch = twins("bart", device, auto=AutoModel, **sizes)[1], flattened(TEXTS, device)
+    del batch["position_ids"]
+    with pytest.raises(ValueError, match="BartAttention is part of an encoder and a decoder"):
+        model(**batch, decoder_input_ids=batch["input_ids"])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -183,24 +228,48 @@ def test_from_pretrained_takes_the_name(device, tmp_path):
     assert model.config._attn_implementation == "sparsetile"
 
 
-def test_a_model_may_cast_its_mask(device):
-    def cast(_, arguments, keywords):
-        return arguments, {**keywords, "attention_mask": keywords["attention_mask"].to(torch.float32)}
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_paligemma_which_hands_its_mask_on_to_be_made_again(device, use_cache):
+    eager, ours = multimodal("paligemma", device)
+    inputs = padded("left", 20, device)
+    inputs["input_ids"].clamp_(max=60)
+    results = [model(**inputs, use_cache=use_cache).logits for model in (ours, eager)]
+    assert_close(*(logits[real_tokens(inputs)] for logits in results))
 
-    eager, ours = twins("llama", device)
-    ours.model.layers[0].register_forward_pre_hook(cast, with_kwargs=True)
-    assert_trains_alike(eager, ours, padded("left", 30, device))
+
+def test_the_tokens_of_an_image_see_each_other(device):
+    eager, ours = multimodal("gemma3", device, sliding_window=6, layer_types=["sliding_attention", "full_attention"])
+    ids = torch.randint(1, 60, (1, 20), device=device)
+    ids[:, 5:9] = 63
+    inputs = {
+        "input_ids": ids,
+        "token_type_ids": (ids == 63).long(),
+        "pixel_values": torch.randn(1, 3, 8, 8, device=device),
+    }
+    assert_generates_alike(eager, ours, inputs, new=2)
 
 
-@pytest.mark.parametrize("kind", ["bloom", "mpt"])
-def test_a_model_with_its_own_attention_code_is_refused(kind):
-    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    with pytest.raises(TypeError, match="computes attention with its own code"):
-        AutoModel.from_config(config, attn_implementation="sparsetile")(torch.ones(1, 4, dtype=torch.long))
+@pytest.mark.parametrize("kind", ["bloom", "gpt_neo", "xglm"])
+def test_a_model_with_its_own_attention_code_keeps_it_and_says_so(kind, monkeypatch):
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"attention_types": [[["global", "local"], 1]]} if kind == "gpt_neo" else {}
+    default = AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
+    monkeypatch.setattr(logger, "warning_once", (warnings := []).append)
+    ours = AutoModel.from_config(copy.deepcopy(default.config), attn_implementation="sparsetile").eval()
+    ours.load_state_dict(default.state_dict())
+    assert ours.config._attn_implementation == default.config._attn_implementation
+    assert f"{type(ours).__name__} has its own attention code" in warnings[0]
+    inputs = padded("right", 10, "cpu")
+    assert_close(ours(**inputs)[0], default(**inputs)[0])
+
+
+def test_a_subclass_whose_source_cannot_be_read_still_gets_our_attention(device):
+    in_a_notebook = type("Mine", (transformers.LlamaModel,), {"__module__": "no such module"})
+    model = in_a_notebook._from_config(tiny("llama", "cpu").config, attn_implementation="sparsetile")
+    assert model.config._attn_implementation == "sparsetile"
 
 
 def test_arguments_that_would_change_the_result_are_refused(device):
     q = torch.zeros(1, 2, 4, 16, device=device)
-    with pytest.raises(ValueError, match="passes `indices` to its attention"):
-        attention_forward(torch.nn.Identity(), q, q, q, None, indices=torch.zeros(1))
+    with pytest.raises(ValueError, match=r"Identity picks blocks of keys .*`block_indices`"):
+        attention_forward(torch.nn.Identity(), q, q, q, None, block_indices=torch.zeros(1))

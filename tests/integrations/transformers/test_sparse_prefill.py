@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModel, DynamicCache, StaticCache
 
 import sparsetile
-from sparsetile.integrations.transformers import attention, sparse_prefill
-from tests.integrations.transformers.models import assert_close, packed, padded, real_tokens, tiny, twins
+from sparsetile.integrations.transformers import sparse_prefill
+from sparsetile.integrations.transformers.architectures import logger
+from tests.integrations.transformers.models import assert_close, multimodal, packed, padded, real_tokens, tiny, twins
 
 BLOCK, TOKENS = 16, 100
 SMALL = {"block_size": BLOCK, "min_tokens": 20}
@@ -126,10 +127,128 @@ def test_short_prompts_training_and_removal_are_exact(device):
     with sparse_prefill(ours, top_k=2, local_tokens=1, block_size=BLOCK, min_tokens=TOKENS) as prefill:
         assert_close(ours(ids[:, :-1]).logits, exact[:, :-1])
         assert_close(ours.train()(ids).logits, exact)
-        assert (prefill.density, repr(prefill)) == (None, "SparsePrefill(no eager sparse call yet in 2 layers)")
+        assert (prefill.density, prefill.sparse_calls, prefill.exact_calls) == (None, 0, 4)
         assert (ours.eval()(ids).logits - exact).abs().max() > 0.1
     assert_close(ours(ids).logits, exact)
-    assert repr(prefill) == "SparsePrefill(kept 46.4% of the visible blocks in 2 of 2 layers)"  # 13 of 28
+    assert repr(prefill) == (
+        "SparsePrefill(2 layers; 2 sparse calls; 46.4% of the blocks kept; "  # 13 of 28
+        "2 exact calls because the model is training; 2 exact calls because no sequence has min_tokens keys)"
+    )
+
+
+def test_removal_brings_back_the_attention_implementation(device):
+    model = multimodal("paligemma", device)[0]
+    model.set_attn_implementation({"": "sdpa", "text_config": "sdpa", "vision_config": "eager"})
+    configs = model.config, model.config.text_config, model.config.vision_config
+    model.model.language_model.layers[0].self_attn.is_causal = True  # Its text is bidirectional by default.
+    with sparse_prefill(model):
+        assert model.config.text_config._attn_implementation == "sparsetile"
+    assert [config._attn_implementation for config in configs] == ["sdpa", "sdpa", "eager"]
+
+
+@pytest.mark.parametrize("first_out", ["inner", "outer"])
+def test_removal_brings_back_the_other_setting(device, first_out):
+    model, ids = tiny("llama", device), padded("no mask", TOKENS, device)["input_ids"]
+    settings, results = {}, {}
+    for name, method in (("outer", "streaming"), ("inner", "pooled")):
+        settings[name] = sparse_prefill(model, method, **SETTINGS[method], **SMALL)
+        results[name] = model(ids).logits
+    removed = settings.pop(first_out)
+    ((name, remaining),) = settings.items()
+    for _ in range(2):
+        removed.remove()
+        assert torch.equal(model(ids).logits, results[name])
+    remaining.remove()
+    assert model.config._attn_implementation == "eager"
+
+
+def test_removal_leaves_an_implementation_that_was_chosen_since():
+    model = tiny("llama", "cpu")
+    with sparse_prefill(model):
+        model.set_attn_implementation("sdpa")
+    assert model.config._attn_implementation == "sdpa"
+
+
+@each_method
+@pytest.mark.parametrize("layout", ["left", "packed"])
+def test_a_short_prompt_beside_a_long_one_stays_exact(device, method, layout):
+    eager, ours = twins("llama", device)
+    prefill = sparse_prefill(ours, method, **SETTINGS[method], block_size=BLOCK, min_tokens=90)
+    inputs = packed([[100, 80, 50]], device) if layout == "packed" else padded(layout, TOKENS, device)
+    real = real_tokens(inputs)
+    result, density = ours(**inputs).logits[real], prefill.density
+    assert_close(result[100:], eager(**inputs).logits[real][100:])
+    prefill.reset()
+    assert_close(result[:100], ours(inputs["input_ids"][:1, :100]).logits[0])
+    assert density == prefill.density < 1
+
+
+@each_method
+def test_prompts_that_only_padding_makes_long_count_as_exact(device, method):
+    eager, ours = twins("llama", device)
+    prefill = sparse_prefill(ours, method, **SETTINGS[method], block_size=BLOCK, min_tokens=90)
+    inputs = {name: rows[1:] for name, rows in padded("left", TOKENS, device).items()}
+    assert_close(*(model(**inputs).logits[real_tokens(inputs)] for model in (ours, eager)))
+    assert (prefill.density, prefill.exact_reasons) == (None, {"no sequence has min_tokens keys": 2})
+
+
+@each_method
+def test_a_short_second_turn_beside_a_long_one_is_as_it_is_alone(device, method):
+    model, ids = tiny("llama", device), padded("no mask", 130, device)["input_ids"][:2]
+    sparse_prefill(model, method, **SETTINGS[method], **SMALL)
+    real = torch.ones_like(ids)
+    real[1, 110:] = 0
+    together, alone = DynamicCache(config=model.config), DynamicCache(config=model.config)
+    model(ids[:, :100], past_key_values=together)
+    model(ids[1:, :100], past_key_values=alone)
+    result = model(ids[:, 100:], attention_mask=real, past_key_values=together).logits[1:, :10]
+    assert_close(result, model(ids[1:, 100:110], past_key_values=alone).logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_the_keys_make_a_chunk_sparse_not_its_own_length(device, cache):
+    model, ids = tiny("llama", device, num_hidden_layers=1), padded("no mask", 128, device)["input_ids"]
+    prefill = sparse_prefill(model, top_k=2, local_tokens=1, block_size=BLOCK, min_tokens=64)
+    model.generate(ids, prefill_chunk_size=32, max_new_tokens=2, cache_implementation=cache, disable_compile=True)
+    assert prefill.exact_reasons == {"no sequence has min_tokens keys": 1, "they have at most 16 new tokens": 1}
+    assert (prefill.sparse_calls, prefill.density) == (3, 12 / 33)
+
+
+def with_adapters(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config).eval()
+
+
+def test_a_model_with_adapters(device):
+    adapted, ids = with_adapters(tiny("llama", device)), padded("no mask", TOKENS, device)["input_ids"]
+    merged = copy.deepcopy(adapted).merge_and_unload()
+    prefill, _ = (sparse_prefill(model, **SETTINGS["antidiagonal"], **SMALL) for model in (adapted, merged))
+    assert_close(adapted(ids).logits, merged(ids).logits)
+    assert prefill.sparse_calls == 2
+    prefill.remove()
+    assert adapted.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("method", ["antidiagonal", "pooled"])
+@pytest.mark.parametrize("way", ["keyword", "position", "forward", "adapters", "adapters added later", "inner model"])
+def test_with_labels_no_prediction_depends_on_a_later_token(device, method, way):
+    model, ids = tiny("llama", device), padded("no mask", 128, device)["input_ids"]
+    model = with_adapters(model) if way == "adapters" else model
+    prefill = sparse_prefill(model.model if way == "inner model" else model, method, top_k=3, local_tokens=1, **SMALL)
+    model = with_adapters(model) if way == "adapters added later" else model
+    changed = torch.cat((ids[:, :115], ids[:, 115:] % 63 + 1), 1)
+
+    def scored(tokens):
+        if way == "position":
+            return model(tokens, None, None, None, None, tokens).logits
+        return (model.forward if way == "forward" else model)(tokens, labels=tokens).logits
+
+    model(ids)  # A pass without labels leaves nothing behind.
+    assert_close(scored(changed)[:, :115], scored(ids)[:, :115])
+    assert prefill.density < 0.7
+    if way in ("keyword", "adapters"):
+        assert (model(changed).logits - model(ids).logits)[:, :115].abs().max() > 0.01
 
 
 def test_layers_have_their_own_settings(device):
@@ -147,15 +266,16 @@ def test_layers_have_their_own_settings(device):
     assert second.layer_densities == {2: 1.0}
 
 
-def test_layers_that_stay_exact_are_not_counted(device, monkeypatch):
+def test_layers_that_stay_exact_say_why(device, monkeypatch):
     model, ids = tiny("gemma2", device), padded("no mask", TOKENS, device)["input_ids"]
     prefill, warnings = sparse_prefill(model, top_k=2, local_tokens=1, **SMALL), []
-    monkeypatch.setattr(attention._logger, "warning_once", warnings.append)
+    monkeypatch.setattr(logger, "warning_once", warnings.append)
     model(ids, attention_mask=torch.zeros(1, 1, TOKENS, TOKENS, device=device))
     assert prefill.density is None
     assert "sparse prefill was skipped" in warnings[0]
     model(ids)
     assert list(prefill.layer_densities) == [model.config.layer_types.index("full_attention")]
+    assert prefill.exact_reasons == {"they need a bias": 2, "the layer has a sliding window": 1}
 
 
 @pytest.mark.parametrize(

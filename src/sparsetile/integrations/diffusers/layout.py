@@ -13,10 +13,7 @@ from sparsetile.integrations.diffusers.processor import Layout
 class LayoutHooks:
     def __init__(self, reach: tiles.Reach | None, block_size: int, dense_above: float | None) -> None:
         self.reach, self.block_size, self.dense_above = reach, block_size, dense_above
-        self.timestep: Tensor | None = None
-
-    def before_transformer(self, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        self.timestep = arguments[1] if len(arguments) > 1 else keywords.get("timestep")
+        self._is_sparse: Tensor | None = None  # of the pass whose timestep has yet to be seen
 
     def after_rope(self, rope: Any, arguments: tuple[Tensor], rotary: tuple[Tensor, Tensor]) -> Layout:
         (cos, sin), sizes, patch = rotary, arguments[0].shape[2:], rope.patch_size
@@ -32,10 +29,14 @@ class LayoutHooks:
             always = order.new_zeros(blocks, blocks, dtype=torch.bool)
         else:
             always = tiles.window_blocks(order, grid, self.reach, self.block_size)
+        is_sparse = always.new_ones(())
         if self.dense_above is not None:
-            if self.timestep is None:
-                raise ValueError("dense_above needs the timestep: call transformer(...), not transformer.forward(...)")
-            always = always | (self.timestep.max() > self.dense_above).to(always.device)
-            self.timestep = None
+            self._is_sparse = is_sparse
         cos, sin = (x[..., 0::2].index_select(1, order) for x in (cos, sin))
-        return cos, sin, order, order.argsort(), always[None, None]
+        return cos, sin, order, order.argsort(), always[None, None], is_sparse
+
+    def before_time_embedding(self, _: Any, arguments: tuple[Tensor, ...]) -> None:
+        """It runs between `rope` and the layers. peft would go around a hook on the transformer itself."""
+        if self._is_sparse is not None and self.dense_above is not None:
+            self._is_sparse.copy_(arguments[0].max() <= self.dense_above)
+            self._is_sparse = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparsetile.integrations._setting import SparseSetting, selection_keywords
+from sparsetile.integrations._setting import SparseSetting, device_of, selection_keywords, wrappers_and_model
 from sparsetile.integrations.diffusers.layout import LayoutHooks
 from sparsetile.integrations.diffusers.processor import WanProcessor
 from sparsetile.integrations.diffusers.tiles import Reach
@@ -13,42 +13,56 @@ from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 
 _METHODS = ("antidiagonal", "pooled", "window")
-_ATTRIBUTE = "_sparsetile_attention"
+_ATTRIBUTE = "_sparsetile_settings"
+"""Of a transformer: its settings, oldest first. Only the last one is installed."""
+
+_TIMESTEPS = 1000
 _WHOLE_AXIS = 2**30
 
 
 class SparseAttention(SparseSetting):
-    """What `sparse_attention` returns. Its densities count eager calls only."""
+    """What `sparse_attention` returns."""
 
     def __init__(self, transformer: Any, processors: list[WanProcessor], hooks: LayoutHooks) -> None:
-        super().__init__({index: processor.count for index, processor in enumerate(processors)})
-        self._transformer, self._processors = transformer, processors
-        self._hooks = [transformer.rope.register_forward_hook(hooks.after_rope)]
-        if hooks.dense_above is not None:
-            self._hooks.append(transformer.register_forward_pre_hook(hooks.before_transformer, with_kwargs=True))
+        super().__init__({index: processor.tally for index, processor in enumerate(processors) if processor.sparse})
+        self._transformer, self._processors, self._layout = transformer, processors, hooks
+        earlier = getattr(transformer, _ATTRIBUTE, ())
+        if earlier:
+            earlier[-1]._uninstall()
+        self._install()
+        setattr(transformer, _ATTRIBUTE, (*earlier, self))
+
+    def remove(self) -> None:
+        """Give the transformer back its earlier setting, or else its own processors."""
+        settings = getattr(self._transformer, _ATTRIBUTE, ())
+        others = tuple(setting for setting in settings if setting is not self)
+        if settings and settings[-1] is self:
+            self._uninstall()
+            if others:
+                others[-1]._install()
+        if others:
+            setattr(self._transformer, _ATTRIBUTE, others)
+        elif settings:
+            delattr(self._transformer, _ATTRIBUTE)
+
+    def _install(self) -> None:
+        transformer, layout = self._transformer, self._layout
+        self._hooks = [transformer.rope.register_forward_hook(layout.after_rope)]
+        if layout.dense_above is not None:
+            self._hooks.append(transformer.condition_embedder.register_forward_pre_hook(layout.before_time_embedding))
         blocks = list(enumerate(transformer.blocks))
         if hasattr(transformer, "vace_blocks"):  # A control block goes with the layer that it feeds.
             blocks += zip(transformer.config.vace_layers, transformer.vace_blocks, strict=True)
         self._originals = [(block.attn1, block.attn1.processor) for _, block in blocks]
         for index, block in blocks:
-            block.attn1.set_processor(processors[index])
-        setattr(transformer, _ATTRIBUTE, self)
+            block.attn1.set_processor(self._processors[index])
 
-    def remove(self) -> None:
-        """Give the transformer back the processors that it had. The densities stay readable."""
-        if getattr(self._transformer, _ATTRIBUTE, None) is not self:
-            return
-        delattr(self._transformer, _ATTRIBUTE)
+    def _uninstall(self) -> None:
         for hook in self._hooks:
             hook.remove()
         for attention, original in self._originals:
             if isinstance(attention.processor, WanProcessor):
                 attention.set_processor(original)
-
-    def __repr__(self) -> str:
-        density = self.density
-        kept = "no eager call yet" if density is None else f"kept {density:.1%} of the blocks"
-        return f"SparseAttention({kept} in {sum(p.sparse for p in self._processors)} of {len(self._processors)} layers)"
 
 
 def sparse_attention(
@@ -63,9 +77,10 @@ def sparse_attention(
     dense_above: float | None = None,
     block_size: int = 128,
 ) -> SparseAttention:
-    """Make a Wan transformer's self-attention block-sparse, in place of any earlier setting. Cross-attention stays.
+    """Make a Wan transformer's self-attention block-sparse. Cross-attention stays, and an earlier setting waits.
 
     Args:
+        transformer: A Wan transformer, perhaps wrapped by peft or `torch.compile`.
         method: "antidiagonal" or "pooled" select blocks in every call. "window" keeps the window alone.
         window: How many `(frames, rows, columns)` of tokens a token sees at least, to either side; None is the whole
             axis. With selection, these blocks are kept as well.
@@ -88,17 +103,23 @@ def sparse_attention(
     elif given := [name for name, value in options.items() if value is not None]:
         raise ValueError(f"{' and '.join(given)} would have no effect with method='window'")
     chosen = _layers(layers, len(model.blocks))
-    dense_above = None if dense_above is None else check_finite("dense_above", dense_above)
+    if dense_above is not None and not 1 < (dense_above := check_finite("dense_above", dense_above)) <= _TIMESTEPS:
+        raise ValueError(
+            f"dense_above is a timestep, not a share of the steps. Wan's timesteps fall from {_TIMESTEPS} to 0, so it "
+            f"must be above 1 and at most {_TIMESTEPS}; got {dense_above:g}"
+        )
     hooks = LayoutHooks(None if window is None else _reach(window), block_size, dense_above)
-    if earlier := getattr(model, _ATTRIBUTE, None):
-        earlier.remove()
-    return SparseAttention(model, [WanProcessor(sparse, block_size, selection) for sparse in chosen], hooks)
+    processors = [
+        WanProcessor(sparse, block_size, selection, device_of(block))
+        for sparse, block in zip(chosen, model.blocks, strict=True)
+    ]
+    return SparseAttention(model, processors, hooks)
 
 
 def _wan_transformer(transformer: nn.Module) -> Any:
     from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
 
-    model = getattr(transformer, "_orig_mod", transformer)  # The wrapper of torch.compile
+    model = wrappers_and_model(transformer)[-1]
     if not isinstance(model, (WanTransformer3DModel, WanVACETransformer3DModel)):
         raise TypeError(
             "transformer must be a WanTransformer3DModel or WanVACETransformer3DModel, such as pipeline.transformer; "

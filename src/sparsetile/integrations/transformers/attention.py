@@ -1,22 +1,28 @@
 """One attention layer's call: from transformers' arguments to the cheapest of our functions that is exact."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import logging
 
 import sparsetile
-from sparsetile.integrations.transformers.masks import Side, SparsetileMask, as_bias
-from sparsetile.integrations.transformers.patterns import ATTRIBUTE, Pattern
+from sparsetile.integrations.transformers.architectures import logger, reads_text
+from sparsetile.integrations.transformers.masks import LazyMask
+from sparsetile.integrations.transformers.patterns import Pattern, pattern_for
 from sparsetile.integrations.transformers.rules import Rule
+from sparsetile.integrations.transformers.visibility import Side, Visibility, is_aligned, kept_pairs
 from sparsetile.runtime.checks import needs_gradient
 
-_logger: Any = logging.get_logger("transformers.sparsetile")
+_REFUSED = {
+    "block_indices": "picks blocks of keys for a kernel of its own",
+    "block_table": "was given the paged cache of continuous batching",
+}
+_PAIR_TERMS = ("position_bias", "indices", "sinks")
+"""Arguments that have values for each query, and that only the call with a bias takes."""
 
-_REFUSED = ("sinks", "indices", "block_indices", "block_table")
-"""Arguments of a few models, and of continuous batching, that change the result and that we do not implement."""
+_RARE = frozenset((*_REFUSED, *_PAIR_TERMS, "cu_seq_lens_q", "output_attentions"))
 
 
 def attention_forward(
@@ -24,81 +30,120 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: SparsetileMask | Tensor | None = None,
+    attention_mask: LazyMask | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """The entry in `AttentionInterface`. It takes `(B, H, S, D)` and returns `(B, S, H, D)`, and no weights."""
-    for name in _REFUSED:
-        if extras.get(name) is not None:
-            raise ValueError(
-                f"{type(module).__name__} passes `{name}` to its attention, which sparsetile does not support; "
-                'use attn_implementation="eager"'
-            )
-    if extras.get("output_attentions"):
-        _logger.warning_once('sparsetile computes no attention weights; use attn_implementation="eager" for them')
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options = {"scale": scaling, "softcap": extras.get("softcap"), "sink_logits": extras.get("s_aux")}
     if dropout or extras.get("deterministic"):
         options.update(dropout=dropout, deterministic=bool(extras.get("deterministic")))
-    pattern: Pattern | None = getattr(module, ATTRIBUTE, None)
-    if pattern is not None and (module.training or q.shape[1] < pattern.min_tokens):
-        pattern = None
-    mask = _implied_mask(module, q.shape[1], k.shape[1], extras) if attention_mask is None else attention_mask
-    if isinstance(mask, Tensor):
-        return _biased(q, k, v, mask, extras.get("position_bias"), options, pattern), None
-    if not isinstance(mask, SparsetileMask):
-        raise TypeError(f"attention_mask must be a tensor, got {type(mask).__name__}")
-    if k.shape[1] != mask.slots:
-        raise ValueError(f"{type(module).__name__} has {k.shape[1]} keys, but its mask was made for {mask.slots}")
-    return _attend(q, k, v, mask, extras, options, pattern), None
+    seen = _visibility(module, attention_mask, q, k, extras)
+    stated, has_pair_terms = None, False
+    if [name for name in extras if name in _RARE]:
+        _check(module, extras)
+        stated = _stated_sides(module, seen, q, k, extras)
+        has_pair_terms = any(extras.get(name) is not None for name in _PAIR_TERMS)
+    if isinstance(seen, Visibility) and not has_pair_terms:
+        out = _unbiased(module, q, k, v, seen, stated, options)
+        if out is not None:
+            return out, None
+    pattern_for(module, q, k.shape[1], None)
+    return _biased(q, k, v, seen, stated, extras, options), None
 
 
-def _implied_mask(module: nn.Module, queries: int, keys: int, extras: dict[str, Any]) -> SparsetileMask:
-    """Without a mask, transformers leaves causality to the layer."""
+def _check(module: nn.Module, extras: dict[str, Any]) -> None:
+    for name, cause in _REFUSED.items():
+        if extras.get(name) is not None:
+            raise ValueError(
+                f"{type(module).__name__} {cause} (`{name}`), which sparsetile does not support; "
+                'use attn_implementation="eager"'
+            )
+    if extras.get("output_attentions") and not torch.compiler.is_compiling():
+        logger.warning_once('sparsetile computes no attention weights; use attn_implementation="eager" for them')
+
+
+def _is_causal(module: nn.Module, extras: dict[str, Any]) -> bool:
     causal = extras.get("is_causal")
-    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
-    size = extras.get("sliding_window")
-    return SparsetileMask(Rule(causal, size - 1 if causal and size else None), keys, keys - queries, None)
+    return bool(getattr(module, "is_causal", False) if causal is None else causal)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: SparsetileMask,
-    extras: dict[str, Any],
-    options: dict[str, Any],
-    pattern: Pattern | None,
-) -> Tensor:
-    rule, position_bias = mask.rule, extras.get("position_bias")
-    ruled = {**options, "causal": rule.causal, "window": None if rule.reach is None else (rule.reach, rule.reach)}
-    if not rule.causal or rule.reach is not None:
-        pattern = None
-    if position_bias is None:
-        if sides := _stated_sides(mask, extras) or mask.sides:
-            return _packed(q, k, v, sides, ruled, pattern)
-        if mask.spans is not None and "dropout" not in options and not needs_gradient(q, k, v, options["sink_logits"]):
-            return sparsetile.attention_with_cache(q, k, v, mask.spans.ends, cache_starts=mask.spans.starts, **ruled)
-        if mask.real is None and rule.sequences is None and not isinstance(mask.diagonal, Tensor):
-            if rule.causal and (end := mask.diagonal + q.shape[1]) < mask.slots:
-                k, v = k[:, :end], v[:, :end]
-            if pattern is not None:
-                ruled.update(pattern.keywords(q, k, None, options["scale"]))
-            return sparsetile.attention(q, k, v, **ruled)
-    bias, aligned = as_bias(mask, q.shape[1], q.device)
-    return _biased(q, k, v, bias, position_bias, ruled if aligned else options, pattern)
+def _visibility(
+    module: nn.Module, mask: LazyMask | Tensor | None, q: Tensor, k: Tensor, extras: dict[str, Any]
+) -> Visibility | Tensor:
+    (batch, queries, _, _), keys = q.shape, k.shape[1]
+    if isinstance(mask, LazyMask):
+        seen = mask.visibility
+        if seen.batch == batch and seen.queries == queries and seen.slots == keys and not mask.was_edited():
+            return seen
+        mask = mask.as_tensor()  # It may still broadcast.
+    if mask is None:  # transformers then leaves causality to the layer.
+        causal, size = _is_causal(module, extras), extras.get("sliding_window")
+        return Visibility(Rule(causal, size - 1 if causal and size else None), batch, queries, keys, keys - queries)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{type(module).__name__} got a {type(mask).__name__} as its attention mask, not a tensor")
+    if mask.shape[-1] != keys and mask.shape[-1] != 1:
+        raise ValueError(f"{type(module).__name__} has {keys} keys, but its mask was made for {mask.shape[-1]}")
+    return mask
 
 
-def _stated_sides(mask: SparsetileMask, extras: dict[str, Any]) -> tuple[Side, Side] | None:
-    """The sequences that a padding-free collator names. Causal layers only: a vision tower may get the text's."""
-    if extras.get("cu_seq_lens_q") is None or not mask.rule.causal or mask.real is not None:
-        return None
+def _stated_sides(
+    module: nn.Module, seen: Visibility | Tensor, q: Tensor, k: Tensor, extras: dict[str, Any]
+) -> tuple[Side, Side] | None:
+    """The texts that a padding-free collator names, if they are this layer's. A vision tower may get them too."""
+    described = isinstance(seen, Visibility)
+    if extras.get("cu_seq_lens_q") is None or (described and seen.real is not None and seen.batch > 1):
+        return None  # Padded rows are the sequences themselves, as for FlashAttention.
+    if not (seen.rule.causal if described else _is_causal(module, extras)):
+        config = getattr(module, "config", None)
+        if not reads_text(type(config)):
+            return None
+        if getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", False):
+            raise ValueError(
+                f"{type(module).__name__} is part of an encoder and a decoder, and cu_seq_lens_q cannot bound the "
+                "texts of both; pad the batch instead"
+            )
+        if q.shape[1] != k.shape[1]:  # Its keys are an image's.
+            return None
     names = ("cu_seq_lens_q", "max_length_q", "cu_seq_lens_k", "max_length_k")
     if missing := [name for name in names if extras.get(name) is None]:
         raise ValueError(f"cu_seq_lens_q must come with {', '.join(missing)}")
     return Side(extras[names[0]], extras[names[1]]), Side(extras[names[2]], extras[names[3]])
+
+
+def _with_rule(options: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    return {**options, "causal": rule.causal, "window": None if rule.reach is None else (rule.reach, rule.reach)}
+
+
+def _unbiased(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: Visibility,
+    stated: tuple[Side, Side] | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """None where only a bias is exact."""
+    rule = seen.rule
+    options = _with_rule(options, rule)
+    if stated and seen.real is not None:
+        return None
+    if sides := stated or seen.sides:
+        return _packed(q, k, v, sides, options, pattern_for(module, q, sides[1].longest, rule))
+    if seen.spans is not None and "dropout" not in options and not needs_gradient(q, k, v, options["sink_logits"]):
+        pattern_for(module, q, seen.slots, rule)
+        return sparsetile.attention_with_cache(q, k, v, seen.spans.ends, cache_starts=seen.spans.starts, **options)
+    if seen.real is not None or rule.sequences is not None or (rule.causal and isinstance(seen.diagonal, Tensor)):
+        return None
+    end: Any = seen.diagonal + seen.queries if rule.causal else seen.slots
+    if end < seen.slots:
+        k, v = k[:, :end], v[:, :end]
+    if (pattern := pattern_for(module, q, end, rule)) is not None:
+        return pattern.attend(q, k, v, None, options)
+    return sparsetile.attention(q, k, v, **options)
 
 
 def _moved(tokens: Tensor, order: Tensor | None) -> Tensor:
@@ -112,23 +157,61 @@ def _packed(
     q = _moved(q.flatten(0, 1), queries.order)
     k, v = _moved(k.flatten(0, 1), keys.order), _moved(v.flatten(0, 1), keys.order)
     packing = queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest
-    if pattern is not None:
-        options = {**options, **pattern.keywords(q, k, packing, options["scale"])}
-    return _moved(sparsetile.attention_varlen(q, k, v, *packing, **options), queries.places).unflatten(0, shape)
+    if pattern is None:
+        out = sparsetile.attention_varlen(q, k, v, *packing, **options)
+    else:
+        out = pattern.attend(q, k, v, packing, options)
+    return _moved(out, queries.places).unflatten(0, shape)
 
 
 def _biased(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None,
-    position_bias: Tensor | None,
+    seen: Visibility | Tensor,
+    stated: tuple[Side, Side] | None,
+    extras: dict[str, Any],
     options: dict[str, Any],
-    pattern: Pattern | None,
 ) -> Tensor:
-    if pattern is not None:
-        _logger.warning_once("sparse prefill was skipped: this call has a 4-D mask or a position bias")
-    bias = position_bias if mask is None else mask
-    if mask is not None and position_bias is not None:
-        bias = position_bias.where(mask, -math.inf) if mask.dtype == torch.bool else position_bias + mask
-    return sparsetile.attention(q, k, v, bias=bias, **options)
+    mask: Tensor | None
+    if isinstance(seen, Tensor):
+        mask = seen
+    elif is_aligned(seen):
+        mask, options = kept_pairs(seen, False, q.device), _with_rule(options, seen.rule)
+    else:
+        mask = kept_pairs(seen, True, q.device)
+    terms = [mask, extras.get("position_bias")]
+    if stated:
+        terms.append(
+            _sequence_numbers(stated[0], q)[:, None, :, None] == _sequence_numbers(stated[1], k)[:, None, None]
+        )
+    if extras.get("indices") is not None:
+        terms.append(_picked_keys(extras["indices"], k.shape[1]))
+    given = [term for term in terms if term is not None]
+    bias = functools.reduce(_combine, given) if given else None
+    if extras.get("sinks") is None:
+        return sparsetile.attention(q, k, v, bias=bias, **options)
+    out, lse = sparsetile.attention(q, k, v, bias=bias, return_lse=True, **options)
+    # One more logit for each query, `(B, H, S, 1)`, takes its share of the softmax.
+    return (out * (lse[..., None] - extras["sinks"]).sigmoid().transpose(1, 2)).to(out.dtype)
+
+
+def _sequence_numbers(side: Side, tokens: Tensor) -> Tensor:
+    places = torch.arange(tokens.shape[0] * tokens.shape[1], device=tokens.device)
+    return torch.bucketize(places, side.cu_seqlens, right=True).view(tokens.shape[:2])
+
+
+def _picked_keys(indices: Tensor, keys: int) -> Tensor:
+    """From the keys that an indexer picked for each query, `(B, [H,] S, n)`. An index out of range is padding."""
+    indices = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    picked = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool).scatter_(-1, indices, True)[
+        ..., :keys
+    ]
+    return picked[:, None] if picked.ndim == 3 else picked
+
+
+def _combine(first: Tensor, second: Tensor) -> Tensor:
+    """Each is either bool, and keeps pairs, or is added to the scores."""
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else second.where(first, -math.inf)
+    return first.where(second, -math.inf) if second.dtype == torch.bool else first + second

@@ -1,41 +1,104 @@
-"""What one layer keeps during sparse prefill, and how much that came to."""
+"""What one layer keeps during sparse prefill, when it stays exact, and how much that came to."""
 
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import sparsetile
-from sparsetile.integrations._setting import BlockCount
-from sparsetile.ops.attention.api import Packing
+from sparsetile.integrations._setting import Tally
+from sparsetile.integrations.transformers.architectures import logger
+from sparsetile.integrations.transformers.rules import Rule
+from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 
-ATTRIBUTE = "_sparsetile_pattern"
-"""Of an attention module that is sparse."""
+ATTRIBUTE = "_sparsetile_patterns"
+"""Of an attention module: the patterns of its settings, oldest first. The last one applies."""
+
+Packing = tuple[Tensor, Tensor, int, int]
+"""`cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
+
+TRAINING = "the model is training"
+DECODING = f"they have at most {DECODED_TOKENS} new tokens"
+SHORT = "no sequence has min_tokens keys"
+BIASED = "they need a bias"
+WINDOWED = "the layer has a sliding window"
+BIDIRECTIONAL = "the mask is not causal"
+
+
+class ForwardPass:
+    """What the hooks on a model know of a pass. A pass that goes around them may be a scoring one."""
+
+    def __init__(self) -> None:
+        self.lookahead = False
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.forward_pass = ForwardPass()  # torch.compile misses a write to the thread's own attributes.
+
+
+this_thread = _Thread()
+
+
+def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | None) -> "Pattern | None":
+    """The pattern to run this call, or None after counting why it is exact. A call with a bias has no `rule`."""
+    patterns = getattr(module, ATTRIBUTE, None)
+    if patterns is None:
+        return None
+    pattern: Pattern = patterns[-1]
+    if module.training:
+        reason = TRAINING
+    elif q.shape[1] <= DECODED_TOKENS:
+        reason = DECODING
+    elif keys < pattern.min_tokens:
+        reason = SHORT
+    elif rule is None:
+        reason = BIASED
+        if not torch.compiler.is_compiling():
+            logger.warning_once("sparse prefill was skipped: this call has a 4-D mask or a position bias")
+    elif not rule.causal:
+        reason = BIDIRECTIONAL
+    elif rule.reach is not None:
+        reason = WINDOWED
+    else:
+        return pattern
+    pattern.tally.add_exact(reason, q)
+    return None
+
+
+class Rows(NamedTuple):
+    """For each sequence, and each of its blocks of queries."""
+
+    is_sparse: Tensor  # (B, 1): whether the sequence would be sparse if it were alone
+    nearby: Tensor  # (B, rows): the first block with local tokens
+    visible: Tensor  # (B, rows): how many blocks the row sees
 
 
 class Pattern:
     """Its tensors start on the layer's device, and follow the queries if those are elsewhere."""
 
-    def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int) -> None:
+    def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int, device: torch.device) -> None:
         self.block_size, self.min_tokens = block_size, min_tokens
         self.local = local  # every query sees this many latest tokens, its own included
-        self.count = BlockCount()
+        self.tally = Tally((TRAINING, DECODING, SHORT, BIASED, WINDOWED, BIDIRECTIONAL), device)
+        self.replaced: list[tuple[Any, str | None]] = []  # configurations, each with the implementation that it had
 
-    def keywords(self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None) -> dict[str, Any]:
-        """What to add to a causal call of `attention`, or with `packing` of `attention_varlen`."""
-        nearby, visible = self._rows(q, k, packing)
-        keywords, kept = self._choose(q, k, packing, scale, nearby, visible)
-        self.count.add(kept, visible.sum() * q.shape[-2])
-        return keywords
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any]) -> Tensor:
+        """Stands for a causal call of `attention`, or with `packing` of `attention_varlen`."""
+        rows = self._rows(q, k, packing)
+        out, kept = self._attend(q, k, v, packing, options, rows)
+        visible = (rows.visible * rows.is_sparse).sum() * q.shape[-2]
+        self.tally.add_sparse((kept * rows.is_sparse[:, 0]).sum(), visible, rows.is_sparse.any(), SHORT)
+        return out
 
-    def _choose(
-        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, nearby: Tensor, visible: Tensor
-    ) -> tuple[dict[str, Any], Tensor]:
-        """The keywords, and the number of blocks that they keep."""
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], rows: Rows
+    ) -> tuple[Tensor, Tensor]:
+        """The result, and the number of blocks that each sparse sequence kept."""
         raise NotImplementedError
 
-    def _rows(self, q: Tensor, k: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:
-        """For each sequence and block of queries: the first block with local tokens, and how many blocks it sees."""
+    def _rows(self, q: Tensor, k: Tensor, packing: Packing | None) -> Rows:
         block_q, block_k = self.block_size
         if packing is None:
             longest = q.shape[1]
@@ -44,48 +107,78 @@ class Pattern:
             longest, queries, keys = packing[2], packing[0].diff()[:, None], packing[1].diff()[:, None]
         first = torch.arange(0, longest, block_q, device=q.device) + (keys - queries)
         last = torch.minimum(first + block_q, keys) - 1
-        return (first - self.local + 1) // block_k, torch.where(first < keys, last // block_k + 1, 0)
+        return Rows(
+            (keys >= self.min_tokens) & (queries > DECODED_TOKENS),
+            (first - self.local + 1) // block_k,
+            torch.where(first < keys, last // block_k + 1, 0),
+        )
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, **options: Any) -> Tensor:
+    if packing is None:
+        return sparsetile.attention(q, k, v, **options)
+    return sparsetile.attention_varlen(q, k, v, *packing, **options)
 
 
 class Selected(Pattern):
     """The blocks that `select_blocks` finds heaviest, and those that hold the latest tokens."""
 
     def __init__(
-        self, block_size: tuple[int, int], min_tokens: int, local: int, selection: dict[str, Any], device: torch.device
+        self, block_size: tuple[int, int], min_tokens: int, local: int, device: torch.device, selection: dict[str, Any]
     ) -> None:
-        super().__init__(block_size, min_tokens, local)
+        super().__init__(block_size, min_tokens, local, device)
         self.selection = dict(selection)
         if isinstance(shares := selection.get("top_p"), (list, tuple)):  # Numbers would take a launch for each head.
             self.selection["top_p"] = torch.tensor(shares, dtype=torch.float32, device=device)
 
-    def _choose(
-        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, nearby: Tensor, visible: Tensor
-    ) -> tuple[dict[str, Any], Tensor]:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], rows: Rows
+    ) -> tuple[Tensor, Tensor]:
         if isinstance(shares := self.selection.get("top_p"), Tensor) and shares.device != q.device:
             self.selection["top_p"] = shares.to(q.device)
         names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
         lengths: dict[str, Any] = {} if packing is None else dict(zip(names, packing, strict=True))
-        mask = sparsetile.select_blocks(q, k, causal=True, scale=scale, **self.selection, **lengths)
-        if self.local > 1:
-            columns = torch.arange(mask.shape[3], device=q.device)
-            local = (columns >= nearby[..., None]) & (columns < visible[..., None])
-            mask = sparsetile.BlockMask(mask.keep | local[:, None], self.block_size)
-        return {"block_mask": mask}, mask.keep.sum()
+        lookahead = this_thread.forward_pass.lookahead
+        keep = sparsetile.select_blocks(
+            q, k, causal=True, scale=options["scale"], lookahead=lookahead, **self.selection, **lengths
+        ).to_dense()
+        # A sequence that stays exact keeps every block from its first.
+        first = torch.where(rows.is_sparse, rows.nearby if self.local > 1 else rows.visible, 0)
+        columns = torch.arange(keep.shape[3], device=q.device)
+        keep = keep | ((columns >= first[..., None]) & (columns < rows.visible[..., None]))[:, None]
+        mask = sparsetile.BlockMask.from_dense(keep, self.block_size)
+        return _call(q, k, v, packing, **options, block_mask=mask), keep.sum((1, 2, 3))
 
 
 class Streaming(Pattern):
     """Some heads see the first and the latest tokens only."""
 
-    def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int, sinks: int, heads: Tensor) -> None:
-        super().__init__(block_size, min_tokens, local)
-        self.sinks, self.lefts = sinks, torch.where(heads, local - 1, -1).int()
+    def __init__(
+        self, block_size: tuple[int, int], min_tokens: int, local: int, device: torch.device, sinks: int, heads: Tensor
+    ) -> None:
+        super().__init__(block_size, min_tokens, local, device)
+        self.sinks, self.lefts = sinks, torch.where(heads, local - 1, -1).int().to(device)
 
-    def _choose(
-        self, q: Tensor, k: Tensor, packing: Packing | None, scale: float | None, nearby: Tensor, visible: Tensor
-    ) -> tuple[dict[str, Any], Tensor]:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], rows: Rows
+    ) -> tuple[Tensor, Tensor]:
         if self.lefts.device != q.device:
             self.lefts = self.lefts.to(q.device)
         block_k = self.block_size[1]
-        between = nearby - (self.sinks + block_k - 1) // block_k
-        skipped = torch.where(visible > 0, between.clamp(min=0), 0).sum() * (self.lefts >= 0).sum()
-        return {"window": (self.lefts, None), "sink_tokens": self.sinks}, visible.sum() * q.shape[-2] - skipped
+        between = rows.nearby - (self.sinks + block_k - 1) // block_k
+        skipped = torch.where(rows.visible > 0, between.clamp(min=0), 0).sum(1) * (self.lefts >= 0).sum()
+        kept = rows.visible.sum(1) * q.shape[-2] - skipped
+        streaming = {**options, "window": (self.lefts, None), "sink_tokens": self.sinks}
+        # Without earlier keys, a sequence that stays exact is a short one, which the window may cover whole.
+        if packing is None or (len(q) == len(k) and self.min_tokens <= self.sinks + self.local + 1):
+            return _call(q, k, v, packing, **streaming), kept
+        sparse = _call(q, k, v, _only(rows.is_sparse[:, 0], packing), **streaming)
+        return sparse + _call(q, k, v, _only(~rows.is_sparse[:, 0], packing), **options), kept
+
+
+def _only(chosen: Tensor, packing: Packing) -> Packing:
+    """A packing in which the other sequences give zeros: their queries have no keys, and their keys no queries."""
+    starts_q, starts_k, longest_q, longest_k = packing
+    middles = torch.where(chosen, starts_k[1:], starts_k[:-1])
+    doubled_k = torch.cat((starts_k[:1], torch.stack((middles, starts_k[1:]), 1).flatten()))
+    return starts_q[:, None].expand(-1, 2).flatten()[1:], doubled_k, longest_q, longest_k

@@ -1,12 +1,11 @@
 """Everything that transformers learns of sparsetile."""
 
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from sparsetile.integrations.transformers.architectures import NAME, choose_implementation
 from sparsetile.integrations.transformers.attention import attention_forward
 from sparsetile.integrations.transformers.checkpoint import register_checkpoints
 from sparsetile.integrations.transformers.masks import make_mask
-
-NAME = "sparsetile"
 
 
 def register() -> None:
@@ -16,4 +15,5 @@ def register() -> None:
     """
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
+    PreTrainedModel.get_correct_attn_implementation = choose_implementation  # type: ignore[method-assign, assignment]
     register_checkpoints()

@@ -1,16 +1,20 @@
-"""Turns sparse prefill on and off, and reports the density that it reached."""
+"""Turns sparse prefill on and off, and restores what it replaced."""
 
+import functools
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from sparsetile.integrations._setting import SparseSetting, selection_keywords
-from sparsetile.integrations.transformers.masks import DECODED_TOKENS
-from sparsetile.integrations.transformers.patterns import ATTRIBUTE, Pattern, Selected, Streaming
-from sparsetile.integrations.transformers.registration import NAME, register
+from sparsetile.integrations._setting import SparseSetting, device_of, selection_keywords, wrappers_and_model
+from sparsetile.integrations.transformers.architectures import NAME
+from sparsetile.integrations.transformers.patterns import ATTRIBUTE, Pattern, Selected, Streaming, this_thread
+from sparsetile.integrations.transformers.registration import register
+from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.runtime.scalars import check_int
 
@@ -19,27 +23,37 @@ _RECOMMENDED_TOP_P = 0.98
 
 
 class SparsePrefill(SparseSetting):
-    """What `sparse_prefill` returns. Its densities are shares of the causally visible blocks, in eager calls."""
+    """What `sparse_prefill` returns. Its densities are shares of the causally visible blocks."""
 
-    def __init__(self, layers: dict[int, tuple[nn.Module, Pattern]]) -> None:
-        super().__init__({index: pattern.count for index, (_, pattern) in layers.items()})
-        self._layers = layers
+    def __init__(self, chain: list[nn.Module], modules: dict[int, nn.Module], patterns: dict[int, Pattern]) -> None:
+        super().__init__({index: pattern.tally for index, pattern in patterns.items()})
+        self._modules, self._patterns = modules, patterns
+        self._replaced = _switch(chain[-1], self._active())
+        for index, pattern in patterns.items():
+            pattern.replaced = self._replaced
+            setattr(modules[index], ATTRIBUTE, (*getattr(modules[index], ATTRIBUTE, ()), pattern))
+        self._hooks = _watch_labels(chain)
 
     def remove(self) -> None:
-        """Make these layers exact again. The densities stay readable."""
-        for module, pattern in self._layers.values():
-            if getattr(module, ATTRIBUTE, None) is pattern:
+        """Give these layers back their earlier setting, and the model its attention if no other setting remains."""
+        for hook in self._hooks:
+            hook.remove()
+        for index, pattern in self._patterns.items():
+            module = self._modules[index]
+            if others := tuple(other for other in getattr(module, ATTRIBUTE, ()) if other is not pattern):
+                setattr(module, ATTRIBUTE, others)
+            elif hasattr(module, ATTRIBUTE):
                 delattr(module, ATTRIBUTE)
+        if not self._active():
+            _restore(self._replaced)
+        self._replaced = []
 
-    def __repr__(self) -> str:
-        ran = len(self.layer_densities)
-        if not ran:
-            return f"SparsePrefill(no eager sparse call yet in {len(self._layers)} layers)"
-        return f"SparsePrefill(kept {self.density:.1%} of the visible blocks in {ran} of {len(self._layers)} layers)"
+    def _active(self) -> list[Pattern]:
+        return [pattern for module in self._modules.values() for pattern in getattr(module, ATTRIBUTE, ())]
 
 
 def sparse_prefill(
-    model: PreTrainedModel,
+    model: nn.Module,
     method: str = "antidiagonal",
     *,
     top_p: float | Sequence[float] | Tensor | None = None,
@@ -54,7 +68,10 @@ def sparse_prefill(
 ) -> SparsePrefill:
     """Switch the model to sparsetile's attention, and make long prompts sparse. Decoding and training stay exact.
 
+    A forward pass that is given `labels` selects without looking ahead, so that no loss depends on a later token.
+
     Args:
+        model: A transformers model, perhaps wrapped by peft or `torch.compile`.
         method: "antidiagonal" or "pooled" select blocks for each prompt. "streaming" keeps a fixed window.
         top_p: With `top_k` and `stride`, as for `sparsetile.select_blocks`, but 0.98 if `top_k` is not given either.
         local_tokens: Every query sees this many latest tokens, its own included: 128 by default, 1024 when streaming.
@@ -62,7 +79,7 @@ def sparse_prefill(
         heads: The query heads that stream. The default is all.
         layers: The layers to make sparse; negative numbers count from the end. The default is all.
         block_size: The blocks that are selected, and in which the density is counted.
-        min_tokens: A call with fewer new tokens stays exact.
+        min_tokens: A sequence with fewer keys, cached ones included and padding left out, stays exact.
     """
     if method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
@@ -75,8 +92,11 @@ def sparse_prefill(
         local_tokens = 1024 if method == "streaming" else 128
     min_tokens = _at_least("min_tokens", min_tokens, DECODED_TOKENS + 1)
     common = block_pair(block_size), min_tokens, _at_least("local_tokens", local_tokens, 1)
-    modules = _causal_layers(model)
-    config: Any = model.config.get_text_config(decoder=True)
+    chain = wrappers_and_model(model)
+    if not isinstance(inner := chain[-1], PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(inner).__name__}")
+    modules = _causal_layers(inner)
+    config: Any = inner.config.get_text_config(decoder=True)
     chosen = modules if layers is None else _indices("layers", layers, config.num_hidden_layers)
     if missing := [index for index in chosen if index not in modules]:
         raise ValueError(f"layers {missing} have no causal attention; those that do are {list(modules)}")
@@ -87,20 +107,65 @@ def sparse_prefill(
         streams = torch.full((config.num_attention_heads,), heads is None)
         if heads is not None:
             streams[_indices("heads", heads, len(streams))] = True
-        patterns = {index: Streaming(*common, sinks, streams.to(_device(modules[index]))) for index in chosen}
+        patterns = {index: Streaming(*common, device_of(modules[index]), sinks, streams) for index in chosen}
     else:
         if top_p is None and top_k is None:
             selection["top_p"] = _RECOMMENDED_TOP_P
         selection = selection_keywords(config.num_attention_heads, method=method, block_size=common[0], **selection)
-        patterns = {index: Selected(*common, selection, _device(modules[index])) for index in chosen}
+        patterns = {index: Selected(*common, device_of(modules[index]), selection) for index in chosen}
+    return SparsePrefill(chain, modules, patterns)
 
+
+def _configs(model: nn.Module) -> list[Any]:
+    found = {id(part.config): part.config for part in model.modules() if isinstance(part, PreTrainedModel)}
+    waiting = list(found.values())
+    while waiting:
+        config = waiting.pop()
+        found[id(config)] = config
+        waiting += [sub for name in config.sub_configs if isinstance(sub := getattr(config, name), PreTrainedConfig)]
+    return list(found.values())
+
+
+def _switch(model: Any, earlier: list[Pattern]) -> list[tuple[Any, str | None]]:
+    """Puts the model on our attention. Returns what the last of its settings to be removed must restore."""
+    replaced = [
+        (config, config._attn_implementation) for config in _configs(model) if config._attn_implementation != NAME
+    ]
     register()
     model.set_attn_implementation(NAME)
-    if config._attn_implementation != NAME:
+    if model.config.get_text_config(decoder=True)._attn_implementation != NAME:
+        _restore(replaced)
         raise ValueError(f"{type(model).__name__} has its own attention code, which transformers cannot replace")
-    for index, pattern in patterns.items():
-        setattr(modules[index], ATTRIBUTE, pattern)
-    return SparsePrefill({index: (modules[index], pattern) for index, pattern in patterns.items()})
+    inherited = [entry for pattern in earlier for entry in pattern.replaced]
+    return list({id(entry[0]): entry for entry in (*inherited, *replaced)}.values())
+
+
+def _restore(replaced: list[tuple[Any, str | None]]) -> None:
+    for config, implementation in replaced:
+        if config._attn_implementation == NAME:  # Otherwise the user has chosen again since.
+            config._attn_implementation = {"": implementation}  # A plain name would reach its sub-configurations too.
+
+
+def _watch_labels(chain: list[nn.Module]) -> list[RemovableHandle]:
+    """Lets the passes that are given no labels look ahead. peft calls `forward` itself, past the model's hooks."""
+    hooks = []
+    if "labels" in inspect.signature(chain[-1].forward).parameters:  # Otherwise an outer model may be given some.
+        for module in chain:
+            if not hasattr(module, "_orig_mod"):  # The compiler's wrapper calls the next one, hooks and all.
+                names = list(inspect.signature(module.forward).parameters)
+                before = functools.partial(_before_pass, names.index("labels") if "labels" in names else None)
+                hooks.append(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.append(module.register_forward_hook(_after_pass, always_call=True))
+    return hooks
+
+
+def _before_pass(position: int | None, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    labels = arguments[position] if position is not None and position < len(arguments) else keywords.get("labels")
+    this_thread.forward_pass.lookahead = labels is None and keywords.get("shift_labels") is None
+
+
+def _after_pass(*_: Any) -> None:
+    this_thread.forward_pass.lookahead = False
 
 
 def _at_least(name: str, value: int, least: int) -> int:
@@ -119,8 +184,6 @@ def _indices(name: str, values: Iterable[int], count: int) -> list[int]:
 
 
 def _causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     found: dict[int, nn.Module] = {}
     for module in model.modules():
         if getattr(module, "is_causal", False) and isinstance(index := getattr(module, "layer_idx", None), int):
@@ -130,8 +193,3 @@ def _causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
     if not found:
         raise ValueError(f"{type(model).__name__} has no causal attention layer that sparsetile can run")
     return found
-
-
-def _device(module: nn.Module) -> torch.device:
-    """The CPU for a layer whose weights are offloaded."""
-    return next((weight.device for weight in module.parameters() if not weight.is_meta), torch.device("cpu"))
