@@ -219,10 +219,10 @@ def test_the_work_grows_in_proportion_to_the_layers(monkeypatch, step):
     for layers in (20, 200):
         calls.clear()
         report = sparsify(Loose(layers, step), "wanda", calibration=torch.randn(9, 8), compress=False, progress=False)
-        assert report.pruned == [f"layer{number}" for number in range(layers)] and len(calls) <= 25 * layers
+        assert report.pruned == [f"layer{number}" for number in range(layers)] and len(calls) <= 21 * layers
 
 
-@pytest.mark.parametrize(("layers", "most_values", "shared"), [(24, 2**28, 1), (50, 2**28, 3), (50, 128, 2)])
+@pytest.mark.parametrize(("layers", "most_values", "shared"), [(20, 2**28, 1), (50, 2**28, 3), (50, 128, 2)])
 def test_layers_share_a_pass_only_when_they_are_many(monkeypatch, layers, most_values, shared):
     monkeypatch.setattr(schedule, "_MOST_SHARED_VALUES", most_values)
     model, x = Loose(layers, 1), torch.randn(9, 8)

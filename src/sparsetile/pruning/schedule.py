@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from sparsetile.pruning.batches import Batch
 from sparsetile.pruning.layers import is_linear, matrix
 
-_MOST_PASSES = 24  # Through the whole model, for each batch, unless the next limit demands more.
+_MOST_PASSES = 20  # Through the whole model, for each batch, unless the next limit demands more.
 _MOST_SHARED_VALUES = 2**28  # Of SparseGPT's matrices, for the blocks that share a pass.
 
 

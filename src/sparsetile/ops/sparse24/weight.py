@@ -30,7 +30,10 @@ class SparseWeight:
 
     def to(self, device: torch.device | str | int) -> "SparseWeight":
         if not isinstance(device, (torch.device, str, int)):
-            raise TypeError(f"device must be a device, got {device!r}; for another dtype, compress the matrix again")
+            raise TypeError(
+                f"device must be a device, got {device!r}; for another dtype, compress the matrix again, "
+                f"and for a model's weight as a tensor, {DENSIFY}"
+            )
         return SparseWeight(self._packed.detach().to(device), self.shape, self.dtype)
 
     def to_dense(self) -> Tensor:

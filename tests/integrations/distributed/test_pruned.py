@@ -1,0 +1,40 @@
+"""Pruned models under PyTorch's data parallelism."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from sparsetile import keep_2_4, sparsify
+from tests.pruning.models import mlp
+
+
+def check_replicas():
+    torch.manual_seed(dist.get_rank())
+    model = mlp()
+    sparsify(model, "magnitude", progress=False)
+    replica = torch.nn.parallel.DistributedDataParallel(model)
+    replica(torch.randn(5, 12).bfloat16())[:, 0].sum().backward()
+    return model[0].weight.to_dense().tolist(), model[0].bias.grad.tolist()
+
+
+def test_replicas_get_the_first_ranks_weights_and_share_their_gradients(groups):
+    first, second = groups["gloo2"].run(check_replicas)
+    assert first == second and any(first[1])
+
+
+def check_sharded_zeros():
+    model = mlp(torch.float32)
+    sparsify(model, "magnitude", compress=False, progress=False)
+    before = model[0].weight.detach().clone()
+    with keep_2_4(model):
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        model(torch.randn(5, 12))[:, 0].sum().backward()
+        optimizer.step()
+    after = model[0].weight.full_tensor()
+    assert torch.equal(after == 0, before == 0) and not torch.equal(after, before)
+
+
+def test_a_sharded_model_keeps_its_zeros(groups):
+    groups["gloo2"].run(check_sharded_zeros)
