@@ -41,9 +41,11 @@ template <int DEPTH> struct PipelineBarriers {
 // One warp's position in a pipeline of DEPTH stages. A producer acquires a stage, and then commits it or lets TMA
 // complete its `full` barrier. A consumer waits for a stage, and releases it when it has read it.
 template <int DEPTH> struct Pipeline {
-  u32 barriers, next = 0, parity = 0;
+  u32 barriers, next, parity;
 
-  DEV explicit Pipeline(PipelineBarriers<DEPTH>& shared) : barriers(shared_address(&shared)) {}
+  // Starts after `passed` stages.
+  DEV explicit Pipeline(PipelineBarriers<DEPTH>& shared, u32 passed = 0)
+      : barriers(shared_address(&shared)), next(passed % DEPTH), parity(passed / DEPTH % 2) {}
   DEV u32 full(u32 stage) const { return barriers + 8 * stage; }
   DEV u32 empty(u32 stage) const { return barriers + 8 * (DEPTH + stage); }
 

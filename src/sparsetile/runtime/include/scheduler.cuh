@@ -25,29 +25,46 @@ template <class Item> struct WorkQueue {
   // The producer's end of the queue.
   struct Reader {
     WorkQueue& queue;
-    Pipeline<LEAD> pipeline;
     u32 count = 0;
 
-    DEV explicit Reader(WorkQueue& shared) : queue(shared), pipeline(shared.barriers) {}
+    DEV explicit Reader(WorkQueue& shared) : queue(shared) {}
     DEV const Item& next() {
+      Pipeline<LEAD> pipeline(queue.barriers, count);  // A producer has too few registers to keep it.
       pipeline.release(pipeline.wait());
       return queue[count++];
     }
   };
 };
 
-// Numbers the tiles of a batch without a pass over its offsets.
+// The first and the last offset of a packed batch that cannot be trusted. An offset is suspect if it lies outside the
+// tensor, or belongs to a decreasing pair of neighbours.
+struct Suspects {
+  int first, last;
+
+  DEV static Suspects none() { return {0x7fffffff, -2}; }
+  DEV bool any() const { return last >= 0; }
+};
+
+// Numbers the tiles of a batch without a prefix sum.
 //
 // A packed tensor is cut into segments: the tokens before the first sequence, each sequence, and those after the last.
 // Segment g, starting at token t, starts at slot (t + (ROWS - 1) g) / ROWS. That leaves it enough slots for its tiles of
 // ROWS tokens, and wastes at most one.
+//
+// All offsets from the first suspect one to the last read as the offset before them. So the sequence `suspects.last` takes
+// all the tokens that are in doubt, the other sequences in doubt are empty, and no index can leave the tensor.
 struct Sequences {
   const int* offsets;  // batch + 1 of them; if null, each sequence has `tokens` tokens
   int tokens, batch;
+  const Suspects& suspects;
+
+  // Says whether the offsets on both sides of the suspect ones are out of order too.
+  DEV bool crosses_suspects() const { return segment_start(suspects.first) > segment_start(suspects.last + 2); }
 
   DEV int segment_start(int segment) const {
-    if (segment == 0) return 0;
-    return segment == batch + 2 ? tokens : min(max(__ldg(offsets + segment - 1), 0), tokens);
+    if (segment > suspects.first && segment <= suspects.last + 1) segment = suspects.first;
+    const int offset = __ldg(offsets + min(max(segment - 1, 0), batch));  // Without a branch, several reads overlap.
+    return segment == 0 ? 0 : segment == batch + 2 ? tokens : offset;
   }
   template <int ROWS> DEV static int slot(int token, int segment) { return (token + (u64)segment * (ROWS - 1)) / ROWS; }
   template <int ROWS> DEV int first_slot(int segment) const { return slot<ROWS>(segment_start(segment), segment); }
@@ -70,6 +87,6 @@ struct Sequences {
   // `outer` is the batch index, or when packed the index of the token after the sequence.
   DEV void measure(int sequence, int& length, int& outer) const {
     outer = offsets ? segment_start(sequence + 2) : sequence;
-    length = offsets ? max(outer - segment_start(sequence + 1), 0) : tokens;
+    length = offsets ? outer - segment_start(sequence + 1) : tokens;
   }
 };

@@ -127,6 +127,13 @@ template <class R, int N> DEV void discard(R (&d)[N]) {
   }
 }
 
+// Sets all of an accumulator. A loop whose first GEMM ignores the old values only at run time needs this before it:
+// otherwise ptxas before 13.0 serialises every wgmma of the kernel.
+template <class R, int N> DEV void fill(R (&d)[N], R value) {
+  UNROLL for (int i = 0; i < N; i++) d[i] = value;
+  pin(d);
+}
+
 // Waits until at most PENDING GEMMs are running. `finished` names the accumulators that may then be read.
 template <int PENDING, typename... Registers> DEV void wgmma_wait(Registers&... finished) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");

@@ -5,7 +5,9 @@
 // Calls `work` for each of the block's shares, given as a step.
 template <typename Work> DEV void for_each_share(const Params& p, Work work) {
   if (other_backward_chosen(p, true)) return;
-  const Sequences side = query_sequences(p);
+  __shared__ Suspects suspects;
+  check_values(p, suspects);
+  const Sequences side = query_sequences(p, suspects);
   const int slots = ceil_div(p.tokens_q, QUERY_STEP), shares = side.slots<QUERY_STEP>() * p.heads;
   for (u32 share = blockIdx.x; share < shares; share += gridDim.x) {
     const u32 slot = share / p.heads;
@@ -56,9 +58,16 @@ DEV void round_off(const Params& p, const Step& step) {
     const float4 four = __ldcs(sums + 32 * i);
     dq[4 * i] = four.x, dq[4 * i + 1] = four.y, dq[4 * i + 2] = four.z, dq[4 * i + 3] = four.w;
   }
-  Box box = step.query_box(p, step.start + 16 * warp % QUERY_STEP);
+  // A row that a bad value affects has an lse of NaN, but no step may have added to it.
+  const int first_query = step.start + 16 * warp % QUERY_STEP;
+  float factors[2];
+  UNROLL for (int half = 0; half < 2; half++) {
+    const int query = min(first_query + lane_index() / 4 + 8 * half, step.queries - 1);
+    factors[half] = isnan(__ldg(p.lse + step.first_row(p) + query)) ? NOT_A_NUMBER : p.scale;
+  }
+  Box box = step.query_box(p, first_query);
   box.column = 16 * warp / QUERY_STEP * 64;
-  store_rows(p.dq_map, box, dq, {p.scale, p.scale}, staging[warp]);
+  store_rows(p.dq_map, box, dq, {factors[0], factors[1]}, staging[warp]);
 }
 
 extern "C" __global__ __launch_bounds__(256) void sparsetile_attention_clear_dq(const __grid_constant__ Params p) {

@@ -11,60 +11,77 @@ enum NamedBarrier { PING_PONG_BARRIER = 1, Q_BARRIER = 3 };
 
 using Shared = QueryTileMemory<V_DIM>;
 
-struct OnlineSoftmax {
-  static constexpr float LARGEST_SUM = 2048;  // of a thread's weights in one step; far below fp16's limit
-
-  float base[2];        // -inf until the row has seen a key
-  float sum[2];         // this thread's part
-  float correction[2];  // for what was summed before the base last moved
-
-  // Moves the bases up to these scores' maxima.
-  template <bool FIRST, int N> DEV void rebase(const float (&s)[N], float to_exponent) {
+// The online softmax of the two rows that a thread shares with its quad, in powers of two.
+//
+// P is 2^(c S - maximum), where c is `to_exponent` and the maximum may be stale. Any value gives the same result as long as
+// P stays in range, so a step first tries the one that it has, without looking for its scores' maximum. Only if P comes
+// out too large does it raise the maximum, rescale O, and take the exponentials again.
+//
+// The multiply-add is exact, so the maximum's own rounding error stays in the exponent. Beyond HUGE that would take P out
+// of range. Such a row uses the next power of two above c instead, which makes its maximum exact. This only shrinks
+// weights that are below 2^-8 anyway, since neighbouring fp32 scores lie that far apart there.
+class OnlineSoftmax {
+ public:
+  // Returns false, and adds nothing to the row sums, if the warp must raise its maxima first.
+  template <bool RAISED> DEV bool try_exponentials(const Accumulator<KEY_STEP>& s, float c, Operand<Element, KEY_STEP>& p) {
+    float factor[2], shift[2], added[2];
     UNROLL for (int r = 0; r < 2; r++) {
-      float even = s[2 * r], odd = s[2 * r + 1];
-      UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-      const float old = FIRST ? -INF : base[r];
-      base[r] = fmaxf(old, quad_max(fmaxf(even, odd)) * to_exponent);
-      if (!FIRST) correction[r] = exp2f(old - finite_base(r));
-      sum[r] = FIRST ? 0.f : sum[r] * correction[r];
+      factor[r] = RAISED ? factor_for(maximum[r], c) : c;
+      shift[r] = RAISED ? finite_maximum(r) : maximum[r];
     }
-  }
-
-  // Returns false, and adds nothing, if the warp must rebase. A base of -inf gives inf or NaN here, and so does too.
-  template <bool REBASED, int N> DEV bool try_weights(const float (&s)[N], float to_exponent, u32 (&weights)[N / 2]) {
-    const float shift[2] = {REBASED ? finite_base(0) : base[0], REBASED ? finite_base(1) : base[1]};
-    float added[2];
-    UNROLL for (int i = 0; i < N / 2; i++) {
+    UNROLL for (int i = 0; i < KEY_STEP / 4; i++) {
       const int r = i % 2;
-      const float even = exp2f(fmaf(s[2 * i], to_exponent, -shift[r])), odd = exp2f(fmaf(s[2 * i + 1], to_exponent, -shift[r]));
+      const float even = exp2f(fmaf(s[2 * i], factor[r], -shift[r])), odd = exp2f(fmaf(s[2 * i + 1], factor[r], -shift[r]));
       added[r] = (i < 2 ? even : added[r] + even) + odd;
-      weights[i] = pack<Element>(even, odd);
+      p[i] = pack<Element>(even, odd);
     }
-    pin(weights);
-    if (!REBASED && !__all_sync(ALL_LANES, added[0] + added[1] <= LARGEST_SUM)) return false;
+    pin(p);
+    const bool ordinary = fmaxf(fabsf(maximum[0]), fabsf(maximum[1])) <= HUGE;
+    if (!RAISED && !__all_sync(ALL_LANES, ordinary & (added[0] + added[1] <= LARGEST_SUM))) return false;
     sum[0] += added[0], sum[1] += added[1];
     return true;
   }
 
-  template <int N> DEV void rescale(float (&sums)[N]) const {
-    UNROLL for (int i = 0; i < N; i++) sums[i] *= correction[row_half(i)];
+  // Raises the maxima to those of these scores, and rescales what was summed before.
+  template <bool FIRST> DEV void raise_maxima(const Accumulator<KEY_STEP>& s, float c, Accumulator<V_DIM>& out) {
+    float correction[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+      float even = s[2 * r], odd = s[2 * r + 1];
+      UNROLL for (int i = 4 + 2 * r; i < KEY_STEP / 2; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+      const float old = FIRST ? -INF : maximum[r], largest = quad_max(fmaxf(even, odd));
+      maximum[r] = fmaxf(old, largest * factor_for(largest * c, c));
+      if (!FIRST) correction[r] = exp2f(old - finite_maximum(r));
+      sum[r] = FIRST ? 0.f : sum[r] * correction[r];
+    }
+    if (!FIRST) {
+      UNROLL for (int i = 0; i < V_DIM / 2; i++) out[i] *= correction[row_half(i)];
+    }
   }
 
   struct Row {
-    float factor;  // normalises the weighted sum
+    float factor;  // normalises O
     float lse;     // natural
   };
-  // `sink` is one more exponent in the denominator, or -inf.
-  DEV Row finish(int r, float sink) const {
+  // `sink` is one more exponent in the denominator, or -inf. If it is NaN, so are both results.
+  DEV Row finish(int r, float c, float sink) const {
     const float total = quad_sum(sum[r]);
-    if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, (base[r] + __log2f(total)) * LN_2};
-    const float top = fmaxf(base[r], sink), share = exp2f(base[r] - top);
+    const float exponent = fabsf(maximum[r]) <= HUGE ? maximum[r] : __fmul_rn(maximum[r], c / power_of_two_above(c));
+    if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, (exponent + __log2f(total)) * LN_2};
+    const float top = fmaxf(exponent, sink), share = exp2f(exponent - top);
     const float whole = fmaf(total, share, exp2f(sink - top));
     return {share / whole, (top + __log2f(whole)) * LN_2};
   }
 
  private:
-  DEV float finite_base(int r) const { return base[r] == -INF ? 0.f : base[r]; }
+  static constexpr float LARGEST_SUM = 2048;  // of a thread's P in one step; far below fp16's limit
+  static constexpr float HUGE = 0x1p27f;      // Up to here, rounding the maximum scales P by at most 2^4.
+
+  float maximum[2];  // -inf until the row has seen a key
+  float sum[2];      // this thread's part of the row sums
+
+  DEV static float power_of_two_above(float c) { return __uint_as_float((__float_as_uint(c) | 0x7fffff) + 1); }
+  DEV static float factor_for(float exponent, float c) { return fabsf(exponent) <= HUGE ? c : power_of_two_above(c); }
+  DEV float finite_maximum(int r) const { return maximum[r] == -INF ? 0.f : maximum[r]; }
 };
 
 class Consumer {
@@ -73,6 +90,7 @@ class Consumer {
       : p(params), shared(team), warp(warp_in_team), pipeline(team.barriers), ping_pong(warp / 4), dropout(params) {}
 
   DEV void run() {
+    fill(out, 0.f);
     if (!begin_tile()) return;
     first_softmax(start_qk());
     for (;;) {
@@ -171,10 +189,9 @@ class Consumer {
     const auto alibi = patch.alibi();
     UNROLL for (int i = 0; i < KEY_STEP / 2; i++) scores[i] = alibi.add_to(scores[i], i);
     patch.mask(scores, flags);
-    if (FIRST || !softmax.try_weights<false>(scores, to_exponent(p), probabilities)) {
-      softmax.rebase<FIRST>(scores, to_exponent(p));
-      if (!FIRST) softmax.rescale(out);
-      softmax.try_weights<true>(scores, to_exponent(p), probabilities);
+    if (FIRST || !softmax.try_exponentials<false>(scores, to_exponent(p), probabilities)) {
+      softmax.raise_maxima<FIRST>(scores, to_exponent(p), out);
+      softmax.try_exponentials<true>(scores, to_exponent(p), probabilities);
     }
     ping_pong.pass();
     if (DROPOUT) {
@@ -189,8 +206,9 @@ class Consumer {
   // These two end the tile of the step before.
   DEV Totals finish_rows() const {
     const Step& step = shared.queue[count - 1];
-    const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * LOG2_E : -INF;
-    const auto upper = softmax.finish(0, sink), lower = softmax.finish(1, sink);
+    float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * LOG2_E : -INF;
+    if (step.flags & Step::BAD) sink = NOT_A_NUMBER;
+    const auto upper = softmax.finish(0, to_exponent(p), sink), lower = softmax.finish(1, to_exponent(p), sink);
     const float kept = DROPOUT ? p.dropout_scale : 1.f;
     return {{upper.factor * kept, lower.factor * kept}, lane_index() % 2 ? lower.lse : upper.lse};
   }

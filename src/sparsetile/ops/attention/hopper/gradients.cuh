@@ -3,12 +3,16 @@
 #include "scores.cuh"
 #include "wgmma.cuh"
 
+// Backward recomputes P = exp(score - lse), and the roundings on the way move that exponent by less than 2^-20 |lse|. For
+// huge scores that would make P overflow. So beyond 2^19, lse gains a margin that outgrows the error and keeps P below 2.
+DEV float with_margin(float lse) { return fmaf(fmaxf(fabsf(lse) - 0x1p19f, 0.f), 0x1p-19f, lse); }
+
 // What backward subtracts in one query's row. A row without keys, or past the end, gets probabilities of zero.
 struct RowTerms {
   float lse, delta;  // the first as a power of two
 
   DEV static RowTerms none() { return {INF, 0.f}; }
-  DEV static RowTerms of(float lse, float delta) { return lse == -INF ? none() : RowTerms{lse * LOG2_E, delta}; }
+  DEV static RowTerms of(float lse, float delta) { return lse == -INF ? none() : RowTerms{with_margin(lse) * LOG2_E, delta}; }
 };
 
 // dP as dropout scales it, less delta.

@@ -46,7 +46,7 @@ struct StepTerms {
 
   DEV void set(const Params& p, int query, float lse, float delta) {
     const bool has_keys = lse != -INF;
-    minus_lse.set(query, has_keys ? -lse * p.inverse_scale : -INF);
+    minus_lse.set(query, has_keys ? -with_margin(lse) * p.inverse_scale : -INF);
     minus_delta.set(query, has_keys ? -delta : 0.f);
   }
   // What is left for `StepGradients` to subtract.
@@ -121,6 +121,7 @@ struct Shared {
   PipelineBarriers<STAGES> step_barriers;
   PipelineBarriers<1> staging_barriers[2];  // between each warpgroup and its reducer
   u64 ds_full[2];
+  Suspects suspects;
 
   DEV void init() {
     halves.init();
@@ -346,6 +347,7 @@ class Consumer {
 #endif
     const Step& step = shared.queue[count - 1];
     const Box box = step.key_box(p, step.start + 16 * warp);
+    if (uniform(step.flags) & Step::BAD) fill(dk, NOT_A_NUMBER), fill(dv, NOT_A_NUMBER);
     const float kept = DROPOUT ? p.dropout_scale : 1.f;
     store_rows(p.dv_map, box, dv, {kept, kept}, shared.staging[warp]);
     store_rows(p.dk_map, box, dk, {p.scale, p.scale}, shared.staging[warp]);

@@ -10,7 +10,7 @@ struct Params {
   // Each map is (head dim, token, head, outer, wrap). See `Step::query_box`.
   TensorMap q_map, k_map, v_map, out_map, grad_out_map, dq_map, dk_map, dv_map;
   const int *cu_seqlens_q, *cu_seqlens_k;  // null unless packed
-  const unsigned char* keep;               // the block mask, or null
+  const u8* keep;                          // the block mask, or null: 0, 1, or 2 throughout a row of bad values
   const int *lefts, *sinks;                // for each head; if null, `left` and `sink_tokens` hold
   const float *alibi_slopes, *sink_logits, *grad_lse;
   const u64* seed_offset;
@@ -18,14 +18,17 @@ struct Params {
   float *lse, *delta, *dq_sums;
   int* fuse;          // which backward kernels run, if both kinds are launched; else null
   u32* tile_counter;  // zero at the start; if null, the stream's own counter is used
+  // Bytes of mapped host memory, or null. A kernel sets one to 1 if it finds a bad value in that argument.
+  u8 *bad_cu_seqlens_q, *bad_cu_seqlens_k, *bad_max_seqlen_q, *bad_max_seqlen_k, *bad_sink_tokens;
   i64 keep_batch_stride, keep_head_stride, grad_batch_stride, grad_token_stride, grad_head_stride;
   int keep_rows, keep_columns, block_q, block_k;
   int batch, heads, kv_heads, value_dim;
   int tokens_q, tokens_k;  // of each sequence, or of all together when packed
+  int max_seqlen_q, max_seqlen_k;  // read only when packed
   int left, right, sink_tokens, slopes_batch_stride;
   int stream_index, fusing_keys, tail_tiles;
   int wrap;  // 2^30 when packed, else 0
-  float scale, inverse_scale, softcap, dropout_scale;  // scale is positive
+  float scale, inverse_scale, softcap, dropout_scale;  // scale is positive, and softcap is below 2^64
   u32 dropout_threshold;
 };
 
@@ -43,8 +46,47 @@ constexpr int NO_BOUND = 1 << 30;
 // Says whether this kind of backward pass must return at once, because choose_backward.cu chose the other.
 DEV bool other_backward_chosen(const Params& p, bool fused) { return p.fuse && __ldg(p.fuse) != fused; }
 
-DEV Sequences query_sequences(const Params& p) { return {p.cu_seqlens_q, p.tokens_q, p.batch}; }
-DEV Sequences key_sequences(const Params& p) { return {p.cu_seqlens_k, p.tokens_k, p.batch}; }
+DEV Sequences query_sequences(const Params& p, const Suspects& suspects) { return {p.cu_seqlens_q, p.tokens_q, p.batch, suspects}; }
+DEV Sequences key_sequences(const Params& p, const Suspects& suspects) { return {p.cu_seqlens_k, p.tokens_k, p.batch, suspects}; }
+
+// Checks the values that live on the GPU. Every block finds the suspect entries of cu_seqlens, over both sides, and the
+// first block tells the host of all faults. The whole block calls this, and it acts as a __syncthreads.
+DEV void check_values(const Params& p, Suspects& suspects) {
+  constexpr u32 BAD_Q = 1, BAD_K = 2, LONG_Q = 4, LONG_K = 8, BAD_SINKS = 16;
+  u32 faults = 0;
+  Suspects own = Suspects::none();
+  const auto inspect = [&](const int* offsets, int index, u32 tokens, int max_seqlen, u32 bad, u32 too_long) {
+    const int offset = __ldg(offsets + index), next = __ldg(offsets + min(index + 1, p.batch));
+    if ((u32)offset > tokens || next < offset) {
+      faults |= bad, own = {min(own.first, index), max(own.last, index + (next < offset))};
+    } else if (next - offset > max_seqlen) {
+      faults |= too_long;
+    }
+  };
+  if (threadIdx.x == 0) suspects = own;
+  // All threads make every pass. A divergent loop here would cost the whole kernel its uniform registers, and it would spill.
+  NO_UNROLL for (int first = 0; p.cu_seqlens_q && first <= p.batch; first += blockDim.x) {
+    const int index = min(first + threadIdx.x, p.batch);
+    inspect(p.cu_seqlens_q, index, p.tokens_q, p.max_seqlen_q, BAD_Q, LONG_Q);
+    inspect(p.cu_seqlens_k, index, p.tokens_k, p.max_seqlen_k, BAD_K, LONG_K);
+  }
+  NO_UNROLL for (int first = 0; p.sinks && blockIdx.x == 0 && first < p.heads; first += blockDim.x)
+    if (__ldg(p.sinks + min(first + threadIdx.x, p.heads - 1)) < 0) faults |= BAD_SINKS;
+  if (!uniform(__syncthreads_or(faults))) return;
+
+  atomicMin(&suspects.first, own.first), atomicMax(&suspects.last, own.last);
+  __syncthreads();
+  if (threadIdx.x == 0 && suspects.any()) {
+    if (query_sequences(p, suspects).crosses_suspects() || key_sequences(p, suspects).crosses_suspects()) suspects = {0, p.batch};
+  }
+  __syncthreads();
+  if (suspects.any()) faults &= ~(LONG_Q | LONG_K);  // Lengths mean little then, and one error is enough.
+  const auto note = [&](u32 fault, u8* byte) {
+    if (faults & fault && byte && blockIdx.x == 0) *byte = 1;
+  };
+  note(BAD_Q, p.bad_cu_seqlens_q), note(BAD_K, p.bad_cu_seqlens_k);
+  note(LONG_Q, p.bad_max_seqlen_q), note(LONG_K, p.bad_max_seqlen_k), note(BAD_SINKS, p.bad_sink_tokens);
+}
 
 // A team keeps a tile of one side (queries, or keys) and steps through the visible tiles of the other.
 struct alignas(16) Step {
@@ -53,6 +95,7 @@ struct alignas(16) Step {
   static constexpr int CUT_LEFT = 8;             // `left` does
   static constexpr int EMPTY = 16;               // the only step of a tile that sees nothing; it reads zeros
   static constexpr int DONE = 32;                // no work is left
+  static constexpr int BAD = 64;                 // with LAST: a bad value affects the tile, so its results are NaN
 
   int flags;
   int position;  // the step's first token, and
@@ -75,6 +118,7 @@ struct alignas(16) Step {
     return before + (i64)head * p.tokens_q;
   }
   DEV bool in_sequence(const Params& p) const { return (u32)sequence < (u32)p.batch; }
+  DEV bool too_long(const Params& p) const { return p.cu_seqlens_q && (queries > p.max_seqlen_q || keys > p.max_seqlen_k); }
 };
 
 // The fp32 accumulator of dQ for the QUERY_STEP queries at `token`, in the order of the threads that add to it.

@@ -12,6 +12,7 @@ class Consumer {
       : p(params), shared(team), warp(warp_in_team), pipeline(team.barriers), ping_pong(warp / 4), dropout(params) {}
 
   DEV void run() {
+    fill(dq, 0.f);
     while (begin_tile()) {
       accumulate = false;
       while (!(next_step() & Step::LAST)) {}

@@ -19,6 +19,7 @@ template <int COLS> struct QueryTileMemory {
   Buffer<Element, 16, COLS> staging[TEAM_WARPS];
   StepQueue queue;
   PipelineBarriers<STAGES> barriers;
+  Suspects suspects;
 
   DEV void init() { barriers.init(1, TEAM_WARPS); }
 

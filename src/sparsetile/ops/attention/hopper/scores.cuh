@@ -5,7 +5,9 @@
 #include "problem.cuh"
 #include "tile.cuh"
 
-DEV float to_exponent(const Params& p) { return (SOFTCAP ? p.softcap : p.scale) * LOG2_E; }
+// Any cap below this bound makes all scores equal in fp32, as the bound does, but dividing by it could overflow.
+DEV float softcap(const Params& p) { return fmaxf(p.softcap, 0x1p-60f); }
+DEV float to_exponent(const Params& p) { return (SOFTCAP ? softcap(p) : p.scale) * LOG2_E; }
 
 DEV float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -71,7 +73,7 @@ template <bool KEY_ROWS> struct Patch {
 
   template <int N> DEV void cap(float (&s)[N]) const {
     if (!SOFTCAP) return;
-    const float factor = p.scale / p.softcap;
+    const float factor = p.scale / softcap(p);
     UNROLL for (int i = 0; i < N; i++) s[i] = fast_tanh(s[i] * factor);
   }
 

@@ -37,10 +37,11 @@ using StepQueue = WorkQueue<Step>;
 // With KEY_TILES, tiles are keys and steps are queries, in place of the reverse. A step has STEP tokens.
 template <bool KEY_TILES, int STEP> class TileScheduler {
  public:
-  DEV TileScheduler(const Params& params, StepQueue& shared) : p(params), queue(shared), pipeline(shared.barriers) {}
+  DEV TileScheduler(const Params& params, StepQueue& shared, const Suspects& found)
+      : p(params), queue(shared), suspects(found), pipeline(shared.barriers) {}
 
   DEV void run(int team) {
-    const Sequences side = KEY_TILES ? key_sequences(p) : query_sequences(p);
+    const Sequences side = KEY_TILES ? key_sequences(p, suspects) : query_sequences(p, suspects);
     const int heads = KEY_TILES ? p.kv_heads : p.heads;
     const int tiles = side.slots<TILE_ROWS>() * heads;
     for (int tile = blockIdx.x + team * gridDim.x; tile < tiles; tile = draw(tiles))
@@ -52,9 +53,11 @@ template <bool KEY_TILES, int STEP> class TileScheduler {
  private:
   const Params& p;
   StepQueue& queue;
+  const Suspects& suspects;
   Pipeline<StepQueue::LEAD> pipeline;
   u32 count = 0;
   bool holding;  // the newest step is written but not sent, since it may turn out to be the tile's last
+  bool bad;      // a bad value affects the tile; only lane 0, which writes the steps, needs to know
   Step step;
 
   DEV int draw(int tiles) const {
@@ -63,8 +66,8 @@ template <bool KEY_TILES, int STEP> class TileScheduler {
 
   DEV void schedule_tile(Place place) {
     step.sequence = place.sequence;
-    query_sequences(p).measure(place.sequence, step.queries, step.outer_q);
-    key_sequences(p).measure(place.sequence, step.keys, step.outer_k);
+    query_sequences(p, suspects).measure(place.sequence, step.queries, step.outer_q);
+    key_sequences(p, suspects).measure(place.sequence, step.keys, step.outer_k);
     // Under a causal mask, the last queries and the first keys have the most steps.
     step.start = (KEY_TILES ? place.rank : place.slots - 1 - place.rank) * TILE_ROWS;
     if (step.start >= (KEY_TILES ? step.keys : step.queries)) return;
@@ -72,14 +75,18 @@ template <bool KEY_TILES, int STEP> class TileScheduler {
     const int group = (u32)p.heads / p.kv_heads;
     step.kv_head = KEY_TILES ? place.head : (u32)place.head / group;
     holding = false;
+    bad = step.sequence == suspects.last || (step.in_sequence(p) && step.too_long(p));
+    const bool has_steps = step.in_sequence(p) && !bad;
     NO_UNROLL for (int member = 0; member < (KEY_TILES ? group : 1); member++) {
       select_head(KEY_TILES ? place.head * group + member : place.head);
-      if (!step.in_sequence(p)) break;
-      if (KEY_TILES) walk_queries();
+      if (!has_steps) break;
+      if (step.sink_tokens < 0) bad = true;  // A tile of keys goes on with its other heads, whose dQ it adds to.
+      else if (KEY_TILES) walk_queries();
       else walk_keys();
+      if (!KEY_TILES && !holding) read_mask<1>(0, 0);  // The mask's row may be bad even if none of it is in sight.
     }
     if (!holding) write(Step::FIRST | Step::EMPTY | Step::CUT_RIGHT, KEY_TILES ? step.queries : step.keys);
-    send(Step::LAST);
+    send(bad ? Step::LAST | Step::BAD : Step::LAST);
   }
 
   DEV void select_head(int head) {
@@ -87,7 +94,7 @@ template <bool KEY_TILES, int STEP> class TileScheduler {
     const int left = p.lefts ? __ldg(p.lefts + head) : p.left;
     step.head = head;
     step.left = left == SINKS_ONLY ? -1 : left < 0 ? NO_BOUND : min(left, NO_BOUND);
-    step.sink_tokens = min(max(p.sinks ? __ldg(p.sinks + head) : p.sink_tokens, 0), NO_BOUND);
+    step.sink_tokens = min(p.sinks ? __ldg(p.sinks + head) : p.sink_tokens, NO_BOUND);
   }
 
   DEV int diagonal(int query) const { return query + step.keys - step.queries; }
@@ -116,26 +123,27 @@ template <bool KEY_TILES, int STEP> class TileScheduler {
     NO_UNROLL for (int top = (u32)last / STEP; top >= lowest; top -= 32 * READS) {
       const u32 kept = read_mask<READS>(top - lane_index(), lowest);
       NO_UNROLL for (int read = 0; read < READS; read++)
-        for (u32 lanes = __ballot_sync(ALL_LANES, kept >> read & 1); lanes; lanes &= lanes - 1)
+        for (u32 lanes = __ballot_sync(ALL_LANES, kept >> 8 * read & 0xff); lanes; lanes &= lanes - 1)
           add((top - 32 * read - (__ffs(lanes) - 1)) * STEP);
     }
   }
 
-  // Bit r says whether step `index - 32 r` is kept. Blocks beyond the mask, which a too small max_seqlen leaves, are not.
-  template <int READS> DEV u32 read_mask(int index, int lowest) const {
+  // Byte r is not zero if step `index - 32 r` is kept. Blocks beyond the mask are not kept.
+  template <int READS> DEV u32 read_mask(int index, int lowest) {
     const u32 tile_block = (u32)step.start / (KEY_TILES ? p.block_k : p.block_q);
     const u32 steps_in_block = (u32)(KEY_TILES ? p.block_q : p.block_k) / STEP;
     const bool inside = tile_block < (KEY_TILES ? p.keep_columns : p.keep_rows);
-    const unsigned char* line = p.keep + step.sequence * p.keep_batch_stride + step.head * p.keep_head_stride
-                                + (u64)tile_block * (KEY_TILES ? 1 : p.keep_columns);
+    const u8* line = p.keep + step.sequence * p.keep_batch_stride + step.head * p.keep_head_stride
+                     + (u64)tile_block * (KEY_TILES ? 1 : p.keep_columns);
     u32 kept = 0;
     UNROLL for (int read = 0; read < READS; read++, index -= 32) {
       const u32 block = (u32)index / steps_in_block;
       u32 flag = index >= lowest && !p.keep;
       if (index >= lowest && p.keep && inside && block < (KEY_TILES ? p.keep_rows : p.keep_columns))
         flag = __ldg(line + (u64)block * (KEY_TILES ? p.keep_columns : 1));
-      kept |= min(flag, 1u) << read;
+      kept |= flag << 8 * read;
     }
+    if (!KEY_TILES) bad |= (kept & 0xff) == 2;  // A tile of keys learns of such rows through their lse, which is NaN.
     return kept;
   }
 
@@ -167,8 +175,8 @@ struct Idle {
   DEV void run() {}
 };
 
-// Gives each warp its role. Shared is one team's memory and has `queue` and `init()`, and each role has `run()`. A single
-// team leaves two warps over, which become one Helper for each of its warpgroups.
+// Gives each warp its role. Shared is one team's memory and has `queue`, `suspects` and `init()`, and each role has
+// `run()`. A single team leaves two warps over, which become one Helper for each of its warpgroups.
 template <typename Shared, typename Scheduler, typename Producer, typename Consumer, typename Helper = Idle>
 DEV void run_roles(const Params& p) {
   constexpr int PRODUCER_REGISTERS = THREADS == 512 ? 32 : 24, CONSUMER_REGISTERS = THREADS == 512 ? 160 : 240;
@@ -181,14 +189,14 @@ DEV void run_roles(const Params& p) {
     teams[threadIdx.x].init();
     fence_async_proxy();  // TMA and the tensor cores use what `init` wrote.
   }
-  __syncthreads();
+  check_values(p, teams[0].suspects);  // It also puts the barriers' initialisation before their use.
 
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     give_up_registers<PRODUCER_REGISTERS>();
     const int team = TEAMS == 1 ? 0 : warp / 2;
     if (warp < 2 * TEAMS) {
-      if (warp % 2) Scheduler(p, teams[team].queue).run(team);
+      if (warp % 2) Scheduler(p, teams[team].queue, teams[0].suspects).run(team);
       else Producer(p, teams[team]).run();
     } else {
       Helper(p, teams[0], warp - 2).run();
