@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModel, LlamaConfig, PreTrainedModel
 
+import sparsetile
 from sparsetile.bench.timing import Effort, race  # internal: the benchmarks' timer
 from sparsetile.integrations.transformers import register, sparse_prefill
-from sparsetile.ops.attention.api import backend_of  # internal: it only labels the output
 
 GPU = DEVICE == "cuda"
 HEADS, KEY_HEADS, INTERMEDIATE = (32, 8, 14336) if GPU else (2, 1, 256)
@@ -82,9 +82,11 @@ def main() -> None:
         parser.error(f"--tokens must be at least {BLOCK}, and --density above 0 and at most 1")
     torch.manual_seed(0)
     models = make_models(arguments.layers, max(arguments.tokens))
-    sample = torch.empty(1, BLOCK, HEADS, HEAD_DIM, dtype=torch.bfloat16, device=DEVICE)
+    sample = torch.zeros(1, BLOCK, HEADS, HEAD_DIM, dtype=torch.bfloat16, device=DEVICE)
+    with sparsetile.trace() as calls:
+        sparsetile.attention(sample, sample, sample, causal=True)
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU, with narrow layers'}: ", end="")
-    print(f"SDPA on {BASELINE.name}, sparsetile on its {backend_of(sample, sample, sample, causal=True)} back end")
+    print(f"SDPA on {BASELINE.name}, sparsetile on its {calls[0].backend} back end")
 
     print(
         f"{'tokens':>7}{'density':>9}{'SDPA ms':>10}{'exact ms':>10}{'sparse ms':>11}{'speed-up':>10}  (for one layer)"

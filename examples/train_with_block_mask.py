@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import sparsetile
-from sparsetile.ops.attention.api import backend_of  # internal: it only labels the output
 
 HEAD_DIM = 64
 REPORTS = 10
@@ -116,8 +115,10 @@ def main() -> None:
         tokens, tokens, sink_blocks=1, local_blocks=2, block_size=block, device=device
     )
     print(mask)
-    sample = torch.empty(batch, tokens, heads, HEAD_DIM, dtype=dtype, device=device)
-    print(f"back end: {backend_of(sample, sample, sample, block_mask=mask, causal=True)}")
+    sample = torch.zeros(batch, tokens, heads, HEAD_DIM, dtype=dtype, device=device)
+    with sparsetile.trace() as calls:
+        sparsetile.attention(sample, sample, sample, block_mask=mask, causal=True)
+    print(f"back end: {calls[0].backend}")
 
     def block_sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return sparsetile.attention(q, k, v, block_mask=mask, causal=True)

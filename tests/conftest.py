@@ -19,7 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import sparsetile  # noqa: E402
-from sparsetile.runtime import driver, faults, operation  # noqa: E402
+from sparsetile.runtime import driver, faults, operation, triton_support  # noqa: E402
 from sparsetile.runtime.form import Form  # noqa: E402
 from sparsetile.runtime.kernel import Kernel, KernelLaunch  # noqa: E402
 from sparsetile.runtime.operation import forget_plans  # noqa: E402
@@ -95,9 +95,9 @@ def launches(monkeypatch):
     monkeypatch.setattr(driver, "card", lambda device: driver.Card((9, 0), 132))
     monkeypatch.setattr(driver, "on_device", contextlib.nullcontext)
     monkeypatch.setattr(driver, "current_stream", lambda device: 0)
-    monkeypatch.setattr("sparsetile.ops.attention.hopper.launch._tensor_map", lambda *description: description)
     monkeypatch.setattr(Kernel, "enqueue", lambda kernel, _, __, blocks, v: found.append((kernel, blocks, dict(v))))
     monkeypatch.setattr(Kernel, "bind", lambda kernel, *arguments: functools.partial(kernel.launch, *arguments))
+    monkeypatch.setattr(triton_support, "_INTERPRETER", driver.Card((9, 0), 132))
     monkeypatch.setattr(Form, "is_cuda", True)
     monkeypatch.setattr(Form, "is_cpu", False)
     monkeypatch.setattr(
@@ -123,3 +123,16 @@ def launches(monkeypatch):
 def unchecked(monkeypatch):
     """Lets bad values in CPU tensors reach the back ends, as those in a GPU's do."""
     monkeypatch.setattr(operation, "checks_values", lambda tensor: False)
+
+
+@pytest.fixture
+def calls_run(monkeypatch):
+    """Collects each call that reaches a plan: its record as `trace` has it, and the checked call with its tensors."""
+    found, run = [], operation.Operation._run
+
+    def recording(self, entry, call):
+        found.append((entry.record, self._with_scalars(call, entry)))
+        return run(self, entry, call)
+
+    monkeypatch.setattr(operation.Operation, "_run", recording)
+    return found

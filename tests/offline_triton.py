@@ -18,6 +18,7 @@ import torch
 
 from sparsetile.runtime import triton_support as support
 from sparsetile.runtime.driver import Card
+from sparsetile.runtime.form import Form
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TENSOR_MEMORY_COLUMNS = 512
@@ -44,7 +45,11 @@ def compiling_for(capability):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(TritonLaunch, "interpret", lambda launch, tensors: launch.compile()),
+        mock.patch.object(
+            TritonLaunch, "interpret", lambda launch, tensors: kernels.append(launch.compile(capability)[0])
+        ),
+        mock.patch.object(Form, "is_cpu", False),
+        mock.patch.object(Form, "is_cuda", True),
         mock.patch.object(support, "_INTERPRETER", Card(divmod(capability, 10), 132)),
     ):
         yield kernels

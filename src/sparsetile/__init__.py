@@ -1,9 +1,8 @@
 """Sparse and fused transformer kernels for PyTorch."""
 
 from sparsetile.checkpoints.api import load_sparse, save_sparse
-from sparsetile.ops.attention.api import attention, attention_varlen
+from sparsetile.ops.attention.api import attention, attention_varlen, attention_with_cache
 from sparsetile.ops.attention.block_mask import BlockMask
-from sparsetile.ops.attention.cache.api import attention_with_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
 from sparsetile.ops.attention.selection.api import select_blocks

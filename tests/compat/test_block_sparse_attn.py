@@ -8,7 +8,6 @@ from torch.fx.experimental import _config as shape_config
 from sparsetile.compat import block_sparse_attn as bsa
 from sparsetile.compat import flash_attn
 from sparsetile.compat.block_sparse_attn import block_sparse_attn_interface, flash_attn_interface
-from sparsetile.ops.attention import operators
 from tests.compat import references as ref
 
 TYPES = [0, 1, -1, 1, -1, 2]
@@ -107,11 +106,11 @@ def test_unused_tensors_may_be_none_and_scale_applies(device):
     )
 
 
-def test_all_heads_share_one_attention_call(device, monkeypatch):
-    calls, attend = [], operators.attend
-    monkeypatch.setattr(operators, "attend", lambda call, *rest: calls.append(call) or attend(call, *rest))
+def test_all_heads_share_one_attention_call(device, calls_run):
     bsa.block_sparse_attn_func(*Problem(device, (130,), (130,)).arguments(), deterministic=True)
-    assert [(call.keep.shape, call.deterministic) for call in calls] == [((1, 6, 2, 2), True)]
+    assert [(call.keep.shape, call.deterministic) for record, call in calls_run if record.operation == "attention"] == [
+        ((1, 6, 2, 2), True)
+    ]
 
 
 def test_no_tokens(device):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sparsetile
 from sparsetile.integrations import sdpa
-from sparsetile.ops.attention import operators
+from sparsetile.runtime.operation import Operation
 from tests.compat import references as ref
 
 aten = torch.ops.aten
@@ -19,9 +19,15 @@ aten = torch.ops.aten
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Activates the routing, and lists the calls that arrive."""
-    arrived, attend = [], operators.attend
-    monkeypatch.setattr(operators, "attend", lambda call, *rest: arrived.append(call) or attend(call, *rest))
+    """Activates the routing, and lists the forward calls that arrive."""
+    arrived, run = [], Operation._run
+
+    def recording(operation, entry, call):
+        if operation.name == "attention":
+            arrived.append(operation.checked(call))
+        return run(operation, entry, call)
+
+    monkeypatch.setattr(Operation, "_run", recording)
     sdpa.activate()
     yield arrived
     sdpa.deactivate()

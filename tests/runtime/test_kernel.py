@@ -24,9 +24,7 @@ def store(value, dropped: tl.tensor, rest: tl.tuple, ONE: tl.constexpr):
 """
 
 LAUNCHES = """
-import ctypes, os, pathlib, sys, threading, torch, triton
-from unittest import mock
-from triton.backends.compiler import GPUTarget
+import ctypes, os, pathlib, sys, threading, torch
 from sparsetile.runtime import driver, private
 from sparsetile.runtime.compiler import Program
 from sparsetile.runtime.form import Form
@@ -41,7 +39,6 @@ from storing import store
 
 streams = iter(range(1, 100))
 driver.card, private.current_stream = lambda device: driver.Card((9, 0), 132), lambda device: next(streams)
-triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
 
 def plan(gpu, kernel, blocks, arguments):
     x = Form(0, (1,), (1,), torch.float32, torch.device("cuda", gpu))
@@ -72,7 +69,7 @@ def test_launches_find_their_gpu_and_stream_from_any_context(nvrtc, folder, tmp_
     source = Path(__file__).with_name("stand_in_driver.c")
     command = ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(command, check=True)
-    assert run_python(LAUNCHES, FOLDER=str(tmp_path), TRITON_INTERPRET="0").splitlines() == [
+    assert run_python(LAUNCHES, FOLDER=str(tmp_path), TRITON_INTERPRET="0", CC="/no/compiler").splitlines() == [
         "context 101 stream 1 blocks 5 threads 64 shared 32 value 7 bytes 0",
         "context 101 stream 2 blocks 5 threads 64 shared 32 value 7 bytes 0",
         "context 100 stream 3 blocks 6 threads 64 shared 32 value 8 bytes 0",

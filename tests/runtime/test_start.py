@@ -14,15 +14,15 @@ import torch
 for name in ("triton", "cuda", "cuda.bindings"):
     sys.modules[name] = None
 import sparsetile
-from sparsetile.ops.attention.api import backend_of
 from sparsetile.runtime import compiler
 
 assert not torch.cuda.is_initialized()
 q = torch.randn(1, 40, 2, 64, device="cuda" if torch.cuda.is_available() else "cpu").half().requires_grad_()
-out = sparsetile.attention(q, q, q, causal=True)
+with sparsetile.trace() as calls:
+    out = sparsetile.attention(q, q, q, causal=True)
 out.sum().backward()
 assert torch.equal(out[:, 0], q[:, 0]) and q.grad.isfinite().all()
-print(backend_of(q, q, q), compiler.unavailable())
+print(calls[0].backend, compiler.unavailable())
 """
 
 FIRST_CALL = """

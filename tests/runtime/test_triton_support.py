@@ -46,7 +46,7 @@ def test_a_grid_that_would_overflow():
 def test_imports_without_triton():
     script = (
         "import sys; sys.modules['triton'] = None\n"
-        "from sparsetile.ops.attention import cache, portable\n"
+        "from sparsetile.ops.attention import portable\n"
         "from sparsetile.runtime.triton_support import triton_mode; print(triton_mode())"
     )
     source = Path(sparsetile.__file__).parents[1]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import sparsetile
 from sparsetile.integrations._flash import attend_used_keys, native_lse, original_lse
-from sparsetile.ops.attention.api import make_call
+from sparsetile.ops.attention.api import attention_backward
 from sparsetile.runtime import private
 from sparsetile.runtime.checks import is_recording, needs_gradient
 
@@ -106,18 +106,20 @@ def _backward(
     """`aten::_flash_attention_backward`."""
     packing, (dropout_p, causal, state, _) = positional[:4], positional[4:]
     with private.without_autocast():
-        call = make_call(
+        gradients = attention_backward(
+            grad_out,
             q,
             k,
             v,
-            None if packing[0] is None else packing,
+            out,
+            native_lse(lse),
+            packing=None if packing[0] is None else packing,
             causal=causal,
             window=(window_size_left, window_size_right),
             scale=scale,
             dropout=dropout_p,
             seed_offset=state.view(torch.int64) if dropout_p else None,
         )
-        gradients = torch.ops.sparsetile.attention_backward(out, native_lse(lse), grad_out, None, False, *call)
     return tuple(map(_laid_out_like, gradients, (q, k, v)))
 
 

@@ -70,9 +70,28 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_pinned_memory)
 
 
+class _Postponing(threading.local):
+    depth = 0
+
+
+_postponing = _Postponing()
+
+
+class postponed:
+    """A context in which no fault is raised. A call that runs several operations raises only before its first."""
+
+    def __enter__(self) -> None:
+        if not torch.compiler.is_compiling():
+            _postponing.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        if not torch.compiler.is_compiling():
+            _postponing.depth -= 1
+
+
 def raise_noted() -> None:
     """Raises one error for all the faults that were noted since the last. A backward pass is left to finish."""
-    if _notes.raw == _CLEAN or private.in_backward_pass():
+    if _notes.raw == _CLEAN or _postponing.depth or private.in_backward_pass():
         return
     with _lock:
         found = [kind for kind, byte in zip(_kinds, _notes.raw, strict=False) if byte]

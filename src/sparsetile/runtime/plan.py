@@ -11,7 +11,7 @@ def plan(spec: Call) -> Plan:
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -47,13 +47,6 @@ class Word(int):
     """A number that is known only when a plan runs. It reaches a kernel in the way that an address does."""
 
     data_ptr = int.__int__
-
-
-class Place(NamedTuple):
-    """Where a run's kernels go."""
-
-    context: int
-    stream: int
 
 
 class Steps:
@@ -106,18 +99,20 @@ class Steps:
         self._add(step)
         return made
 
-    def for_stream(self, function: Callable[[Place], Tensor | Word]) -> Form:
-        """A pointer or a number that depends on where the run's kernels go."""
+    def for_stream(self, function: Callable[[int, int], Tensor | Word]) -> Form:
+        """A pointer or a number that depends on the context and the stream that the run's kernels go to."""
         made = self._new((), torch.int64)
 
         def step(tensors: list[Any]) -> None:
-            tensors[made.index] = function(Place._make(tensors[-1]))
+            tensors[made.index] = function(*tensors[-1])
 
         self._add(step)
         return made
 
     def launch(self, kernel: Launchable, blocks: int, arguments: Any) -> None:
         """`arguments` is a mapping for a CUDA kernel's `Params`, and a tuple for a Triton kernel."""
+        if not blocks:
+            return
         launch = kernel.planned(blocks, arguments)
         if launch.interpreted or self.device.index is None:
             self._add(launch.interpret)

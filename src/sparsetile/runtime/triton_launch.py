@@ -2,8 +2,8 @@
 
     steps.launch(TritonKernel(sparsetile_double, warps=4), programs, (x, conceal(x.numel()), BLOCK))
 
-The arguments are the kernel's own, with forms for tensors. Triton compiles the kernel, but its launcher takes several
-times as long as a whole call may, so the cubin is launched like any other.
+The arguments are the kernel's own, with forms for tensors. Triton compiles the kernel, but the cubin is launched
+like any other: Triton's own launcher takes several times as long as a whole call may, and needs a C compiler.
 
 Arguments may travel in named tuples, where None switches an option off at compile time. Under Triton 3.6, a tuple that
 holds None cannot be returned or compared with None, and a plain 1 in a nested tuple gets lost. The field names `values`
@@ -16,13 +16,16 @@ import inspect
 import re
 import struct
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
 
 from sparsetile.runtime import driver
 from sparsetile.runtime.form import ALIGNMENT, Form
@@ -142,30 +145,21 @@ class TritonLaunch:
     def interpret(self, tensors: Sequence[Any]) -> None:
         self.kernel.function[(self.blocks,)](*self.arguments(tensors).values())
 
-    def compile(self) -> tuple[Any, Callable[..., bytes]]:
-        """Triton's kernel for the current GPU, and the function that packs its arguments."""
+    def compile(self, sm: int) -> tuple[Any, Callable[..., bytes]]:
+        """Triton's kernel for a compute capability such as 90, and the function that packs its arguments."""
         function, warps, stages = self.kernel
-        arguments = _substitute(self._arguments, lambda form: form)  # To Triton a form passes for a tensor.
-        try:
-            compiled = function.run(*arguments, grid=(1,), warmup=True, num_warps=warps, num_stages=stages)
-        except Exception as error:
-            if _failed_to_build(error):
-                raise RuntimeError(
-                    "Triton could not build its own driver, which takes a C compiler and Python's headers; install "
-                    f"them (on Debian and Ubuntu: apt install gcc python3-dev), or name one in CC. It said: {error}"
-                ) from error
-            raise
-        constants, types = _constant_positions(function.fn), list(compiled.src.signature.values())
-        kinds = [
-            kind
-            for at, pair in enumerate(zip(arguments, types, strict=True))
-            for kind in _kinds(*pair)
-            if at not in constants
-        ]
-        return compiled, _packer(compiled, kinds)
+        types, signature = _Types(), {}
+        for at, (parameter, argument) in enumerate(zip(function.params, self._arguments, strict=True)):
+            if parameter.is_constexpr:
+                signature[parameter.name], types.constants[at,] = "constexpr", argument
+            else:
+                signature[parameter.name] = types.of(argument, (at,), not parameter.do_not_specialize)
+        source = ASTSource(function, signature, types.constants, types.attributes)
+        compiled = triton.compile(source, GPUTarget("cuda", sm, 32), {"num_warps": warps, "num_stages": stages})
+        return compiled, _packer(compiled, types.leaves)
 
     def _load(self, device: int) -> _Binary:
-        compiled, pack = self.compile()
+        compiled, pack = self.compile(driver.card(device).sm)
         about = compiled.metadata
         kernel = _load_cubin(device, compiled.asm["cubin"], about.name, about.shared)
         return _Binary(kernel, 32 * about.num_warps, about.shared, pack)
@@ -195,13 +189,29 @@ def _substitute(values: Any, replace: Callable[[Form], Any]) -> Any:
     return values._make(items) if hasattr(values, "_make") else tuple(items)
 
 
-def _kinds(value: Any, kind: Any) -> Iterator[str]:
-    """Triton's type for each leaf of an argument."""
-    if isinstance(value, tuple) and isinstance(kind, tuple):
-        for pair in zip(value, kind, strict=True):
-            yield from _kinds(*pair)
-    elif value is not None:
-        yield kind
+class _Types:
+    """Specialises arguments as Triton's own launcher does: on None, on 1, and on multiples of 16."""
+
+    def __init__(self) -> None:
+        self.constants: dict[tuple[int, ...], Any] = {}
+        self.attributes: dict[tuple[int, ...], Any] = {}
+        self.leaves: list[str] = []  # the type of each but None
+
+    def of(self, value: Any, path: tuple[int, ...], specialised: bool = True) -> Any:
+        if isinstance(value, tuple):
+            kinds = [self.of(item, (*path, at)) for at, item in enumerate(value)]
+            return value._make(kinds) if hasattr(value, "_make") else tuple(kinds)
+        if value is None or (specialised and type(value) is int and value == 1):
+            kind, self.constants[path] = "constexpr", value
+        elif isinstance(value, (bool, float)):
+            kind = "u1" if isinstance(value, bool) else "fp32"
+        else:
+            kind = mangle_type(value)
+            if specialised and (value if isinstance(value, int) else value.data_ptr()) % ALIGNMENT == 0:
+                self.attributes[path] = [["tt.divisibility", ALIGNMENT]]
+        if value is not None:
+            self.leaves.append(kind)
+        return kind
 
 
 def _packer(compiled: Any, kinds: list[str]) -> Callable[..., bytes]:

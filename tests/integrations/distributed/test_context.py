@@ -118,8 +118,8 @@ def check_kept_blocks():
     keep = torch.eye(16, dtype=torch.bool).repeat(8, 1, 1)
     keep[:4] = True  # In order, the first half of the processes would get all the dense heads.
     mask, q = BlockMask.from_dense(keep, 16), own(torch.randn(1, 256, 8, 8))
-    operators = sparsetile.ops.attention.operators
-    with mock.patch.object(operators, "attend", wraps=operators.attend) as attend:
+    operation = sparsetile.ops.attention.operation
+    with mock.patch.object(operation, "FORWARD", wraps=operation.FORWARD) as attend:
         context_parallel_attention(q, q, q, block_mask=mask)
     return int(attend.call_args.args[0].keep.sum()), plan_context(q, q, block_mask=mask).loads[dist.get_rank()]
 

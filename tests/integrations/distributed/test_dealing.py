@@ -7,7 +7,8 @@ import torch
 from sparsetile import BlockMask
 from sparsetile.integrations.distributed.dealing import deal
 from sparsetile.integrations.distributed.work import head_work
-from sparsetile.ops.attention.api import make_call
+from sparsetile.ops.attention.api import describe
+from sparsetile.ops.attention.operation import FORWARD
 from tests.ops.attention.oracle import visible
 
 
@@ -64,4 +65,6 @@ def test_work_counts_the_blocks_with_a_visible_pair(queries, keys, planes, causa
     pairs = torch.stack([visible(b, queries, keys, "cpu", **options) for b in range(2)])
     blocks = torch.nn.functional.max_pool2d(pairs.float(), (block_q, block_k), ceil_mode=True)
     q, k = torch.empty(2, queries, 4, 8), torch.empty(2, keys, 2, 8)
-    assert head_work(make_call(q, k, k, **options)).tolist() == (blocks.sum((0, 2, 3)) + 2 * rows).tolist()
+    assert (
+        head_work(FORWARD.checked(describe(q, k, k, **options))).tolist() == (blocks.sum((0, 2, 3)) + 2 * rows).tolist()
+    )

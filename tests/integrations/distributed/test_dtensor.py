@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import sparsetile
 from sparsetile import BlockMask
 from sparsetile.integrations import distributed
-from sparsetile.ops.attention import operators
+from sparsetile.ops.attention import operation
 from tests.integrations.distributed import problems
 from tests.integrations.distributed.problems import problem
 
@@ -216,7 +216,7 @@ def check_refusals():
     packed, starts = spread(x[0], [Shard(0)]), torch.tensor([0, 32])
     with pytest.raises(ValueError, match=r"Shard\(1\) for heads; got Shard\(dim=0\)"):
         sparsetile.attention_varlen(packed, packed, packed, starts, starts, 32, 32)
-    operators.SUBCLASSES.clear()
+    operation.FORWARD.subclasses.clear()
     with pytest.raises(TypeError, match=r"distributed.register\(\)"):
         sparsetile.attention(q, q, q)
     distributed.register()

@@ -3,12 +3,16 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from sparsetile.ops.attention.hopper import configuration, passes
+from sparsetile.ops.attention.hopper import plans
+from sparsetile.runtime.operation import forget_plans
 
 
 @contextmanager
 def always_fusing():
     """Problems small enough for the oracle would otherwise take the two separate kernels."""
-    no_threshold = {"fusing_keys": lambda variant: 0}
-    with mock.patch.multiple(configuration, **no_threshold), mock.patch.multiple(passes, **no_threshold):
-        yield
+    forget_plans()
+    try:
+        with mock.patch.object(plans, "_fusing_keys", lambda configuration: 0):
+            yield
+    finally:
+        forget_plans()

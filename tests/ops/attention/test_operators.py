@@ -1,16 +1,23 @@
 """Which back end a call reaches, with which settings, and what autograd may ask of it."""
 
 import logging
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 
 import sparsetile
-from sparsetile.ops.attention import operators, torch_backend
-from sparsetile.ops.attention.api import backend_of, make_call
+from sparsetile.ops.attention import operation
+from sparsetile.ops.attention import torch as torch_backend
+from sparsetile.ops.attention.api import describe
 from sparsetile.runtime import backends
+from sparsetile.runtime.operation import forget_plans
+
+
+def backend_of(*inputs, **options):
+    with sparsetile.trace() as calls:
+        sparsetile.attention(*inputs, **options)
+    return calls[0].backend
 
 
 @pytest.fixture
@@ -19,18 +26,14 @@ def q():
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """Every back end takes every call, and records `(its name, call)` for each pass before PyTorch computes it."""
-    seen = []
-
-    def recording(name, run):
-        return lambda call, *more: seen.append((name, call)) or run(call, *more)
-
+def passes(monkeypatch, calls_run):
+    """Every back end takes every call, and lets PyTorch compute it. Each pass is recorded."""
     for name in backends.NAMES:
-        backend = {job: recording(name, getattr(torch_backend, job)) for job in ("forward", "backward")}
-        monkeypatch.setitem(operators._BACKENDS, name, SimpleNamespace(**backend))
-        monkeypatch.setitem(operators._REFUSALS, name, lambda call: None)
-    return seen
+        monkeypatch.setitem(operation.FORWARD._backends, name, torch_backend.forward)
+        monkeypatch.setitem(operation.BACKWARD._backends, name, torch_backend.backward)
+    forget_plans()
+    yield calls_run
+    forget_plans()
 
 
 @pytest.fixture(params=["eager", "compiled"])
@@ -45,6 +48,7 @@ def attend(request):
 
 def test_the_cpu_runs_on_torch_and_says_why_once(q, caplog, monkeypatch):
     monkeypatch.setattr(backends, "_reported", set())
+    forget_plans()
     with caplog.at_level(logging.INFO, "sparsetile"):
         for _ in range(2):
             sparsetile.attention(q, q, q)
@@ -57,19 +61,43 @@ def test_the_cpu_runs_on_torch_and_says_why_once(q, caplog, monkeypatch):
         sparsetile.attention(q, q, q)
 
 
-@pytest.mark.gpu
-def test_the_choice_on_a_hopper_card():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper card")
+def test_the_choice_on_a_hopper_gpu(launches):
+    def chosen(dtype=torch.float16, dim=64, queries=32, keys=32, **options):
+        return backend_of(*(torch.zeros(1, n, 2, dim, dtype=dtype) for n in (queries, keys, keys)), **options)
 
-    def chosen(dtype=torch.bfloat16, dim=64, **options):
-        q = torch.empty(1, 32, 2, dim, dtype=dtype, device="cuda")
-        return backend_of(q, q, q, **options)
-
-    small_blocks = sparsetile.BlockMask.from_dense(torch.ones(2, 2, device="cuda"), 16)
-    assert {chosen(), chosen(torch.float16, 128), chosen(causal=True, dropout=0.1, softcap=30)} == {"hopper"}
+    small_blocks = sparsetile.BlockMask(torch.ones(1, 1, 2, 2, dtype=torch.uint8), 16)
+    assert {chosen(), chosen(torch.bfloat16, 128), chosen(causal=True, dropout=0.1, softcap=30)} == {"hopper"}
     assert {chosen(torch.float32), chosen(dim=20), chosen(block_mask=small_blocks)} == {"portable"}
+    assert {chosen(queries=16, keys=300), chosen(queries=200, keys=8192)} == {"portable"}
+    assert {chosen(queries=17, keys=4096), chosen(queries=1, keys=256), chosen(queries=4096, keys=8192)} == {"hopper"}
+    with sparsetile.use_backend("hopper"):
+        assert chosen(queries=1, keys=300) == "hopper"
     assert chosen(torch.float64) == "torch"
+
+
+def test_every_option_reaches_the_kernel_in_every_call(launches):
+    """Calls that differ in one scalar share no plan, in whichever order they come."""
+    q = torch.zeros(1, 32, 2, 64, dtype=torch.float16)
+    options = [{"scale": 0.5}, {"softcap": 0.5}, {"softcap": 2.0}, {"sink_tokens": 3}, {"sink_tokens": 4}]
+    for given in options * 2:
+        sparsetile.attention(q, q, q, **given)
+        assert given.items() <= launches[-1].arguments.items()
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"window": None}, {"window": (None,)}),
+        ({"sink_tokens": 1}, {"sink_tokens": True}),
+        ({"softcap": 1}, {"softcap": True}),
+        ({"block_mask": None}, {"block_mask": False}),
+        ({}, {"left": 3}),
+    ],
+)
+def test_a_bad_call_is_refused_after_a_like_good_one(q, good, bad):
+    sparsetile.attention(q, q, q, **good)
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+        sparsetile.attention(q, q, q, **bad)
 
 
 def test_each_call_follows_use_backend_and_the_variable(attend, passes, q, monkeypatch):
@@ -82,7 +110,7 @@ def test_each_call_follows_use_backend_and_the_variable(attend, passes, q, monke
         attend(q)
     monkeypatch.delenv("SPARSETILE_BACKEND")
     attend(q)
-    assert [name for name, _ in passes] == ["hopper", "torch", "hopper", "portable", "torch", "hopper"]
+    assert [record.backend for record, _ in passes] == ["hopper", "torch", "hopper", "portable", "torch", "hopper"]
 
 
 def test_each_call_follows_the_precision_variable(attend, passes, q, monkeypatch):
@@ -109,7 +137,7 @@ def test_backward_keeps_the_choices_that_forward_made(attend, passes, q, monkeyp
     monkeypatch.setenv("SPARSETILE_ATTENTION_PRECISION", "bf16")
     with sparsetile.use_backend("torch"):
         out.sum().backward()
-    assert [(name, call.precision) for name, call in passes] == [("portable", "tf32")] * 2
+    assert [(record.backend, record.precision) for record, _ in passes] == [("portable", "tf32")] * 2
 
 
 @pytest.mark.parametrize("during", ["neither", "forward", "backward"])
@@ -124,21 +152,20 @@ def test_pytorchs_deterministic_mode_counts_in_either_pass(passes, q, during):
     assert passes[-1][1].deterministic == (during != "neither")
 
 
-def test_the_operator_makes_small_tensors_contiguous(passes, q):
-    starts = torch.tensor([0, -1, 5, -1, 20], dtype=torch.int32)[::2]
-    call = make_call(q[0], q[0], q[0], (starts, starts, 20, 20))
-    torch.ops.sparsetile.attention(*call._replace(cu_seqlens_k=starts, sink_logits=torch.ones(1).expand(2)))
-    ((_, received),) = passes
-    assert received.cu_seqlens_k.is_contiguous()
-    assert received.sink_logits.is_contiguous()
+def test_kernels_get_small_tensors_contiguous(launches):
+    q, starts = torch.zeros(20, 2, 8).half(), torch.tensor([0, -1, 5, -1, 20], dtype=torch.int32)[::2]
+    sparsetile.attention_varlen(q, q, q, starts, starts, 20, 20, sink_logits=torch.ones(1).expand(2))
+    received = launches[0].arguments
+    assert received["cu_seqlens_k"].is_contiguous() and received["cu_seqlens_k"].tolist() == [0, 5, 20]
+    assert received["sink_logits"].is_contiguous()
 
 
 def test_eager_gradients_are_the_operators(q):
     leaves = [torch.nn.Parameter(x) for x in (q, q + 1, q - 1, torch.randn(20, 20), torch.randn(2))]
-    call = make_call(*leaves[:3], bias=leaves[3], sink_logits=leaves[4], causal=True)
+    call = operation.FORWARD.checked(describe(*leaves[:3], bias=leaves[3], sink_logits=leaves[4], causal=True))
     eager, registered = (
         torch.autograd.grad(out.square().sum() + lse.sum(), leaves)
-        for out, lse in (operators.attend(call), torch.ops.sparsetile.attention(*call))
+        for out, lse in (operation.FORWARD(call), torch.ops.sparsetile.attention(*call))
     )
     torch.testing.assert_close(eager, registered, rtol=0, atol=0)
 

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from sparsetile.integrations.distributed import exchange, shards
 from sparsetile.integrations.distributed.plan import ContextPlan, agreed_work, gather, make_plan
-from sparsetile.ops.attention import arguments
-from sparsetile.ops.attention.api import make_call
+from sparsetile.ops.attention import arguments, operation
+from sparsetile.ops.attention.api import check_keywords, describe
 from sparsetile.ops.attention.arguments import Window
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import Call
@@ -123,7 +123,8 @@ def _whole_call(
         x.new_empty(()).expand(x.shape[0], sum(tokens), x.shape[2], x.shape[3])
         for x, tokens in ((q, tokens_q), (k, tokens_k), (v, tokens_k))
     )
-    return make_call(whole_q, whole_k, whole_v, None, **options)._replace(q=q, k=k, v=v)
+    check_keywords("context_parallel_attention", options)
+    return operation.FORWARD.checked(describe(whole_q, whole_k, whole_v, **options))._replace(q=q, k=k, v=v)
 
 
 def _check_plan(plan: ContextPlan, q: Tensor, k: Tensor, group: dist.ProcessGroup | None) -> None:

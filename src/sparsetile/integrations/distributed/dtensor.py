@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from sparsetile.integrations.distributed import exchange, shards
 from sparsetile.integrations.distributed.plan import ContextPlan, agreed_work, make_plan
 from sparsetile.integrations.distributed.work import heads_differ
-from sparsetile.ops.attention import operators
+from sparsetile.ops.attention import operation
 from sparsetile.ops.attention.call import Call
 from sparsetile.runtime.checks import is_recording
 
@@ -21,7 +21,7 @@ Dims = dict[str, int]
 
 def register() -> None:
     """Make `sparsetile.attention` and `attention_varlen` take DTensors. Calls on ordinary tensors do not change."""
-    operators.SUBCLASSES[DTensor] = _attend
+    operation.FORWARD.subclasses[DTensor] = _attend
 
 
 def _chunk_sizes(size: int, parts: int) -> list[int]:
@@ -153,5 +153,5 @@ def _attend(call: Call) -> tuple[Tensor, Tensor]:
     if "tokens" in split.roles:
         out, lse = exchange.attend(local, _context_plan(local, split), with_lse=True)
     else:
-        out, lse = operators.attend(local)
+        out, lse = operation.FORWARD(local)
     return split.whole(out, dims, call.out_shape), split.whole(lse, lse_dims, call.lse_shape)

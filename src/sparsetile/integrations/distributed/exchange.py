@@ -11,7 +11,8 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from sparsetile.integrations.distributed import shards
 from sparsetile.integrations.distributed.plan import ContextPlan
-from sparsetile.ops.attention import arguments, operators
+from sparsetile.ops.attention import operation
+from sparsetile.ops.attention.api import mask_fields
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import Call
 
@@ -67,11 +68,7 @@ def attend(call: Call, plan: ContextPlan, with_lse: bool, select: Selector | Non
 
     local = shards.cut_options(call, own_heads)._replace(q=q, k=k, v=v)
     if select is not None and own:
-        scores = (call.batch, len(own), call.max_seqlen_q, call.max_seqlen_k)
-        keep, block_q, block_k = arguments.mask_blocks(
-            select(q.detach(), k.detach()), q.device, scores, call.right == 0
-        )
-        local = local._replace(keep=keep, block_q=block_q, block_k=block_k)
-    out, lse = operators.attend(local)
+        local = local._replace(**mask_fields(select(q.detach(), k.detach()), call.right == 0))
+    out, lse = operation.FORWARD(local)
     out = _to_tokens(out, hands, plan)
     return out, _to_tokens(lse.mT[..., None], hands, plan)[..., 0].mT.contiguous() if with_lse else None

@@ -19,7 +19,6 @@ _OPTION_DIMS: dict[str, tuple[int | None, int | None]] = {
     "cu_seqlens_q": (None, None),
     "cu_seqlens_k": (None, None),
 }
-_ANY_STRIDES = ("bias", "keep")
 _SHARD_OFFSET = 2**40
 
 
@@ -29,8 +28,7 @@ def cut_options(call: Call, cut: Callable[[Tensor, int | None, int | None], Tens
     for name, (batch_dim, head_dim) in _OPTION_DIMS.items():
         option = getattr(call, name)
         if option is not None:
-            part = cut(option, batch_dim, head_dim)
-            parts[name] = part if name in _ANY_STRIDES else part.contiguous()
+            parts[name] = cut(option, batch_dim, head_dim)
     return call._replace(**parts)
 
 

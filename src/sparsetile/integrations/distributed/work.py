@@ -31,7 +31,7 @@ def head_work(call: Call) -> Tensor:
     lefts = torch.full((heads,), call.left, device=device) if call.lefts is None else call.lefts.long()
     lefts = torch.where(lefts == SINKS_ONLY, -1, lefts.masked_fill(lefts < 0, _FAR))
     sinks = torch.full((heads,), call.sink_tokens, device=device) if call.sinks is None else call.sinks
-    keep = reached[None, None] if call.keep is None else call.keep
+    keep = reached[None, None] if call.keep is None else call.keep != 0
     counts = torch.zeros(heads, dtype=torch.int64, device=device)
     for head, planes in enumerate(keep.expand(-1, heads, -1, -1).unbind(1)):  # One at a time: the sum widens its input.
         counts[head] = (planes & reached & ((high >= top - lefts[head]) | (low < sinks[head]))).sum()

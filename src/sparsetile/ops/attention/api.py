@@ -1,47 +1,142 @@
 """The attention functions. docs/guides/attention.md gives each argument's meaning."""
 
-from collections.abc import Hashable
-from typing import Any
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import arguments, operators
-from sparsetile.ops.attention.arguments import Window
+from sparsetile.ops.attention import arguments, operation
+from sparsetile.ops.attention.arguments import UNBOUNDED, Window
 from sparsetile.ops.attention.block_mask import BlockMask
-from sparsetile.ops.attention.call import Call
-from sparsetile.ops.attention.dropout import call_state, check_probability
-from sparsetile.ops.attention.shortcut import Shortcut, find_shortcut, mask_parts, shortcut_key
+from sparsetile.ops.attention.call import OPTIONS, Call, Gradients
+from sparsetile.ops.attention.dropout import call_state
+from sparsetile.runtime import private
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
-from sparsetile.runtime.repeats import remember
+from sparsetile.runtime.scalars import check_int
+from sparsetile.runtime.tensors import FLOATS, check_tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Packing = tuple[Tensor, Tensor, int, int]
+"""`cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
 
-_shortcuts: dict[Hashable, Shortcut | None] = {}
+_NOT_WITH_CACHE = ("bias", "dropout", "generator", "seed_offset", "deterministic")
 
 
-def attention(
+def describe(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    /,
     *,
     block_mask: BlockMask | None = None,
     causal: bool = False,
     window: Window | None = None,
     sink_tokens: int | Tensor = 0,
-    scale: float | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
     sink_logits: Tensor | None = None,
-    dropout: float = 0.0,
     generator: torch.Generator | None = None,
     seed_offset: Tensor | None = None,
-    precision: str | None = None,
-    deterministic: bool = False,
-    return_lse: bool = False,
-) -> Any:
+    **fields: Any,
+) -> Call:
+    """An unchecked `Call`. The keywords here are those that become other fields; the rest are fields as they stand."""
+    if not isinstance(q, Tensor):
+        check_tensor("q", q)
+    if causal is not False and causal is not True:
+        causal = arguments.check_causal(causal)
+    right = UNBOUNDED
+    if window is not None:
+        fields["lefts"], fields["left"], right = arguments.window_bounds(window)
+    if type(sink_tokens) is not int or sink_tokens:
+        fields["sinks"], fields["sink_tokens"] = arguments.sink_counts(sink_tokens)
+    if block_mask is not None:
+        fields.update(mask_fields(block_mask, causal or right == 0 or _has_one_query(q, fields)))
+    if bias is not None:
+        fields["bias"] = arguments.bias_planes(bias)
+    if alibi_slopes is not None:
+        fields["alibi_slopes"] = arguments.slope_rows(alibi_slopes, q)
+    if sink_logits is not None:
+        fields["sink_logits"] = arguments.sink_scores(sink_logits, q)
+    fields["precision"] = arguments.operand_precision(fields.get("precision"), q)
+    fields["deterministic"] = bool(fields.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
+    call = Call(q, k, v, right=0 if causal else right, backend=forced_backend(), **fields)
+    if seed_offset is None and type(call.dropout) in (float, int) and call.dropout == 0:
+        return call
+    call = operation.FORWARD.checked(call)  # A refused call advances no generator.
+    return call._replace(seed_offset=call_state(call.dropout, q.device, generator, seed_offset))
+
+
+def mask_fields(mask: BlockMask, causal: bool) -> dict[str, Any]:
+    """`causal` says that the call hides every key after a query's own."""
+    if not isinstance(mask, BlockMask):
+        raise TypeError(
+            f"block_mask must be a sparsetile.BlockMask, got {type(mask).__name__}; "
+            "build one with BlockMask.from_dense or BlockMask.from_flex"
+        )
+    if mask.needs_causal and not causal:
+        raise ValueError(
+            "block_mask is causal, but whole blocks cannot hide the later keys in a query's own block; "
+            "pass causal=True as well"
+        )
+    block_q, block_k = mask.block_size
+    return {"keep": mask.keep, "block_q": block_q, "block_k": block_k}
+
+
+def _has_one_query(q: Tensor, fields: dict[str, Any]) -> bool:
+    return fields["max_seqlen_q"] <= 1 if "max_seqlen_q" in fields else q.dim() == 4 and q.shape[1] <= 1
+
+
+def _keywords() -> dict[str, inspect.Parameter]:
+    """The options of `attention`: the keywords of `describe`, and the scalar options of `Call`."""
+    found = {name: p for name, p in inspect.signature(describe).parameters.items() if p.kind is p.KEYWORD_ONLY}
+    hints = typing.get_type_hints(Call)
+    for name in OPTIONS:
+        default = Call._field_defaults[name]
+        hint = hints[name] | None if default is None else hints[name]
+        found[name] = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)
+    return found
+
+
+_KEYWORDS = _keywords()
+_CACHE_KEYWORDS = {name: parameter for name, parameter in _KEYWORDS.items() if name not in _NOT_WITH_CACHE}
+
+
+def _showing(keywords: dict[str, inspect.Parameter]) -> Callable[[F], F]:
+    """Lets `help` and `inspect.signature` show each keyword that a function's `**options` takes."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *leading, return_lse, _ = signature.parameters.values()
+        function.__signature__ = signature.replace(parameters=[*leading, *keywords.values(), return_lse])
+        return function
+
+    return decorate
+
+
+def check_keywords(function: str, options: dict[str, Any], keywords: dict[str, Any] = _KEYWORDS) -> None:
+    for name in options:
+        if name not in keywords:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+
+
+def _packed(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int) -> dict[str, Any]:
+    if cu_seqlens_q is None:
+        check_tensor("cu_seqlens_q", cu_seqlens_q)
+    return {
+        "cu_seqlens_q": arguments.as_int32(cu_seqlens_q),
+        "cu_seqlens_k": arguments.as_int32(cu_seqlens_k),
+        "max_seqlen_q": check_int("max_seqlen_q", max_seqlen_q),
+        "max_seqlen_k": check_int("max_seqlen_k", max_seqlen_k),
+    }
+
+
+@_showing(_KEYWORDS)
+def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
     """Attention of q `(B, Sq, H, D)` over k `(B, Sk, Hkv, D)` and v `(B, Sk, Hkv, Dv)`.
 
     Query `i` sits on key `c = i + Sk - Sq`. A query that sees no key gives zeros and a log-sum-exp of `-inf`.
@@ -67,13 +162,12 @@ def attention(
     Returns:
         `out (B, Sq, H, Dv)`, or `(out, lse)`.
     """
-    result = _attend(
-        q, k, v, None, block_mask, causal, window, sink_tokens, scale, bias, alibi_slopes, softcap, sink_logits,
-        dropout, generator, seed_offset, precision, deterministic,
-    )  # fmt: skip
+    check_keywords("attention", options)
+    result = operation.FORWARD(describe(*autocast(q, k, v), **options))
     return result if return_lse else result[0]
 
 
+@_showing(_KEYWORDS)
 def attention_varlen(
     q: Tensor,
     k: Tensor,
@@ -83,21 +177,8 @@ def attention_varlen(
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
-    block_mask: BlockMask | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    sink_tokens: int | Tensor = 0,
-    scale: float | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sink_logits: Tensor | None = None,
-    dropout: float = 0.0,
-    generator: torch.Generator | None = None,
-    seed_offset: Tensor | None = None,
-    precision: str | None = None,
-    deterministic: bool = False,
     return_lse: bool = False,
+    **options: Any,
 ) -> Any:
     """`attention` for sequences packed into q `(total_q, H, D)`, k `(total_k, Hkv, D)` and v `(total_k, Hkv, Dv)`.
 
@@ -105,81 +186,96 @@ def attention_varlen(
     token. Tokens outside every sequence give zeros. `max_seqlen_q` and `max_seqlen_k` may be overestimates; they size
     `block_mask` and `bias`. The log-sum-exp is `(H, total_q)`.
     """
-    result = _attend(
-        q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), block_mask, causal, window, sink_tokens,
-        scale, bias, alibi_slopes, softcap, sink_logits, dropout, generator, seed_offset, precision, deterministic,
-    )  # fmt: skip
+    check_keywords("attention_varlen", options)
+    packing = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    result = operation.FORWARD(describe(*autocast(q, k, v), **packing, **options))
     return result if return_lse else result[0]
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, block_mask: Any, causal: bool, window: Any, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    """Takes the arguments of `make_call`."""
-    if torch.compiler.is_compiling():
-        return operators.attend(make_call(q, k, v, packing, block_mask, causal, window, *rest))
-    starts_q, starts_k, queries, keys = packing or (None, None, None, None)
-    keep, blocks = mask_parts(block_mask)
-    bounds = window if type(window) is tuple else (window,)
-    tensors = q, k, v, starts_q, starts_k, keep
-    key = shortcut_key(tensors, (packing is None, bounds is window, queries, keys, causal, *blocks, *rest, *bounds))
-    if shortcut := _shortcuts.get(key):
-        return operators.attend(shortcut.call(*tensors, None, None), shortcut.forward)
-    call = make_call(q, k, v, packing, block_mask, causal, window, *rest)
-    result = operators.attend(call)
-    if key is not None and key not in _shortcuts:
-        remember(_shortcuts, key, find_shortcut(call, *tensors, None, None))
-    return result
+@_showing(_CACHE_KEYWORDS)
+def attention_with_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    block_table: Tensor | None = None,
+    cache_rows: Tensor | None = None,
+    cache_starts: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """Write k and v into the caches, then attend q `(B, Sq, H, D)` to each sequence's tokens. There is no backward.
+
+    The keywords not listed here mean what they mean for `attention`. `block_mask` is sized by the cache's capacity.
+
+    Args:
+        k_cache: `(B, capacity, Hkv, D)`, or `(pages, page_size, Hkv, D)` with `block_table`. Unused slots may hold NaN.
+        v_cache: The same with `Dv`.
+        cache_seqlens: `(B,)` ints: the tokens already in the cache. The caller advances them.
+        k: New keys `(B, new, Hkv, D)`. With packed queries they may be packed in the same way, `(total_q, Hkv, D)`.
+        v: New values, likewise.
+        block_table: `(B, n)` ints: each sequence's pages, in order. The page size is a multiple of 16.
+        cache_rows: `(B,)` ints: the row of a contiguous cache that each sequence uses.
+        cache_starts: `(B,)` ints: each sequence's first valid position. `cache_seqlens` includes the padding before it.
+        cu_seqlens_q: `(B + 1,)` ints, for packed queries `(total_q, H, D)`.
+        max_seqlen_q: At least the longest count of packed queries.
+
+    Returns:
+        `out`, shaped like q with `Dv`, or `(out, lse)`.
+    """
+    check_keywords("attention_with_cache", options, _CACHE_KEYWORDS)
+    if cache_seqlens is None:
+        check_tensor("cache_seqlens", cache_seqlens)
+    if (cu_seqlens_q is None) != (max_seqlen_q is None):
+        raise ValueError("cu_seqlens_q and max_seqlen_q must be given together")
+    if max_seqlen_q is not None:
+        options["cu_seqlens_q"] = arguments.as_int32(cu_seqlens_q)
+        options["max_seqlen_q"] = check_int("max_seqlen_q", max_seqlen_q)
+    if private.is_any_autocast_enabled():
+        q, k, v = _cast_like(k_cache, q, k, v)
+    call = describe(
+        q, k_cache, v_cache, cache_seqlens=cache_seqlens, new_k=k, new_v=v, block_table=block_table,
+        cache_rows=cache_rows, cache_starts=cache_starts, **options,
+    )  # fmt: skip
+    result = operation.attend_to_cache(call)
+    return result if return_lse else result[0]
 
 
-def make_call(
+def _cast_like(k_cache: Tensor, *tensors: Any) -> tuple[Any, ...]:
+    """A cache is updated in place and cannot be cast, so under autocast the other tensors take its dtype."""
+    if not isinstance(k_cache, Tensor) or k_cache.is_meta or k_cache.dtype not in FLOATS:
+        return tensors
+    if not torch.is_autocast_enabled(k_cache.device.type):
+        return tensors
+    return tuple(t.to(k_cache.dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)
+
+
+def attention_backward(
+    grad_out: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
     packing: Packing | None = None,
-    block_mask: BlockMask | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    sink_tokens: int | Tensor = 0,
-    scale: float | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sink_logits: Tensor | None = None,
-    dropout: float = 0.0,
-    generator: torch.Generator | None = None,
-    seed_offset: Tensor | None = None,
-    precision: str | None = None,
-    deterministic: bool = False,
-) -> Call:
-    q, k, v = autocast(q, k, v)
-    arguments.check_qkv(q, k, v, packed=packing is not None)
-    device, shape = q.device, q.shape
-    heads = shape[-2]
-    if packing is None:
-        starts_q = starts_k = None
-        batch, queries, keys = shape[0], shape[1], k.shape[1]
-    else:
-        starts_q, starts_k, queries, keys = arguments.packing(device, *packing)
-        batch = starts_q.shape[0] - 1
-    scores = (batch, heads, queries, keys)
-    lefts, left, right = arguments.window_bounds(window, causal, device, heads)
-    keep, block_q, block_k = arguments.mask_blocks(block_mask, device, scores, causal)
-    sinks, sink_count = arguments.sink_counts(sink_tokens, device, heads)
-    bias = arguments.score_bias(bias, q, scores)
-    sink_logits = arguments.sink_scores(sink_logits, q, heads)
-    alibi_slopes = arguments.slopes(alibi_slopes, q, batch, heads)
-    scale, softcap = arguments.score_scale(scale, shape[-1]), arguments.score_cap(softcap)
-    precision, backend = arguments.operand_precision(precision, q), forced_backend()
-    deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
-    dropout = check_probability("dropout", dropout)
-    seed_offset = call_state(dropout, device, generator, seed_offset)  # Last: a refused call advances no generator.
-    return Call(
-        q, k, v, bias, sink_logits, alibi_slopes, starts_q, starts_k, keep, lefts, sinks, seed_offset, queries, keys,
-        block_q, block_k, left, right, sink_count, scale, softcap, dropout, precision, deterministic, backend,
-    )  # fmt: skip
+    grad_lse: Tensor | None = None,
+    **options: Any,
+) -> Gradients:
+    """The backward pass by itself, for the drop-ins. `options` are those of the forward call, with its `seed_offset`.
 
-
-def backend_of(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> str:
-    """The back end that `attention` runs these arguments on. For `attention_varlen`, add `packing`."""
-    return operators.backend_name(make_call(q, k, v, **keywords))
+    `out` and `lse` are used as they are given, so they may belong to more keys than this call's. An empty row's `lse`
+    is `-inf`.
+    """
+    check_keywords("attention_backward", options)
+    if options.get("dropout") and options.get("seed_offset") is None:
+        raise ValueError("a backward pass with dropout needs the forward pass's seed_offset")
+    fields = {} if packing is None else _packed(*packing)
+    check_tensor("out", out)
+    call = describe(q, k, v, out=out, lse=lse, grad_out=grad_out, grad_lse=grad_lse, **fields, **options)
+    return Gradients(*operation.BACKWARD(call))

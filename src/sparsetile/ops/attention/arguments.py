@@ -1,19 +1,34 @@
-"""Checks the arguments of the attention functions, and brings them into the forms that `Call` describes."""
+"""Checks and conversions of single arguments, which attention and `select_blocks` share."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.block_mask import BlockMask
-from sparsetile.ops.attention.call import MAX_TOKENS, PRECISIONS, UNBOUNDED
-from sparsetile.runtime import environment
+from sparsetile.runtime import environment, private
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+
+MAX_TOKENS = 2**29
+"""Of one sequence, or of one packed tensor. Positions and window bounds then add up within 32 bits."""
+
+UNBOUNDED = -1
+"""A window bound that hides nothing."""
+
+LARGEST_EXACT_LSE = 256.0
+"""A bias such as -1e9 can give a row so large a log-sum-exp that rounding takes the logarithm of the sum out of it.
+Above this magnitude, backward adds up such a row's probabilities again, and divides by their sum."""
+
+PRECISIONS = ("ieee", "tf32", "fp16", "bf16")
 
 Window = tuple[int | Tensor | None, int | None]
 
 _OWN_PRECISION = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "ieee"}
+
+_NO_CAP = 2.0**64
+"""A cap this large changes no score below 2^52, and the kernels' arithmetic would overflow near fp32's limit."""
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
@@ -29,8 +44,7 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
         if len(shape) != rank:
             layout = "(tokens, heads, dim)" if packed else "(batch, tokens, heads, dim)"
             raise ValueError(f"{name} must be {layout}, got shape {tuple(shape)}")
-        if not 1 <= shape[-1] <= MAX_HEAD_DIM:
-            raise ValueError(f"{name}'s head dim must be from 1 to {MAX_HEAD_DIM}, got {shape[-1]}")
+        check_head_dim(name, shape[-1])
         if shape[-3] > MAX_TOKENS:
             raise ValueError(f"{name} may have at most {MAX_TOKENS} tokens, got {shape[-3]}")
     if k_shape[-1] != q_shape[-1]:
@@ -44,6 +58,11 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
     check_heads(q_shape[-2], k_shape[-2])
 
 
+def check_head_dim(name: str, dim: int) -> None:
+    if not 1 <= dim <= MAX_HEAD_DIM:
+        raise ValueError(f"{name}'s head dim must be from 1 to {MAX_HEAD_DIM}, got {dim}")
+
+
 def check_heads(heads: int, kv_heads: int) -> None:
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(
@@ -52,29 +71,36 @@ def check_heads(heads: int, kv_heads: int) -> None:
         )
 
 
-def as_int32(tensor: Tensor) -> Tensor:
-    """Contiguous, and clamped so that a huge int64 cannot wrap around to a valid value."""
-    if tensor.dtype != torch.int32:
-        tensor = tensor.clamp(-1, 2**31 - 1).to(torch.int32)
-    return tensor.contiguous()
+def as_int32(tensor: Any) -> Any:
+    """An int64 tensor is clamped, so that a huge value cannot wrap around to a valid one. All else stays as it is."""
+    if isinstance(tensor, Tensor) and tensor.dtype == torch.int64 and tensor.layout == torch.strided:
+        return tensor.clamp(-1, 2**31 - 1).to(torch.int32)
+    return tensor
 
 
-def sequence_starts(name: str, cu_seqlens: Tensor, device: torch.device) -> Tensor:
+def check_sequence_starts_form(name: str, cu_seqlens: Any, device: torch.device) -> None:
     check_tensor(name, cu_seqlens, INDICES, device)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
         raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(cu_seqlens.shape)}")
-    return as_int32(cu_seqlens)
+
+
+def check_packing(
+    device: torch.device, cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: Any, max_seqlen_k: Any
+) -> tuple[int, int]:
+    """Returns the two maximum lengths."""
+    check_sequence_starts_form("cu_seqlens_q", cu_seqlens_q, device)
+    check_sequence_starts_form("cu_seqlens_k", cu_seqlens_k, device)
+    entries = cu_seqlens_q.shape[0]
+    if cu_seqlens_k.shape[0] != entries:
+        raise ValueError(f"cu_seqlens_k must have {entries} entries like cu_seqlens_q, got {cu_seqlens_k.shape[0]}")
+    return check_count("max_seqlen_q", max_seqlen_q), check_count("max_seqlen_k", max_seqlen_k)
 
 
 def packing(
     device: torch.device, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int
 ) -> tuple[Tensor, Tensor, int, int]:
-    starts_q = sequence_starts("cu_seqlens_q", cu_seqlens_q, device)
-    starts_k = sequence_starts("cu_seqlens_k", cu_seqlens_k, device)
-    entries = starts_q.shape[0]
-    if starts_k.shape[0] != entries:
-        raise ValueError(f"cu_seqlens_k must have {entries} entries like cu_seqlens_q, got {starts_k.shape[0]}")
-    return starts_q, starts_k, check_count("max_seqlen_q", max_seqlen_q), check_count("max_seqlen_k", max_seqlen_k)
+    lengths = check_packing(device, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return as_int32(cu_seqlens_q).contiguous(), as_int32(cu_seqlens_k).contiguous(), *lengths
 
 
 def check_sequence_starts(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
@@ -92,21 +118,12 @@ def check_sequence_starts(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen
         raise ValueError(f"max_seqlen_{side} must be at least the longest sequence, {lengths.max()}, got {max_seqlen}")
 
 
-def mask_blocks(
-    mask: BlockMask | None, device: torch.device, shape: tuple[int, int, int, int], causal: bool
-) -> tuple[Tensor | None, int, int]:
-    """`keep`, `block_q` and `block_k`. `shape` is that of the scores, `(B, H, Sq, Sk)`."""
-    if mask is None:
-        return None, 0, 0
-    if not isinstance(mask, BlockMask):
+def check_mask(keep: Tensor, block_q: int, block_k: int, device: torch.device, scores: tuple[int, ...]) -> None:
+    """`scores` is their shape, `(B, H, Sq, Sk)`."""
+    batch, heads, queries, keys = scores
+    if keep.dtype not in (torch.uint8, torch.bool) or keep.dim() != 4:
         raise TypeError(
-            f"block_mask must be a sparsetile.BlockMask, got {type(mask).__name__}; "
-            "build one with BlockMask.from_dense or BlockMask.from_flex"
-        )
-    keep, (block_q, block_k), (batch, heads, queries, keys) = mask.keep, mask.block_size, shape
-    if keep.dtype != torch.bool or keep.dim() != 4:
-        raise TypeError(
-            f"block_mask.keep must be a 4-D bool tensor, got {keep.dim()}-D {keep.dtype}; use BlockMask.from_dense"
+            f"block_mask.keep must be a 4-D tensor of bytes, got {keep.dim()}-D {keep.dtype}; use BlockMask.from_dense"
         )
     if keep.device != device:
         raise ValueError(f"block_mask must be on {device} like q, got {keep.device}; use block_mask.to(q.device)")
@@ -117,16 +134,6 @@ def mask_blocks(
             f"block_mask must have shape ({batch}, {heads}, {rows}, {columns}) for {queries} queries and {keys} keys "
             f"in blocks of {block_q} x {block_k}, where batch and heads may be 1; got {tuple(got)}"
         )
-    if mask.needs_causal and not causal:
-        raise ValueError("block_mask came from a causal FlexAttention mask, so it needs causal=True")
-    return keep, block_q, block_k
-
-
-def _per_head(name: str, value: Tensor, device: torch.device, heads: int) -> Tensor:
-    check_tensor(name, value, INDICES, device)
-    if value.shape != (heads,):
-        raise ValueError(f"{name} must be an int or have shape ({heads},), got {tuple(value.shape)}")
-    return as_int32(value)
 
 
 def _bound(name: str, value: int | None) -> int:
@@ -140,83 +147,70 @@ def check_causal(causal: bool) -> bool:
     return bool(causal)
 
 
-def window_bounds(
-    window: Window | None, causal: bool, device: torch.device, heads: int
-) -> tuple[Tensor | None, int, int]:
-    """`lefts`, `left` and `right`."""
-    causal = check_causal(causal)
-    if window is None:
-        return None, UNBOUNDED, 0 if causal else UNBOUNDED
+def _per_head(name: str, value: Tensor) -> Tensor:
+    check_tensor(name, value, INDICES)
+    return as_int32(value)
+
+
+def window_bounds(window: Window) -> tuple[Tensor | None, int, int]:
+    """`Call`'s `lefts`, `left` and `right`."""
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window must be a (left, right) pair, got {window!r}")
     left, right = window[0], _bound("window's right bound", window[1])
     if isinstance(left, Tensor) and left.dim():
-        return _per_head("window's left bound", left, device, heads), UNBOUNDED, 0 if causal else right
-    return None, _bound("window's left bound", left), 0 if causal else right  # type: ignore[arg-type]
+        return _per_head("window's left bound", left), UNBOUNDED, right
+    return None, _bound("window's left bound", left), right  # type: ignore[arg-type]
 
 
-def sink_counts(sink_tokens: int | Tensor, device: torch.device, heads: int) -> tuple[Tensor | None, int]:
-    """`sinks` and `sink_tokens`."""
+def sink_counts(sink_tokens: int | Tensor) -> tuple[Tensor | None, int]:
+    """`Call`'s `sinks` and `sink_tokens`."""
     if isinstance(sink_tokens, Tensor) and sink_tokens.dim():
-        return _per_head("sink_tokens", sink_tokens, device, heads), 0
+        return _per_head("sink_tokens", sink_tokens), 0
     return None, min(check_count("sink_tokens", sink_tokens), MAX_TOKENS)  # type: ignore[arg-type]
 
 
-def score_bias(bias: Tensor | None, q: Tensor, shape: tuple[int, int, int, int]) -> Tensor | None:
-    if bias is None:
-        return None
-    check_tensor("bias", bias, (*ALL_FLOATS, torch.bool), q.device)
-    planes = bias[(None,) * (4 - bias.dim())]
-    if bias.dim() > 4 or any(got != 1 and got != size for got, size in zip(planes.shape, shape, strict=True)):
-        raise ValueError(f"bias must broadcast to (B, H, Sq, Sk) = {shape}, got shape {tuple(bias.shape)}")
-    return planes
+def bias_planes(bias: Tensor) -> Tensor:
+    check_tensor("bias", bias, (*ALL_FLOATS, torch.bool))
+    return bias if bias.dim() >= 4 else bias[(None,) * (4 - bias.dim())]
 
 
 def sum_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def slopes(alibi_slopes: Tensor | None, q: Tensor, batch: int, heads: int) -> Tensor | None:
-    if alibi_slopes is None:
-        return None
-    check_tensor("alibi_slopes", alibi_slopes, ALL_FLOATS, q.device)
-    rows = alibi_slopes[None] if alibi_slopes.dim() == 1 else alibi_slopes
-    if rows.dim() != 2 or rows.shape[1] != heads or (rows.shape[0] != 1 and rows.shape[0] != batch):
-        raise ValueError(
-            f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), got {tuple(alibi_slopes.shape)}"
-        )
+def slope_rows(alibi_slopes: Tensor, q: Tensor) -> Tensor:
+    check_tensor("alibi_slopes", alibi_slopes, ALL_FLOATS)
     if alibi_slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi_slopes receives no gradient; detach it, or learn the slopes through `bias`")
-    return rows.to(sum_dtype(q)).contiguous()
+    return (alibi_slopes[None] if alibi_slopes.dim() == 1 else alibi_slopes).to(sum_dtype(q))
 
 
-def sink_scores(sink_logits: Tensor | None, q: Tensor, heads: int) -> Tensor | None:
-    if sink_logits is None:
-        return None
-    check_tensor("sink_logits", sink_logits, ALL_FLOATS, q.device)
-    if sink_logits.shape != (heads,):
-        raise ValueError(f"sink_logits must have shape ({heads},), got {tuple(sink_logits.shape)}")
-    return sink_logits.to(sum_dtype(q)).contiguous()
+def sink_scores(sink_logits: Tensor, q: Tensor) -> Tensor:
+    check_tensor("sink_logits", sink_logits, ALL_FLOATS)
+    return sink_logits.to(sum_dtype(q))
 
 
 def score_scale(scale: float | None, head_dim: int) -> float:
     return head_dim**-0.5 if scale is None else check_finite("scale", scale)
 
 
-def score_cap(softcap: float | None) -> float:
-    softcap = 0.0 if softcap is None else check_finite("softcap", softcap)
+def check_softcap(name: str, softcap: float | None) -> float:
+    softcap = 0.0 if softcap is None else check_finite(name, softcap)
     if softcap < 0:
-        raise ValueError(f"softcap must be positive, or None or 0 for off; got {softcap}")
-    return softcap
+        raise ValueError(f"{name} must be positive, or None or 0 for off; got {softcap}")
+    return softcap if softcap < _NO_CAP else 0.0
 
 
+def check_precision(name: str, precision: str) -> str:
+    if precision not in PRECISIONS:
+        raise ValueError(f"{name} must be one of {', '.join(PRECISIONS)}; got {precision!r}")
+    return precision
+
+
+@private.constant_when_compiled
 def _fp32_precision(cuda: bool) -> str:
     setting = (torch.backends.cuda.matmul if cuda else torch.backends.mkldnn.matmul).fp32_precision  # type: ignore[attr-defined]
     return setting if setting in PRECISIONS else "ieee"
-
-
-# What `torch.compiler.assume_constant_result` does, less its import of the compiler, which is slow.
-_fp32_precision._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def default_precision(q: Tensor) -> str:
@@ -225,12 +219,10 @@ def default_precision(q: Tensor) -> str:
 
 def operand_precision(precision: str | None, q: Tensor) -> str:
     """The argument, else the environment variable, else the default for q's dtype."""
-    source = "precision"
-    if precision is None:
-        source, precision = "SPARSETILE_ATTENTION_PRECISION", environment.SPARSETILE_ATTENTION_PRECISION
-        # A variable set for a whole program must not make tensors with a wider range overflow.
-        if not precision or (precision == "fp16" and q.dtype != torch.float16):
-            return default_precision(q)
-    if precision not in PRECISIONS:
-        raise ValueError(f"{source} must be one of {', '.join(PRECISIONS)}; got {precision!r}")
-    return precision
+    if precision is not None:
+        return precision
+    precision = environment.read("SPARSETILE_ATTENTION_PRECISION")
+    # A variable set for a whole program must not make tensors with a wider range overflow.
+    if not precision or (precision == "fp16" and q.dtype != torch.float16):
+        return default_precision(q)
+    return check_precision("SPARSETILE_ATTENTION_PRECISION", precision)

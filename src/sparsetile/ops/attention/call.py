@@ -1,63 +1,102 @@
-"""What the attention back ends receive, and what they must provide."""
+"""The description of an attention call, forward or backward, with a KV cache or without, and its checks."""
 
-from typing import NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-MAX_TOKENS = 2**29
-"""Of one sequence, or of one packed tensor. Positions and window bounds then add up within 32 bits."""
+from sparsetile.ops.attention import arguments
+from sparsetile.ops.attention.arguments import MAX_TOKENS, UNBOUNDED, check_precision, check_softcap, sum_dtype
+from sparsetile.ops.attention.dropout import check_probability
+from sparsetile.runtime.plan import Steps
+from sparsetile.runtime.scalars import check_count
+from sparsetile.runtime.tensors import INDICES, check_tensor
 
-UNBOUNDED = -1
-"""A window bound that hides nothing. In `Call.lefts` every negative value but `SINKS_ONLY` means this."""
+PAGE_MULTIPLE = 16
 
 SINKS_ONLY = -(2**31)
 """An entry of `Call.lefts` for a head with no local window: it acts as the bound `c + 1 <= j`."""
 
-PRECISIONS = ("ieee", "tf32", "fp16", "bf16")
+_NOT_GIVEN: Any = None
+"""The default of a scalar that the checks fill in."""
 
 
 class Call(NamedTuple):
-    """One validated attention call. The fields are the registered operator's arguments, in order.
-
-    Query `i` of a sequence sits on key `c = i + keys - queries`. It sees key `j` when the block mask keeps their
+    """Query `i` of a sequence sits on key `c = i + keys - queries`. It sees key `j` when the block mask keeps their
     blocks, `j <= c + right`, and `j >= c - left` or `j < sink_tokens`.
 
-    Every tensor is on q's device. q, k, v and bias have any strides. No back end is called without queries or keys.
+    The comments hold once the call is checked. Every tensor is on q's device, and may have any strides.
     """
 
     q: Tensor  # (B, Sq, H, D), or (total_q, H, D) when packed
-    k: Tensor  # (B, Sk, Hkv, D), or (total_k, Hkv, D)
-    v: Tensor  # (B, Sk, Hkv, Dv), or (total_k, Hkv, Dv)
-    bias: Tensor | None  # float or bool, 4-D; each size is that of (B, H, max_seqlen_q, max_seqlen_k) or 1
-    sink_logits: Tensor | None  # (H,) fp32 (float64 with float64 inputs), contiguous
-    alibi_slopes: Tensor | None  # (B or 1, H), typed as sink_logits, contiguous
-    cu_seqlens_q: Tensor | None  # (B + 1,) int32, contiguous; None unless packed. Unchecked on a GPU: clamp them
-    cu_seqlens_k: Tensor | None
-    keep: Tensor | None  # bool (B or 1, H or 1, rows, cols); any batch and head strides, each plane contiguous
-    lefts: Tensor | None  # (H,) int32, contiguous; replaces `left`
-    sinks: Tensor | None  # (H,) int32, contiguous; replaces `sink_tokens`
-    seed_offset: Tensor | None  # (2,) int64, contiguous; None exactly when dropout is 0
-    max_seqlen_q: int  # Sq unless packed; then possibly an overestimate, even one above total_q
-    max_seqlen_k: int
-    block_q: int  # of `keep`: 16, 32 or a multiple of 64; 0 without it
-    block_k: int
-    left: int  # UNBOUNDED, or 0 to 2**29
-    right: int  # likewise; causal is 0
-    sink_tokens: int  # 0 to 2**29
-    scale: float  # any finite number, 0 and negative ones too
-    softcap: float  # 0 is off
-    dropout: float  # in [0, 1)
-    precision: str  # one of PRECISIONS
-    deterministic: bool
-    backend: str  # the back end that the user forced, or "" for the fastest
+    k: Tensor  # (B, Sk, Hkv, D) or (total_k, Hkv, D); a KV cache is (rows, capacity, Hkv, D) or (pages, page, Hkv, D)
+    v: Tensor  # the same with Dv
+    bias: Tensor | None = None  # float or bool, 4-D; each size is that of (B, H, max_seqlen_q, max_seqlen_k) or 1
+    sink_logits: Tensor | None = None  # (H,) fp32, or float64 with float64 inputs
+    alibi_slopes: Tensor | None = None  # (B or 1, H), typed as sink_logits
+    cu_seqlens_q: Tensor | None = None  # (B + 1,) int32; None unless packed
+    cu_seqlens_k: Tensor | None = None
+    keep: Tensor | None = None  # the block mask's bytes, (B or 1, H or 1, rows, cols): 0, 1, or 2 in a whole bad row
+    lefts: Tensor | None = None  # (H,) int32; replaces `left`. Every negative value but SINKS_ONLY hides nothing
+    sinks: Tensor | None = None  # (H,) int32; replaces `sink_tokens`
+    seed_offset: Tensor | None = None  # (2,) int64; None exactly when dropout is 0
+
+    # Only with a KV cache. The indices are int32 or int64.
+    cache_seqlens: Tensor | None = None  # (B,), without the new tokens
+    new_k: Tensor | None = None  # (B, new, Hkv, D), or (total_q, Hkv, D) packed as q is
+    new_v: Tensor | None = None
+    block_table: Tensor | None = None  # (B, pages of a sequence)
+    cache_rows: Tensor | None = None  # (B,); never with a table
+    cache_starts: Tensor | None = None  # (B,)
+
+    # Only in a backward pass.
+    out: Tensor | None = None
+    lse: Tensor | None = None
+    grad_out: Tensor | None = None
+    grad_lse: Tensor | None = None
+    bias_grad: bool = False
+
+    max_seqlen_q: int = _NOT_GIVEN  # Sq unless packed; then possibly an overestimate, even one above total_q
+    max_seqlen_k: int = _NOT_GIVEN  # with a KV cache, the tokens that one sequence can hold
+    block_q: int = 0  # of `keep`: 16, 32 or a multiple of 64; 0 without it
+    block_k: int = 0
+    left: int = UNBOUNDED  # or 0 to 2**29
+    right: int = UNBOUNDED  # likewise; causal is 0
+    sink_tokens: int = 0  # 0 to 2**29
+    backend: str = ""  # the back end that the user forced, or "" for the fastest
+
+    # The scalar options. Each is a keyword of the public functions, with this default and this check.
+    scale: float = _NOT_GIVEN  # any finite number, 0 and negative ones too
+    softcap: Annotated[float, check_softcap] = _NOT_GIVEN  # 0 is off
+    dropout: Annotated[float, check_probability] = 0.0
+    precision: Annotated[str, check_precision] = _NOT_GIVEN
+    deterministic: bool = False
 
     @property
     def packed(self) -> bool:
         return self.cu_seqlens_q is not None
 
     @property
+    def cached(self) -> bool:
+        return self.cache_seqlens is not None
+
+    @property
     def batch(self) -> int:
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def longest_q(self) -> int:
+        return min(self.max_seqlen_q, self.q.shape[-3])
+
+    @property
+    def longest_k(self) -> int:
+        if self.cache_seqlens is None:
+            return min(self.max_seqlen_k, self.k.shape[-3])
+        return self.max_seqlen_k if self.k.shape[0] else 0
+
+    @property
+    def has_pairs(self) -> bool:
+        return 0 not in self.q.shape and 0 not in self.k.shape and self.batch > 0
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -69,8 +108,20 @@ class Call(NamedTuple):
         return (shape[1], shape[0]) if self.packed else (shape[0], shape[2], shape[1])
 
 
-TENSOR_FIELDS = Call._fields.index("max_seqlen_q")
-"""This many of the fields, the first ones, hold tensors."""
+INPUTS = Call._fields.index("cache_seqlens")
+"""This many of the fields, the first ones, are the tensors that forward and backward both read."""
+
+OPTIONS = Call._fields[Call._fields.index("scale") :]
+
+_LENGTHS = Call._fields.index("max_seqlen_q")
+_SCALE = Call._fields.index("scale")
+_VECTORS = tuple(
+    Call._fields.index(name)
+    for name in (
+        *("sink_logits", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "lefts", "sinks", "seed_offset"),
+        *("cache_seqlens", "cache_rows", "cache_starts", "out", "lse", "grad_lse"),
+    )
+)
 
 
 class Gradients(NamedTuple):
@@ -80,19 +131,161 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     delta: Tensor  # sum(grad_out * out) - grad_lse for each row, shaped and typed as lse; gives sink_logits' gradient
-    bias: Tensor | None = None
+    bias: Tensor  # empty unless `bias_grad`
 
 
-class Backend(Protocol):
-    """A module that runs attention."""
+def laid_out(steps: Steps, spec: Call) -> Call:
+    """The spec with the layouts that kernels expect: contiguous vectors, and contiguous planes of the mask."""
+    for at in _VECTORS:
+        form: Any = spec[at]
+        if form is not None and not form.is_contiguous():
+            spec = spec._replace(**{Call._fields[at]: steps.copy(form)})  # type: ignore[arg-type]
+    keep, table = spec.keep, spec.block_table
+    if keep is not None and not keep.is_contiguous() and keep.stride()[2:] != (keep.shape[3], 1):
+        spec = spec._replace(keep=steps.copy(keep))
+    if table is not None and table.stride(1) != 1:
+        spec = spec._replace(block_table=steps.copy(table))
+    return spec
 
-    def unsupported(self, call: Call) -> str | None:
-        """The feature that stops this back end, worded to follow "does not support", or None."""
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
-        """Contiguous out, in q's dtype, and lse, in fp32 (float64 for float64 inputs)."""
+def check(call: Call) -> Call:
+    """Fills in the lengths and the default scale."""
+    q, k = call.q, call.k
+    if call.cached:
+        _check_caches(call)
+        batch, queries = _count_queries(call)
+        keys = _check_addressing(call, batch)
+        if call.new_k is not None or call.new_v is not None:
+            _check_new_tokens(call, batch)
+    elif call.packed:
+        arguments.check_qkv(q, k, call.v, packed=True)
+        queries, keys = arguments.check_packing(q.device, call.cu_seqlens_q, call.cu_seqlens_k, *call[_LENGTHS:][:2])
+        batch = call.batch
+    else:
+        arguments.check_qkv(q, k, call.v, packed=False)
+        batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    _check_score_tensors(call, (batch, q.shape[-2], queries, keys))
+    if call.out is not None:
+        _check_backward(call)
+    fields: list[Any] = list(call)
+    fields[_LENGTHS], fields[_LENGTHS + 1] = queries, keys
+    fields[_SCALE] = arguments.score_scale(call.scale, q.shape[-1])
+    return Call(*fields)
 
-    def backward(
-        self, call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool
-    ) -> Gradients:
-        """out, lse and grad_lse are contiguous; grad_out has any strides, 0 among them."""
+
+def _check_score_tensors(call: Call, scores: tuple[int, int, int, int]) -> None:
+    q, (batch, heads, _, _) = call.q, scores
+    if call.keep is not None:
+        arguments.check_mask(call.keep, call.block_q, call.block_k, q.device, scores)
+    for name, per_head in (("window's left bound", call.lefts), ("sink_tokens", call.sinks)):
+        if per_head is not None:
+            check_tensor(name, per_head, (torch.int32,), q.device)
+            if per_head.shape != (heads,):
+                raise ValueError(f"{name} must be an int or have shape ({heads},), got {tuple(per_head.shape)}")
+    if call.bias is not None:
+        check_tensor("bias", call.bias, device=q.device)
+        shape = call.bias.shape
+        if len(shape) != 4 or any(got != 1 and got != size for got, size in zip(shape, scores, strict=True)):
+            raise ValueError(f"bias must broadcast to (B, H, Sq, Sk) = {scores}, got shape {tuple(shape)}")
+    if call.sink_logits is not None:
+        check_tensor("sink_logits", call.sink_logits, (sum_dtype(q),), q.device)
+        if call.sink_logits.shape != (heads,):
+            raise ValueError(f"sink_logits must have shape ({heads},), got {tuple(call.sink_logits.shape)}")
+    if call.alibi_slopes is not None:
+        check_tensor("alibi_slopes", call.alibi_slopes, (sum_dtype(q),), q.device)
+        shape = call.alibi_slopes.shape
+        if len(shape) != 2 or shape[1] != heads or (shape[0] != 1 and shape[0] != batch):
+            raise ValueError(f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), got {tuple(shape)}")
+
+
+def _check_backward(call: Call) -> None:
+    q = call.q
+    for names, shape, dtype in (
+        (("out", "grad_out"), call.out_shape, q.dtype),
+        (("lse",) if call.grad_lse is None else ("lse", "grad_lse"), call.lse_shape, sum_dtype(q)),
+    ):
+        for name in names:
+            tensor = getattr(call, name)
+            check_tensor(name, tensor, (dtype,), q.device)
+            if tensor.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+
+
+def _check_caches(call: Call) -> None:
+    q = call.q
+    check_tensor("q", q, arguments.ALL_FLOATS)
+    if len(q.shape) != (3 if call.packed else 4):
+        layout = "(tokens, heads, dim) with cu_seqlens_q" if call.packed else "(batch, tokens, heads, dim)"
+        raise ValueError(f"q must be {layout}, got shape {tuple(q.shape)}")
+    if q.shape[-3] > MAX_TOKENS:
+        raise ValueError(f"q may have at most {MAX_TOKENS} tokens, got {q.shape[-3]}")
+    for name, cache in (("k_cache", call.k), ("v_cache", call.v)):
+        check_tensor(name, cache, (q.dtype,), q.device)
+        if len(cache.shape) != 4:
+            raise ValueError(f"{name} must be (rows or pages, tokens, heads, dim), got shape {tuple(cache.shape)}")
+        arguments.check_head_dim(name, cache.shape[3])
+    (pages, page_size, heads, dim), v_shape = call.k.shape, call.v.shape
+    if dim != q.shape[-1]:
+        raise ValueError(f"k_cache must have q's head dim {q.shape[-1]}, got {dim}")
+    if pages != v_shape[0] or page_size != v_shape[1] or heads != v_shape[2]:
+        raise ValueError(f"v_cache must start with k_cache's sizes {(pages, page_size, heads)}, got {tuple(v_shape)}")
+    arguments.check_heads(q.shape[-2], heads)
+
+
+def _count_queries(call: Call) -> tuple[int, int]:
+    """The batch size and the longest count of queries, in a call with a KV cache."""
+    if call.cu_seqlens_q is None:
+        return call.q.shape[0], call.q.shape[1]
+    arguments.check_sequence_starts_form("cu_seqlens_q", call.cu_seqlens_q, call.q.device)
+    return call.batch, check_count("max_seqlen_q", call.max_seqlen_q)
+
+
+def _check_addressing(call: Call, batch: int) -> int:
+    """Returns the capacity of one sequence."""
+    device, (pages, capacity, _, _), table = call.q.device, call.k.shape, call.block_table
+    for name, tensor in (
+        ("cache_seqlens", call.cache_seqlens),
+        ("cache_starts", call.cache_starts),
+        ("cache_rows", call.cache_rows),
+    ):
+        if tensor is not None:
+            check_tensor(name, tensor, INDICES, device)
+            if tensor.shape != (batch,):
+                raise ValueError(f"{name} must have shape ({batch},), one for each sequence, got {tuple(tensor.shape)}")
+    if table is not None:
+        if call.cache_rows is not None:
+            raise ValueError("cache_rows is for a contiguous cache; with a paged one, pick the rows of block_table")
+        check_tensor("block_table", table, INDICES, device)
+        if table.dim() != 2 or table.shape[0] != batch:
+            raise ValueError(f"block_table must have shape ({batch}, pages of a sequence), got {tuple(table.shape)}")
+        if capacity == 0 or capacity % PAGE_MULTIPLE:
+            raise ValueError(f"k_cache's page size must be a positive multiple of {PAGE_MULTIPLE}, got {capacity}")
+        capacity = capacity * table.shape[1]
+    elif call.cache_rows is None and pages != batch:
+        raise ValueError(
+            f"k_cache must have {batch} rows, one for each sequence, got {pages}; "
+            "pick rows with cache_rows, or pages with block_table"
+        )
+    if capacity > MAX_TOKENS:
+        raise ValueError(f"k_cache may hold at most {MAX_TOKENS} tokens of a sequence, got {capacity}")
+    return capacity
+
+
+def _check_new_tokens(call: Call, batch: int) -> None:
+    q, k, v = call.q, call.new_k, call.new_v
+    if k is None or v is None:
+        raise ValueError("k and v must be given together")
+    for name, new, cache in (("k", k, call.k), ("v", v, call.v)):
+        check_tensor(name, new, (q.dtype,), q.device)
+        shape, (_, _, heads, dim) = new.shape, cache.shape
+        sequences_match = shape[0] == batch if len(shape) == 4 else len(shape) == q.dim() and shape[0] == q.shape[0]
+        if not sequences_match or shape[-2] != heads or shape[-1] != dim:
+            packed = f" or ({q.shape[0]}, {heads}, {dim})" if q.dim() == 3 else ""
+            raise ValueError(
+                f"{name} must have shape ({batch}, new tokens, {heads}, {dim}){packed}, got {tuple(shape)}"
+            )
+        strides = cache.stride()
+        if 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(cache.shape, strides, strict=True)):
+            raise ValueError(f"{name}_cache is expanded, so its slots share memory; clone it to append to it")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"v must have k's tokens and heads, {tuple(k.shape[:-1])}, got {tuple(v.shape[:-1])}")

@@ -10,15 +10,20 @@ holds the entry's 16 random bits: the low half for even `j`, the high half for o
 least `threshold(p)`. So one evaluation serves the 8 entries that one thread holds of a 16 x 16 tensor-core tile.
 """
 
+import ctypes
+from collections import deque
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from sparsetile.runtime import private
 from sparsetile.runtime.scalars import check_count, check_finite
 
 ROUNDS = 7
 _WORD = 0xFFFFFFFF
+
+_forward_states: deque[int | None] = deque(maxlen=2**14)  # of users' generators, at the latest draws
 
 
 def threshold(p: float) -> int:
@@ -75,7 +80,8 @@ def check_seed_offset(seed_offset: Tensor) -> None:
 def dropout_state(device: torch.device | str | int, generator: torch.Generator | None = None) -> Tensor:
     """Draw an int64 `(seed, offset)` pair on `device`, advancing `generator` or the device's default one.
 
-    The draw is an ordinary PyTorch random operation, so checkpointing repeats it and a CUDA graph's replay renews it.
+    The draw is an ordinary PyTorch random operation, so a CUDA graph's replay renews it, and checkpointing repeats it
+    from the default generator.
     """
     device = torch.device(device)
     if generator is None:
@@ -84,7 +90,22 @@ def dropout_state(device: torch.device | str | int, generator: torch.Generator |
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
     if generator.device.type != device.type:
         raise ValueError(f"generator is on {generator.device}; use torch.Generator(device={str(device)!r})")
+    _refuse_unrepeatable_draw(generator)
     return torch.randint(2**62, (2,), device=device, generator=generator)
+
+
+def _refuse_unrepeatable_draw(generator: torch.Generator) -> None:
+    """Checkpointing runs a forward pass again inside backward, and restores only the default generators for it."""
+    capturing = generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    held = None if capturing else generator.get_state()
+    state = None if held is None else hash(ctypes.string_at(held.data_ptr(), held.nbytes))
+    if not private.in_backward_pass():
+        _forward_states.appendleft(state)
+    elif capturing or state not in _forward_states:
+        raise RuntimeError(
+            "checkpointing does not restore `generator`, so this pass would drop other entries than the forward pass "
+            "did; draw seed_offset=dropout_state(device, generator) outside the checkpointed function, and pass it in"
+        )
 
 
 def dropout_mask(seed_offset: Tensor, shape: Sequence[int], p: float) -> Tensor:

@@ -68,17 +68,17 @@ class Scene:
         return function(self.q, *self.caches, self.cache_seqlens, return_lse=True, **(self.keywords | options))
 
     def appended_caches(self):
-        """What the caches must hold after the call. Tokens past the capacity are dropped."""
+        """What the caches must hold after the call."""
         caches = [cache.clone() for cache in self.caches]
         for name, cache in zip("kv", caches, strict=True):
             if name in self.keywords:
                 tokens = self.keywords[name].flatten(0, -3)[: sum(self.new)].split(self.new)
                 for b, (length, end) in enumerate(zip(self.lengths, self.ends(), strict=True)):
-                    cache[self.slots(b, length, end)] = tokens[b][: end - length]
+                    cache[self.slots(b, length, end)] = tokens[b]
         return caches
 
     def ends(self):
-        return [min(length + new, self.capacity) for length, new in zip(self.lengths, self.new, strict=True)]
+        return [length + new for length, new in zip(self.lengths, self.new, strict=True)]
 
     def check(self, function=attention_with_cache, **options):
         expected = self.appended_caches()

@@ -47,7 +47,8 @@ BAD_VALUES = [
     ({"cache_seqlens": ints(-1, 3)}, ValueError, r"cache_seqlens\[0\] must be at least 0"),
     ({"cache_starts": ints(4, 0)}, ValueError, r"cache_starts\[0\] must be from 0 to"),
     ({"cache_rows": ints(0, 2)}, ValueError, r"cache_rows\[1\] must be one of the cache's 2 rows"),
-    ({"cache_rows": ints(1, 1)}, ValueError, "must not repeat a row"),
+    ({"cache_rows": ints(1, 1), "cache_seqlens": ints(3, 3)}, ValueError, "cache_rows must not send two new tokens"),
+    (paged(ints([0, 1], [0, 2])) | {"cache_seqlens": ints(5, 5)}, ValueError, "shares slot 5 of page 0"),
     (paged(ints([0, -1], [1, 4])), ValueError, r"block_table\[1, 1\] must be one of the cache's 4 pages"),
     ({"sink_tokens": ints(0, -1, 0, 0)}, ValueError, "sink_tokens must be at least 0"),
 ]

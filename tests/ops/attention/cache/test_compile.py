@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from sparsetile.ops.attention.cache import triton_backend
-from sparsetile.ops.attention.cache.call import CacheCall
-from sparsetile.ops.attention.call import UNBOUNDED
+from sparsetile import BlockMask, attention_with_cache, use_backend
 from tests.offline_triton import CARDS, assert_fit, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
@@ -16,22 +14,18 @@ def launch_kernels(dim, queries, page_size=0, extras=False, batch=2, capacity=81
     q, new = (torch.empty(batch, queries, heads, dim, dtype=torch.bfloat16) for heads in (8, 2))
     cache = new.new_empty(batch, page_size or capacity, 2, dim)
     lengths = torch.zeros(batch, dtype=torch.int32)
-    table = lengths.new_zeros(batch, capacity // page_size) if page_size else None
-    call = CacheCall(
-        q, cache, cache, lengths, new, new, table, *[None] * 8, queries, 0, 0, UNBOUNDED, 0, 0, 0.1, 0.0, "bf16", ""
-    )
+    options = {"k": new, "v": new, "causal": True}
+    if page_size:
+        cache = new.new_empty(batch * capacity // page_size, page_size, 2, dim)
+        options["block_table"] = torch.arange(len(cache), dtype=torch.int32).view(batch, -1)
     if extras:
-        floats, integers, keep = (
-            torch.zeros(8),
-            lengths.new_zeros(8),
-            torch.ones(1, 1, 1, capacity // 128, dtype=torch.bool),
-        )
-        call = call._replace(
-            q=q.flatten(0, 1), k=new.flatten(0, 1), v=new.flatten(0, 1), cu_seqlens_q=lengths.new_zeros(batch + 1)
-        )
-        call = call._replace(cache_starts=lengths.long(), keep=keep, block_q=128, block_k=128, softcap=9.0)
-        call = call._replace(sink_logits=floats, alibi_slopes=floats[None], lefts=integers, sinks=integers)
-    triton_backend.run(call)
+        floats, integers, keep = torch.zeros(8), lengths.new_zeros(8), torch.ones(1, capacity // 128, dtype=torch.bool)
+        q, new = q.flatten(0, 1), new.flatten(0, 1)
+        options |= {"k": new, "v": new, "cu_seqlens_q": lengths.new_zeros(batch + 1), "max_seqlen_q": queries}
+        options |= {"cache_starts": lengths.long(), "block_mask": BlockMask.from_dense(keep), "softcap": 9.0}
+        options |= {"sink_logits": floats, "alibi_slopes": floats, "window": (integers, 0), "sink_tokens": integers}
+    with use_backend("portable"):
+        attention_with_cache(q, cache, cache, lengths, **options)
 
 
 # The calls that come closest to each card's limit.
@@ -41,7 +35,7 @@ CALLS = {80: (128, 100), 89: (256, 8, 16), 90: (128, 1, 16, True), 100: (128, 1)
 @pytest.mark.parametrize("capability", CARDS)
 def test_kernels_fit_the_card(capability):
     kernels = compile_in_subprocess(launch_kernels, capability, *CALLS[capability])
-    assert {"append", "attend_cache", "combine"} <= {kernel["name"] for kernel in kernels}
+    assert {"append", "forward", "combine"} <= {k["name"].removeprefix("sparsetile_attention_") for k in kernels}
     assert_fit(kernels, capability)
 
 

@@ -2,21 +2,23 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 
 from sparsetile import attention_with_cache
-from sparsetile.ops.attention.cache import operators
 from tests.ops.attention.cache.caches import Scene
 
 
 @pytest.mark.parametrize("page_size", [0, 16])
-def test_opcheck(device, monkeypatch, page_size):
-    scene, calls = Scene(device, [3, 20], 32, page_size=page_size), []
+@pytest.mark.parametrize("new", [0, 1])
+def test_opcheck(device, calls_run, page_size, new):
+    scene = Scene(device, [3, 20], 32, new=new, page_size=page_size)
     for cache in scene.caches:
         cache.nan_to_num_()
-    monkeypatch.setattr(operators, "attend", calls.append)
     scene.run()
-    results = torch.library.opcheck(torch.ops.sparsetile.attention_with_cache.default, tuple(calls[0]))
+    operator = torch.ops.sparsetile.attention_with_cache_ if new else torch.ops.sparsetile.attention_with_cache
+    results = torch.library.opcheck(operator.default, tuple(calls_run[0][1]))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -39,6 +41,18 @@ def test_compiled_call_updates_two_views_of_one_buffer(device):
     scene.check(torch.compile(step, fullgraph=True, backend="aot_eager"))
 
 
+def test_a_compiled_call_without_new_tokens_writes_nothing(device):
+    scene, graphs = Scene(device, [9], 16, new=0), []
+    q, *caches = (x.expand(3, -1, -1, -1) for x in (scene.q, *scene.caches))
+    torch.compiler.reset()
+    compiler = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+    out = torch.compile(attention_with_cache, fullgraph=True, backend=compiler)(
+        q, *caches, scene.cache_seqlens.expand(3)
+    )
+    torch.testing.assert_close(out, scene.check()[0].expand_as(out))
+    assert "auto_functionalized" not in graphs[0] and caches[0]._version == scene.caches[0]._version
+
+
 def test_autocast_casts_to_the_type_of_the_cache(device):
     scene = Scene(device, [3, 20], 32)
     expected = scene.check()[0]
@@ -48,11 +62,14 @@ def test_autocast_casts_to_the_type_of_the_cache(device):
     assert out.dtype == torch.float16 and torch.equal(out, expected)
 
 
-def test_forward_runs_with_gradients_on_and_backward_says_that_there_is_none(backend, device):
-    scene = Scene(device, [3, 20], 32)
+@pytest.mark.parametrize("new", [0, 1])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_forward_runs_with_gradients_on_and_backward_says_that_there_is_none(device, compiled, new):
+    torch.compiler.reset()
+    scene = Scene(device, [3, 20], 32, new=new)
     expected = scene.check()[0]
     scene.q.requires_grad_()
-    out = scene.run()[0]
+    out = scene.run(torch.compile(attention_with_cache, fullgraph=True, backend="aot_eager", disable=not compiled))[0]
     assert torch.equal(out, expected)
     with pytest.raises(RuntimeError, match="has no backward pass"):
         out.sum().backward()

@@ -7,7 +7,6 @@ import torch
 
 import sparsetile
 from sparsetile import BlockMask, attention_with_cache
-from sparsetile.ops.attention.cache import operators
 from tests.ops.attention.cache.caches import Scene, same
 from tests.ops.attention.portable.test_random_calls import random_options
 
@@ -93,49 +92,6 @@ def test_empty_sizes(device, batch, queries, capacity):
     out, lse = attention_with_cache(q, cache, cache, lengths, return_lse=True)
     assert torch.equal(out, torch.zeros_like(q))
     assert lse.shape == (batch, 4, queries) and lse.isneginf().all()
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """Values go unread, as on a GPU."""
-    monkeypatch.setattr(operators, "checks_values", lambda tensor: False)
-
-
-def embed(scene):
-    """Make the caches slices of larger buffers of NaN, and return those."""
-    buffers = [torch.nn.functional.pad(cache, (0, 0, 0, 0, 8, 8, 1, 1), value=torch.nan) for cache in scene.caches]
-    scene.caches = [buffer[1:-1, 8:-8] for buffer in buffers]
-    return buffers
-
-
-@pytest.mark.parametrize("page_size", [0, 16])
-def test_appending_to_a_full_cache_drops_the_token(device, unchecked, page_size):
-    scene = Scene(device, [32, 31, 4], 32, new=2, page_size=page_size)
-    buffers = embed(scene)
-    scene.check()
-    for cache, buffer in zip(scene.caches, buffers, strict=True):
-        cache.fill_(torch.nan)
-        assert buffer.isnan().all()
-
-
-@pytest.mark.parametrize(("name", "page_size"), [("block_table", 16), ("cache_rows", 0)])
-def test_invalid_pages_and_rows_write_nothing_and_read_inside_the_cache(device, unchecked, name, page_size):
-    scene = Scene(device, [20, 20], 32, page_size=page_size, rows=None if page_size else [0, 1])
-    buffers = embed(scene)
-    for cache in scene.caches:
-        cache.normal_()
-    before = [buffer.clone() for buffer in buffers]
-    scene.keywords[name][0], scene.keywords[name][1] = -1, len(scene.caches[0])
-    assert scene.run()[0].isfinite().all()
-    assert all(map(same, buffers, before))
-
-
-def test_lengths_are_clamped(device, unchecked):
-    scene = Scene(device, [32, 0], 32, new=0, starts=[0, 0])
-    embed(scene)
-    scene.cache_seqlens = torch.tensor([2**32 + 1, -5], device=device)
-    scene.keywords["cache_starts"] = torch.tensor([-3, 9], device=device)
-    scene.check()
 
 
 def check_random_scene(seed, device):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sparsetile.ops.attention import portable
-from sparsetile.ops.attention.call import UNBOUNDED, Call
+from sparsetile.ops.attention.call import Call
+from sparsetile.ops.attention.operation import BACKWARD, FORWARD
 from tests.offline_triton import CARDS, assert_fit, assert_one_swizzle, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
@@ -19,7 +19,7 @@ def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
     starts = torch.zeros(batch + 1, dtype=torch.int32)
     groups = {
         "mask": {"keep": torch.rand(batch, heads, blocks, blocks) < 0.5, "block_q": 128, "block_k": 128},
-        "packed": {"cu_seqlens_q": starts, "cu_seqlens_k": starts},
+        "packed": {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": length, "max_seqlen_k": length},
         "bias": {"bias": torch.empty(1, heads, length, length)},
         "narrow": {
             "keep": torch.ones(1, 1, 8 * blocks, 8 * blocks, dtype=torch.bool),
@@ -36,11 +36,12 @@ def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
             "softcap": 9.0,
         },
     }
-    call = Call(q, k, k, *[None] * 9, length, length, 0, 0, UNBOUNDED, 0, 0, 0.1, 0.0, 0.0, precision, False, "")
+    call = Call(q, k, k, right=0, precision=precision, backend="portable")
     for name in extras.split():
         call = call._replace(**groups[name])
-    out, lse = portable.forward(call)
-    portable.backward(call, out, lse, out, lse if "scores" in extras else None, "bias" in extras)
+    out, lse = FORWARD(call)
+    grad_lse = lse if "scores" in extras else None
+    BACKWARD(call._replace(out=out, lse=lse, grad_out=out, grad_lse=grad_lse, bias_grad="bias" in extras))
 
 
 EVERYTHING = "mask packed bias dropout scores"
@@ -63,10 +64,25 @@ def card_calls(capability):
 @pytest.mark.parametrize("capability", CARDS)
 def test_kernels_fit_the_card(capability):
     kernels = compile_in_subprocess(card_calls, capability, capability)
-    assert {"attend", "query_gradients", "key_gradients"} <= {kernel["name"] for kernel in kernels}
+    assert {"forward", "query_gradients", "key_gradients"} <= {
+        k["name"].removeprefix("sparsetile_attention_") for k in kernels
+    }
     assert_fit(kernels, capability)
     if capability == 90:
         assert_one_swizzle(kernels)
+
+
+def widest_heads(capability):
+    both_passes("float16", "fp16", 512, "bias")
+    if capability not in (89, 120):
+        both_passes("float32", "tf32", 512)
+        both_passes("float32", "ieee", 512)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
+def test_head_dim_512_fits(capability):
+    assert_fit(compile_in_subprocess(widest_heads, capability, capability), capability)
 
 
 def test_products_of_16_terms_survive_a_bool_bias_with_dropout():

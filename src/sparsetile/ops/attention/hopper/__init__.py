@@ -1,6 +1,5 @@
 """Attention for the H100 and H200, in CUDA C++. docs/design/hopper-kernels.md explains the kernels."""
 
-from sparsetile.ops.attention.hopper.configuration import unsupported
-from sparsetile.ops.attention.hopper.passes import backward, forward
+from sparsetile.ops.attention.hopper.plans import backward, forward
 
-__all__ = ["backward", "forward", "unsupported"]
+__all__ = ["backward", "forward"]

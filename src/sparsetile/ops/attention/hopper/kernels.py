@@ -89,7 +89,18 @@ class Configuration(NamedTuple):
 
 
 def _program(source: str, configuration: Configuration, **more: int) -> Program:
-    fields = ["qk_dim", "v_dim", "tile_rows", "softcap", "alibi", "dropout", "teams", "threads", "key_step", "query_step"]
+    fields = [
+        "qk_dim",
+        "v_dim",
+        "tile_rows",
+        "softcap",
+        "alibi",
+        "dropout",
+        "teams",
+        "threads",
+        "key_step",
+        "query_step",
+    ]
     macros = {name: getattr(configuration, name) for name in fields}
     macros |= {"bf16": configuration.dtype == torch.bfloat16, "shared_bytes": _SHARED_BYTES, "streams": STREAMS}
     defines = tuple((name.upper(), value) for name, value in (macros | more).items())

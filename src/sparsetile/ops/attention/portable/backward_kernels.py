@@ -1,6 +1,6 @@
 """The backward pass. Every gradient has one owner, which sums in a fixed order, so results repeat bit for bit.
 
-`query_gradients` runs first, because it also leaves `delta` for the other two kernels.
+The kernel for dQ runs first, because it also leaves `delta` for the other two kernels.
 """
 
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.arguments import LARGEST_EXACT_LSE
 from sparsetile.ops.attention.portable.block_lists import Lists
 from sparsetile.ops.attention.portable.launch import View
 from sparsetile.ops.attention.portable.philox import Stream, kept_tile, open_stream
@@ -15,8 +16,10 @@ from sparsetile.ops.attention.portable.problem import Problem, find_span, locate
 from sparsetile.ops.attention.portable.rules import HeadRules, Rules, head_rules
 from sparsetile.ops.attention.portable.scores import HIDDEN, probabilities, score
 from sparsetile.ops.attention.portable.tiles import load_tile, operand, product, select_plane, store_tile
-from sparsetile.ops.attention.portable.walk import first_token, plan_walk, reach_of_keys, reach_of_queries
+from sparsetile.ops.attention.portable.walk import Walk, first_token, plan_walk, reach_of_keys, reach_of_queries
 from sparsetile.runtime.triton_launch import reveal
+
+_LARGEST_EXACT_LSE = tl.constexpr(LARGEST_EXACT_LSE)
 
 
 class Upstream(NamedTuple):
@@ -25,6 +28,7 @@ class Upstream(NamedTuple):
     grad_out: Any
     lse: Any
     delta: Any
+    gains: Any  # what makes each row's probabilities add up to 1; None unless a float bias can round `lse` badly
 
 
 class QueryTile(NamedTuple):
@@ -33,6 +37,7 @@ class QueryTile(NamedTuple):
     grad_out: Any
     lse: Any
     delta: Any
+    gain: Any
 
 
 class KeyTile(NamedTuple):
@@ -68,7 +73,8 @@ def _load_queries(
     rows = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
     lse = tl.load(upstream.lse + rows, i < at.span.length, HIDDEN)
     delta = 0.0 if upstream.delta is None else tl.load(upstream.delta + rows, i < at.span.length, 0.0)
-    return QueryTile(first, q, grad_out, lse, delta)
+    gain = 1.0 if upstream.gains is None else tl.load(upstream.gains + rows, i < at.span.length, 1.0)
+    return QueryTile(first, q, grad_out, lse, delta, gain)
 
 
 @triton.jit
@@ -109,6 +115,8 @@ def _differentiate(
         grad_weights = product(rows.grad_out, tl.trans(columns.v), None, spec)
     scores, derivative = score(products, rules, local, i, j, masked, spec)
     weights = probabilities(scores, tl.expand_dims(rows.lse, query_axis), spec)
+    if rules.bias.data is not None and rules.bias.data.dtype.element_ty.is_floating():
+        weights *= tl.expand_dims(rows.gain, query_axis)
     kept_weights = weights
     if stream is not None:
         drawn = kept_tile(stream, rows.first, columns.first, rows.q.shape[0], columns.k.shape[0])
@@ -129,7 +137,8 @@ def _start_queries(
     spec: tl.constexpr,
 ) -> QueryTile:
     """Load the owned queries, and compute and store their `delta`."""
-    rows = _load_queries(problem, Upstream(upstream.grad_out, upstream.lse, None), at, first, spec.own, True, spec)
+    known = Upstream(upstream.grad_out, upstream.lse, None, None)
+    rows = _load_queries(problem, known, at, first, spec.own, True, spec)
     i = first + tl.arange(0, spec.own)
     valid = i < at.span.length
     offsets = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
@@ -140,12 +149,46 @@ def _start_queries(
         delta -= tl.load(grad_lse + offsets, valid, 0.0)
     delta = tl.where(rows.lse == HIDDEN, 0.0, delta)
     tl.store(upstream.delta + offsets, delta, valid)
-    return QueryTile(first, rows.q, rows.grad_out, rows.lse, delta)
+    return QueryTile(first, rows.q, rows.grad_out, rows.lse, delta, 1.0)
 
 
 @triton.jit
-def query_gradients(
-    problem: Problem, lists: Lists, upstream: Upstream, out: View, grad_lse: tl.tensor, grad_q: View, spec: tl.constexpr
+def _find_gains(
+    problem: Problem,
+    rows: QueryTile,
+    keys: Place,
+    local: HeadRules,
+    walk: Walk,
+    sink: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """One over the sum of a row's probabilities, if its log-sum-exp is too large to be exact, and else 1."""
+    rounded = (tl.abs(rows.lse) > _LARGEST_EXACT_LSE) & (rows.lse != HIDDEN)
+    gains = tl.full((spec.own,), 1.0, tl.float32)
+    if tl.max(rounded.to(tl.int32)) > 0:
+        i = rows.first + tl.arange(0, spec.own)
+        totals = probabilities(sink * spec.unit, rows.lse, spec)
+        for masked in tl.static_range(2):
+            for step in tl.range(walk.steps[masked], num_stages=1):
+                columns = _load_keys(problem, keys, first_token(walk, step, masked, spec), spec.step, True, spec)
+                j = columns.first + tl.arange(0, spec.step)
+                products = product(rows.q, tl.trans(columns.k), None, spec)
+                scores = score(products, problem.rules, local, i[:, None], j[None, :], True, spec)[0]
+                totals += tl.sum(probabilities(scores, rows.lse[:, None], spec), 1)
+        gains = 1 / tl.where(rounded & (totals > 0), totals, 1.0)
+    return gains
+
+
+@triton.jit
+def sparsetile_attention_query_gradients(
+    problem: Problem,
+    lists: Lists,
+    upstream: Upstream,
+    out: View,
+    grad_lse: tl.tensor,
+    sink_logits: tl.tensor,
+    grad_q: View,
+    spec: tl.constexpr,
 ) -> None:
     heads, group = reveal(problem.heads)
     batch, head, tile, tiles = locate(problem.queries, heads, spec.own)
@@ -159,6 +202,13 @@ def query_gradients(
     local = head_rules(problem.rules, batch, head, queries.length, keys.length)
     walk = plan_walk(reach_of_queries(local.window, first, spec.own), keys.length, lists, batch, head, tile, spec)
     stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
+    valid = first + tl.arange(0, spec.own) < queries.length
+    if upstream.gains is not None:
+        sink = HIDDEN if sink_logits is None else tl.load(sink_logits + head)
+        gains = _find_gains(problem, rows, Place(batch, head // group, keys), local, walk, sink, spec)
+        offsets = row_offset(problem.queries, queries, batch, head, heads) + first + tl.arange(0, spec.own)
+        tl.store(upstream.gains + offsets, gains, valid)
+        rows = QueryTile(first, rows.q, rows.grad_out, rows.lse, rows.delta, gains)
     total = tl.full((spec.own, spec.width), 0.0, tl.float32)
     for masked in tl.static_range(2):
         for step in range(walk.steps[masked]):
@@ -167,13 +217,12 @@ def query_gradients(
             parts = _differentiate(rows, columns, problem.rules, local, stream, masked, False, spec)
             total = product(operand(parts[1] * parts[2], spec), columns.k, total, spec)
 
-    valid = first + tl.arange(0, spec.own) < queries.length
     plane = select_plane(grad_q, batch, queries.start, head, spec)
     store_tile(plane, first, valid, total * problem.rules.scale, spec.dim)
 
 
 @triton.jit
-def key_gradients(
+def sparsetile_attention_key_gradients(
     problem: Problem, lists: Lists, upstream: Upstream, grad_k: View, grad_v: View, spec: tl.constexpr
 ) -> None:
     heads, group = reveal(problem.heads)
@@ -244,7 +293,7 @@ def _is_visited(
 
 
 @triton.jit
-def bias_gradient(
+def sparsetile_attention_bias_gradient(
     problem: Problem, keep: tl.tuple, upstream: Upstream, partial: tl.tensor, sizes: tl.tuple, spec: tl.constexpr
 ) -> None:
     """Sum the scores' gradient over the tiles that share one tile of the bias.

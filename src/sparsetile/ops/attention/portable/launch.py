@@ -43,7 +43,7 @@ def alignment(*tensors: Tensor) -> int:
     bits = 0
     for tensor in tensors:
         strides = tensor.stride()
-        bits |= tensor.size(-1) | strides[0] | strides[1] | strides[-2]
+        bits |= tensor.shape[-1] | strides[0] | strides[1] | strides[-2]
     return 1 if bits % 8 else 8
 
 

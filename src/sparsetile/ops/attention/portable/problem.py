@@ -14,6 +14,7 @@ class Side(NamedTuple):
 
     cu_seqlens: Any
     sizes: Any  # concealed: the longest length, and the size of the token dimension
+    sound: Any = None  # a byte for each packed sequence, which is 0 if bad values spoil it
 
 
 class Problem(NamedTuple):
@@ -43,7 +44,8 @@ def find_span(side: Side, batch: tl.tensor) -> Span:
     else:
         start = clamp(tl.load(side.cu_seqlens + batch), 0, total)
         end = clamp(tl.load(side.cu_seqlens + batch + 1), start, total)
-        span = Span(start, tl.minimum(end - start, longest).to(tl.int32))
+        length = tl.minimum(end - start, longest).to(tl.int32)
+        span = Span(start, length if side.sound is None else length * tl.load(side.sound + batch))
     return span
 
 

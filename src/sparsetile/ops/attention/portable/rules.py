@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from sparsetile.ops.attention.call import SINKS_ONLY
+from sparsetile.ops.attention.call import SINKS_ONLY, Call
 from sparsetile.ops.attention.portable.launch import broadcast_strides
 from sparsetile.ops.attention.portable.walk import Window, clamp
 from sparsetile.runtime.triton_launch import conceal, reveal
 
-FAR = tl.constexpr(2**30 - 1)
+_FAR = 2**30 - 1
+FAR = tl.constexpr(_FAR)
 """A bound that hides nothing, and overflows nothing when it is added to a position."""
 
 _SINKS_ONLY = tl.constexpr(SINKS_ONLY)
@@ -46,10 +46,9 @@ class HeadRules(NamedTuple):
     bias_offset: Any
 
 
-def make_rules(call: Any, bias: Tensor | None = None) -> Rules:
-    """From a `Call`, or from anything with the same fields for scores and windows."""
-    bounds = [FAR.value if bound < 0 else min(bound, FAR.value) for bound in (call.left, call.right, call.sink_tokens)]
-    slopes = call.alibi_slopes
+def make_rules(call: Call) -> Rules:
+    bounds = [_FAR if bound < 0 else bound for bound in (call.left, call.right, call.sink_tokens)]
+    slopes, bias = call.alibi_slopes, call.bias
     sizes = conceal(*bounds, 0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1])
     planes = _NO_BIAS
     if bias is not None:

@@ -68,12 +68,12 @@ def score(
     if rules.slopes is not None:
         scores -= local.slope * spec.unit * tl.abs((i + window.shift).to(tl.float32) - j.to(tl.float32))
     if masked:
-        scores = tl.where(_visible(window, i, j), scores, HIDDEN)
+        scores = tl.where(visible(window, i, j), scores, HIDDEN)
     return scores, derivative
 
 
 @triton.jit
-def _visible(window: Window, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+def visible(window: Window, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     diagonal = i + window.shift
     last = tl.where(i < window.queries, tl.minimum(diagonal + window.right, window.keys - 1), -1)
     return (j <= last) & ((j >= diagonal - window.left) | (j < window.sinks))
@@ -114,5 +114,6 @@ def finish_softmax(state: Softmax, spec: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def probabilities(scores: tl.tensor, lse: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Rounding may leave a huge score above its row's log-sum-exp, but no probability is above 1."""
     origin = tl.where(lse == HIDDEN, -HIDDEN, lse * spec.unit)
-    return tl.exp2((scores - origin) * (LOG2_E / spec.unit))
+    return tl.exp2(tl.minimum((scores - origin) * (LOG2_E / spec.unit), 0.0, tl.PropagateNan.ALL))

@@ -1,8 +1,15 @@
-"""Tile sizes, as a pure function of shape and card."""
+"""Tile sizes and splits, as a pure function of the shapes and the GPU."""
 
 import functools
 import math
 from typing import NamedTuple
+
+import torch
+
+from sparsetile.ops.attention.call import Call
+from sparsetile.runtime.triton_support import card_of
+
+MAX_SPLITS = 256
 
 _MAX_PROGRAMS = 2**31 - 1
 
@@ -16,27 +23,27 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# For each kernel, the tilings for padded head dims up to 64, of 128 and of 256.
+# For each kernel, the tilings for padded head dims up to 64, of 128, of 256 and of 512.
 _TABLES = {
     "hopper": {
-        "forward": ((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2)),
-        "queries": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 4, 2)),
-        "keys": ((64, 32, 4, 3), (128, 32, 8, 3), (32, 32, 8, 2)),
+        "forward": ((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
+        "queries": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 4, 2), (32, 16, 8, 2)),
+        "keys": ((64, 32, 4, 3), (128, 32, 8, 3), (32, 32, 8, 2), (16, 16, 8, 1)),
     },
     "large": {
-        "forward": ((128, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 2)),
-        "queries": ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 8, 2)),
-        "keys": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 8, 2)),
+        "forward": ((128, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 2), (32, 32, 8, 1)),
+        "queries": ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 8, 2), (32, 16, 8, 1)),
+        "keys": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 1)),
     },
     "small": {
-        "forward": ((128, 64, 4, 3), (128, 32, 8, 3), (64, 32, 4, 2)),
-        "queries": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 4, 1)),
-        "keys": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 8, 1)),
+        "forward": ((128, 64, 4, 3), (128, 32, 8, 3), (64, 32, 4, 2), (32, 16, 8, 1)),
+        "queries": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 4, 1), (16, 16, 8, 1)),
+        "keys": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 8, 1), (16, 16, 8, 1)),
     },
     "32-bit": {
-        "forward": ((64, 32, 4, 2), (32, 32, 4, 2), (32, 16, 8, 1)),
-        "queries": ((64, 32, 4, 2), (32, 16, 4, 2), (16, 16, 8, 1)),
-        "keys": ((32, 32, 4, 2), (32, 16, 8, 2), (16, 16, 8, 1)),
+        "forward": ((64, 32, 4, 2), (32, 32, 4, 2), (32, 16, 8, 1), (16, 16, 8, 1)),
+        "queries": ((64, 32, 4, 2), (32, 16, 4, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
+        "keys": ((32, 32, 4, 2), (32, 16, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
     },
 }
 
@@ -74,8 +81,109 @@ def choose_tiling(
     return Tiling(fitted, math.gcd(step, blocks[1]), max(4, warps * fitted // own), stages)
 
 
+def is_wide(spec: Call) -> bool:
+    """Whether inputs or operands take 32 bits."""
+    return spec.q.dtype == torch.float32 or spec.precision in ("ieee", "tf32")
+
+
+def unsupported_width(spec: Call) -> str | None:
+    if max(spec.q.shape[-1], spec.v.shape[-1]) > 256 and is_wide(spec) and family(card_of(spec.q.device).sm) == "small":
+        return "32-bit head dims above 256 on a GPU with 99 KB of shared memory"
+    return None
+
+
 def unsupported_tiles(planes: int, longest: int) -> str | None:
     """Whether the grid could overflow, with `planes` pairs of sequence and head in tiles of the smallest size."""
     if planes * (longest // 16 + 1) > _MAX_PROGRAMS:
         return "2**31 or more tiles (sequences x heads x maximum length / 16)"
     return None
+
+
+_SHORT_ROWS = 32
+"""Queries that fill no more rows of a tile are short: reading the cache is all that takes time."""
+
+_SHORT_TILING = Tiling(own=16, step=64, warps=4, stages=3)  # For head dims up to 128; wider ones shorten the step.
+_LONG_STEP = 128  # 5% faster on many short sequences, where shared memory has room and no page ends inside a step
+_PROGRAMS_PER_SM = 2
+_LEAST_KEYS_PER_SPLIT = 256
+_MOST_KEYS_PER_SPLIT = 2**17  # Tensor cores truncate as they add, so a longer sum would come out 0.1% low or more.
+
+
+def has_few_queries(spec: Call) -> bool:
+    """Whether a call without a KV cache is like decoding: tiles of one head's queries would leave the GPU idle."""
+    queries, keys = spec.longest_q, spec.longest_k
+    if spec.dropout or keys <= _LEAST_KEYS_PER_SPLIT:
+        return False
+    if queries <= 16:
+        return True
+    tiles = spec.batch * spec.q.shape[-2] * -(-queries // 128)
+    return keys >= max(8192, 4 * queries) and 4 * tiles <= card_of(spec.q.device).multiprocessors
+
+
+class Division(NamedTuple):
+    """How the forward kernel divides a call among its programs."""
+
+    tiling: Tiling
+    pack: int  # query heads of one group that share a tile; its rows are `own // pack` tokens of each
+    short: bool
+    packs: int  # of one sequence, as are the tiles of queries
+    tiles: int
+    splits: int  # programs that share the keys of one tile of queries
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@functools.cache
+def _decoding_tile(
+    capability: int,
+    dims: tuple[int, int],
+    wide: bool,
+    tf32: bool,
+    heavy: bool,
+    paged: bool,
+    group: int,
+    queries: int,
+    blocks: tuple[int, int],
+) -> tuple[Tiling, int, bool]:
+    """`queries` is a power of two. Queries that need several tiles pack only as many heads as leave no row idle."""
+    tiling = choose_tiling("forward", capability, dims, wide, tf32, heavy, (0, blocks[1]))
+    pack = min(_power_of_two(group), _SHORT_ROWS)
+    short = queries * pack <= _SHORT_ROWS
+    if not short and queries * pack > tiling.own:
+        pack = math.gcd(group, 16)
+    if short and not wide:
+        step = _LONG_STEP if family(capability) == "hopper" and not paged and not heavy else _SHORT_TILING.step
+        step //= max(padded(max(dims)) // 128, 1)
+        tiling = _SHORT_TILING._replace(step=math.gcd(step, blocks[1]))
+    tokens = math.gcd(queries if short else min(queries, tiling.own // pack), blocks[0])
+    own = max(tokens * pack, 16)
+    # Triton gives half of the stages to the page table's loads, so this keeps as many tiles in flight.
+    stages = 2 * tiling.stages - 1 if short and paged else tiling.stages
+    return Tiling(own, tiling.step, tiling.warps if own >= tiling.own else 4, stages), pack, short
+
+
+def divide_decoding(spec: Call) -> Division:
+    """Heads with different block masks read different keys, so they share no tile."""
+    q, keep, card, queries, keys = spec.q, spec.keep, card_of(spec.q.device), spec.longest_q, spec.longest_k
+    key_heads = spec.k.shape[-2]
+    group = q.shape[-2] // key_heads
+    tiling, pack, short = _decoding_tile(
+        card.sm,
+        (q.shape[-1], spec.v.shape[-1]),
+        is_wide(spec),
+        spec.precision == "tf32",
+        spec.bias is not None,
+        spec.block_table is not None,
+        1 if keep is not None and keep.shape[1] > 1 and keep.stride(1) != 0 else group,
+        min(_power_of_two(queries), 128),
+        (spec.block_q, spec.block_k),
+    )
+    packs, tiles = key_heads * -(-group // pack), -(-queries // (tiling.own // pack))
+    if spec.left >= 0 and spec.right >= 0 and spec.sinks is None:
+        keys = min(keys, spec.sink_tokens + spec.left + spec.right + queries)
+    splits = min(card.multiprocessors * _PROGRAMS_PER_SM // (spec.batch * packs * tiles), keys // _LEAST_KEYS_PER_SPLIT)
+    if queries <= 16:
+        splits = max(splits, -(-keys // _MOST_KEYS_PER_SPLIT))
+    return Division(tiling, pack, short, packs, tiles, min(max(splits, 1), MAX_SPLITS))

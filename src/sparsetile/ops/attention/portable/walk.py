@@ -85,6 +85,19 @@ def _rank(ranks: tl.tensor, tile: tl.tensor, per_block: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _find_list(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    batch_rows, head_rows, columns = reveal(lists.sizes)
+    row = batch * batch_rows + head * head_rows + own_tile // spec.owners_per_block
+    return lists.data + row.to(tl.int64) * (2 * columns + 2)
+
+
+@triton.jit
+def is_bad_row(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Whether the tile's row of the block mask was built from bad values."""
+    return tl.load(_find_list(lists, batch, head, own_tile, spec) + 2 * reveal(lists.sizes)[2] + 1) != 0
+
+
+@triton.jit
 def plan_walk(
     reach: Reach,
     length: tl.tensor,
@@ -97,9 +110,7 @@ def plan_walk(
     at = _in_tiles(reach, length, spec.step)
     blocks = 0
     if lists is not None:
-        batch_rows, head_rows, columns = reveal(lists.sizes)
-        row = batch * batch_rows + head * head_rows + own_tile // spec.owners_per_block
-        ranks = lists.data + row.to(tl.int64) * (2 * columns + 1)
+        ranks = _find_list(lists, batch, head, own_tile, spec)
         at = Reach(
             _rank(ranks, at.sinks, spec.steps_per_block),
             _rank(ranks, at.begin, spec.steps_per_block),
@@ -107,7 +118,7 @@ def plan_walk(
             _rank(ranks, at.clear_end, spec.steps_per_block),
             _rank(ranks, at.end, spec.steps_per_block),
         )
-        blocks = ranks + columns + 1
+        blocks = ranks + reveal(lists.sizes)[2] + 1
     clear = at.clear_end - at.clear_begin
     return Walk((clear, at.sinks + at.end - at.begin - clear), at, blocks)
 

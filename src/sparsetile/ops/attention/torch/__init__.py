@@ -6,11 +6,13 @@ a graph.
 """
 
 from sparsetile.ops.attention.call import Call
-from sparsetile.ops.attention.torch_backend.passes import backward, forward
+from sparsetile.ops.attention.torch import cache, passes
+from sparsetile.runtime.plan import Plan, eagerly
 
-__all__ = ["backward", "forward", "unsupported"]
+
+def forward(spec: Call) -> Plan:
+    return eagerly(cache.attend if spec.cached else passes.forward, spec)
 
 
-def unsupported(call: Call) -> str | None:
-    """Every valid call is supported."""
-    return None
+def backward(spec: Call) -> Plan:
+    return eagerly(passes.backward, spec)

@@ -21,7 +21,7 @@ _LEAST_FILL = 0.75  # a batch pads its tiles to the widest; none has less than t
 
 
 class Tiles(NamedTuple):
-    """Tiles of queries. Each field is an int64 column `(N, 1)`."""
+    """Tiles of queries. Each field is a column `(N, 1)`."""
 
     batch: Tensor
     head: Tensor
@@ -33,6 +33,7 @@ class Tiles(NamedTuple):
     keys: Tensor  # of the sequence
     left: Tensor
     sinks: Tensor
+    spoiled: Tensor  # bool: its row of the block mask, or its head's number of sink tokens, was a bad value
 
     def take(self, index: Tensor) -> "Tiles":
         return Tiles(*(field[index] for field in self))
@@ -54,7 +55,7 @@ class Batch(NamedTuple):
     positions: Tensor  # padding repeats the tile's last query
     real: Tensor  # False for padding
     rows: Tensor  # where the queries are in q, flattened to (tokens * heads, channels)
-    spans: Iterator[Span]
+    spans: list[Span]
 
 
 class _Visits(NamedTuple):
@@ -67,11 +68,11 @@ class _Visits(NamedTuple):
     width: Tensor  # in keys
 
 
-def batches(call: Call) -> Iterator[Batch]:
-    """Every query of every sequence, once. Those that see no key come in batches without spans."""
+def batches(call: Call, sound: Tensor | None) -> Iterator[Batch]:
+    """Every query of every `sound` sequence, once. Those that see no key come in batches without spans."""
     budget = _step_elements(call.q)
     channels = call.q.shape[-1] + call.v.shape[-1]
-    for tiles in _alike(call, _all_tiles(call)):
+    for tiles in _alike(call, _all_tiles(call, sound)):
         visits = _visits(call, tiles)
         height = int(tiles.height.max())
         keys_per_step = max(budget // (height + channels), _TILE)
@@ -92,13 +93,13 @@ def _tile_size(block: int) -> int:
     return math.gcd(block, _TILE)  # A call without a mask has blocks of 0, which gives _TILE.
 
 
-def _sequences(x: Tensor, cu_seqlens: Tensor | None, longest: int) -> tuple[Tensor, Tensor]:
-    """Each sequence's first token and length, clamped to lie within x."""
-    if cu_seqlens is None:
+def _sequences(x: Tensor, cu_seqlens: Tensor | None, sound: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each sequence's first token and length. One that is not sound has no tokens."""
+    if cu_seqlens is None or sound is None:
         starts = torch.arange(len(x), device=x.device) * x.shape[1]
         return starts, torch.full_like(starts, x.shape[1])
-    bounds = cu_seqlens.long().clamp(0, len(x))
-    return bounds[:-1], bounds.diff().clamp(0, longest)
+    bounds = cu_seqlens.long()
+    return bounds[:-1], bounds.diff() * sound.to(x.device)
 
 
 def _windows(call: Call) -> tuple[Tensor, Tensor]:
@@ -110,10 +111,10 @@ def _windows(call: Call) -> tuple[Tensor, Tensor]:
     return torch.where(lefts == SINKS_ONLY, -1, lefts.masked_fill(lefts < 0, _FAR)), sinks
 
 
-def _all_tiles(call: Call) -> Tiles:
+def _all_tiles(call: Call, sound: Tensor | None) -> Tiles:
     heads, size = call.q.shape[-2], _tile_size(call.block_q)
-    start_q, queries = _sequences(call.q, call.cu_seqlens_q, call.max_seqlen_q)
-    start_k, keys = _sequences(call.k, call.cu_seqlens_k, call.max_seqlen_k)
+    start_q, queries = _sequences(call.q, call.cu_seqlens_q, sound)
+    start_k, keys = _sequences(call.k, call.cu_seqlens_k, sound)
     per_head = (queries + size - 1) // size
     counts = per_head * heads
     b = torch.repeat_interleave(counts)
@@ -122,7 +123,10 @@ def _all_tiles(call: Call) -> Tiles:
     height = (queries[b] - first).clamp_max(size)
     lefts, sinks = _windows(call)
     fields = (b, head, first, height, (keys - queries)[b], start_q[b], start_k[b], keys[b], lefts[head], sinks[head])
-    return Tiles(*(field[:, None] for field in fields))
+    spoiled = sinks[head] < 0
+    if call.keep is not None and call.keep.shape[3]:
+        spoiled |= call.keep.expand(call.batch, heads, -1, -1)[b, head, first // call.block_q, 0] > 1
+    return Tiles(*(field[:, None] for field in (*fields, spoiled)))
 
 
 def _alike(call: Call, tiles: Tiles) -> Iterator[Tiles]:
@@ -142,9 +146,9 @@ def _visits(call: Call, tiles: Tiles) -> _Visits:
     top = tiles.first + tiles.diagonal
     bottom = top + tiles.height - 1
     some = (low <= high) & (low <= bottom + right) & ((high >= top - tiles.left) | (low < tiles.sinks))
-    if call.keep is not None:
+    if call.keep is not None and call.keep.shape[3]:
         keep = call.keep.expand(call.batch, call.q.shape[-2], -1, -1)
-        some &= keep[tiles.batch, tiles.head, tiles.first // call.block_q, low // call.block_k]
+        some &= keep[tiles.batch, tiles.head, tiles.first // call.block_q, low // call.block_k] != 0
     whole = some & (high == low + size - 1) & (high <= top + right)
     whole &= (low >= bottom - tiles.left) | (high < tiles.sinks)
     lists = torch.stack((whole, some & ~whole), 1).nonzero()[:, 2]
@@ -168,7 +172,7 @@ def _batch(call: Call, tiles: Tiles, height: int, spans: Iterator[Span]) -> Batc
     offsets = torch.arange(height, device=tiles.first.device)
     positions = tiles.first + torch.minimum(offsets, tiles.height - 1)
     rows = (tiles.start_q + positions) * call.q.shape[-2] + tiles.head
-    return Batch(tiles, positions, offsets < tiles.height, rows, spans)
+    return Batch(tiles, positions, offsets < tiles.height, rows, list(spans))
 
 
 def _spans(call: Call, tiles: Tiles, visits: _Visits, members: Tensor, width: int, most: int) -> Iterator[Span]:

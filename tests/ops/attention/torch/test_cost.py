@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 import sparsetile
 from sparsetile import BlockMask
-from sparsetile.ops.attention import torch_backend
-from sparsetile.ops.attention.api import make_call
-from sparsetile.ops.attention.torch_backend import schedule
+from sparsetile.ops.attention.api import describe
+from sparsetile.ops.attention.operation import FORWARD
+from sparsetile.ops.attention.torch import passes, schedule
 from tests.ops.attention.oracle import check_attention
 
 
@@ -75,10 +75,15 @@ class Work(TorchDispatchMode):
 
 
 def work_of_both_passes(*inputs, **options):
-    call = make_call(*inputs, **options)
+    packing = (
+        zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), inputs[3], strict=True)
+        if inputs[3:]
+        else ()
+    )
+    call = FORWARD.checked(describe(*inputs[:3], **dict(packing), **options))
     with Work() as work:
-        out, lse = torch_backend.forward(call)
-        torch_backend.backward(call, out, lse, out, None, call.bias is not None)
+        out, lse = passes.forward(call)
+        passes.backward(call._replace(out=out, lse=lse, grad_out=out, bias_grad=call.bias is not None))
     return work
 
 

@@ -5,30 +5,62 @@ import math
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention import values
+from sparsetile.ops.attention.arguments import LARGEST_EXACT_LSE, sum_dtype
 from sparsetile.ops.attention.call import Call, Gradients
-from sparsetile.ops.attention.torch_backend import scores
-from sparsetile.ops.attention.torch_backend.arithmetic import Arithmetic, accumulate, gather
-from sparsetile.ops.attention.torch_backend.schedule import Batch, Span, batches
+from sparsetile.ops.attention.torch import scores
+from sparsetile.ops.attention.torch.schedule import Batch, Span, batches
+from sparsetile.ops.attention.torch.scores import Arithmetic, accumulate, gather
 
 _LOG2_E = math.log2(math.e)
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
-    with torch.autocast(call.q.device.type, enabled=False):
-        state = _Forward(call)
-        for batch in batches(call):
-            state.run(batch)
-    return state.out.view(call.out_shape), _heads_first(call, state.lse)
+    if call.packed and call.batch:
+        sound, (spoiled, _), faults = values.survey_packing(call)
+    else:
+        sound, spoiled, faults = None, None, []
+    if call.has_pairs:
+        with torch.autocast(call.q.device.type, enabled=False):
+            state = _Forward(call)
+            for batch in batches(call, sound):
+                state.run(batch)
+        out, lse = state.out.view(call.out_shape), _heads_first(call, state.lse)
+    else:
+        out, lse = _without_keys(call)
+    if faults and spoiled is not None:
+        spoiled = spoiled.to(out.device)
+        out[spoiled], lse[:, spoiled] = math.nan, math.nan
+    if call.sinks is not None and call.has_pairs and (call.sinks < 0).any():
+        faults.append(values.SINK_TOKENS)
+    for fault in faults:
+        fault.note()
+    return out, lse
 
 
-def backward(
-    call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool
-) -> Gradients:
+def _without_keys(call: Call) -> tuple[Tensor, Tensor]:
+    q = call.q
+    lse = q.new_full(call.lse_shape, -torch.inf, dtype=sum_dtype(q))
+    if call.sink_logits is not None:
+        sinks = call.sink_logits[:, None]
+        if call.cu_seqlens_q is not None:
+            tokens = torch.arange(q.shape[0], device=q.device)
+            sinks = torch.where((tokens >= call.cu_seqlens_q[0]) & (tokens < call.cu_seqlens_q[-1]), sinks, -torch.inf)
+        lse.copy_(sinks)
+    return q.new_zeros(call.out_shape), lse
+
+
+def backward(call: Call) -> Gradients:
+    soundness = values.survey_packing(call) if call.packed and call.has_pairs else None
     with torch.autocast(call.q.device.type, enabled=False):
-        state = _Backward(call, out, lse, grad_out, grad_lse, bias_grad)
-        for batch in batches(call):
+        state = _Backward(call)
+        for batch in batches(call, soundness and soundness.sequences) if call.has_pairs else ():
             state.run(batch)
-    return state.gradients()
+    grads = state.gradients()
+    if soundness and soundness.faults:
+        queries, keys = (spoiled.to(call.q.device) for spoiled in soundness.spoiled)
+        grads.q[queries], grads.delta[:, queries], grads.k[keys], grads.v[keys] = (math.nan,) * 4
+    return grads
 
 
 def _table(x: Tensor) -> Tensor:
@@ -87,21 +119,22 @@ class _Forward(_Pass):
             if (dropped := scores.dropped(call, batch, span)) is not None:
                 weights.masked_fill_(dropped, 0)
             out.mul_(decay).add_(arithmetic.product(arithmetic.operand(weights), self.load(self.v, span.rows)))
-        total.masked_fill_(peak == -math.inf, 1)
+        total.masked_fill_(peak == -math.inf, 1).masked_fill_(batch.tiles.spoiled[..., None], math.nan)
         _store(self.out, batch, out.div_(total * (1 - call.dropout)))
         _store(self.lse, batch, peak + total.log())
 
 
 class _Backward(_Pass):
-    def __init__(
-        self, call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, bias_grad: bool
-    ) -> None:
+    def __init__(self, call: Call) -> None:
         super().__init__(call)
-        self.out, self.lse, self.grad_out = _table(out), _column(lse), _table(grad_out)
-        self.grad_lse = None if grad_lse is None else _column(grad_lse)
+        assert call.out is not None and call.lse is not None and call.grad_out is not None
+        self.out, self.lse, self.grad_out = _table(call.out), _column(call.lse), _table(call.grad_out)
+        self.grad_lse = None if call.grad_lse is None else _column(call.grad_lse)
         self.grad_q, self.delta = self.q.new_zeros(self.q.shape), self.zeros(len(self.q), 1)
         self.grad_k, self.grad_v = self.zeros(*self.k.shape), self.zeros(*self.v.shape)
-        self.grad_bias = self.zeros(*call.bias.shape) if bias_grad and call.bias is not None else None
+        self.grad_bias = self.zeros(*call.bias.shape) if call.bias_grad and call.bias is not None else None
+        if self.grad_lse is not None and not call.has_pairs:
+            self.delta -= self.grad_lse
 
     def run(self, batch: Batch) -> None:
         q, grad_out = self.load(self.q, batch.rows), self.load(self.grad_out, batch.rows)
@@ -112,19 +145,43 @@ class _Backward(_Pass):
         unused = (lse == -math.inf) | ~batch.real[..., None]
         lse.masked_fill_(unused, math.inf)
         delta.masked_fill_(unused, 0)
-        grad_q = torch.zeros_like(q)
+        grad_q, totals = torch.zeros_like(q), self._totals(batch, q, lse)
         for span in batch.spans:
-            grad_q += self._step(batch, span, q, grad_out, lse, delta)
+            grad_q += self._step(batch, span, q, grad_out, (lse, totals), delta)
         _store(self.grad_q, batch, grad_q.mul_(self.call.scale))
         _store(self.delta, batch, delta)
 
-    def _step(self, batch: Batch, span: Span, q: Tensor, grad_out: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    def _probabilities(self, batch: Batch, span: Span, logits: Tensor, lse: Tensor) -> Tensor:
+        """Rounding may leave a huge score above its row's log-sum-exp, but no probability is above 1."""
+        return _exp_(scores.bias_and_mask(self.call, batch, span, logits).sub_(lse).clamp_max_(0))
+
+    def _totals(self, batch: Batch, q: Tensor, lse: Tensor) -> Tensor | None:
+        """What the probabilities add up to in rows whose log-sum-exp a huge bias has rounded. None without any."""
+        call = self.call
+        if call.bias is None or call.bias.dtype == torch.bool:
+            return None
+        rounded = lse.isfinite() & (lse.abs() > LARGEST_EXACT_LSE)
+        if not rounded.any():
+            return None
+        totals = torch.zeros_like(lse)
+        if call.sink_logits is not None:
+            totals += (call.sink_logits[batch.tiles.head][..., None] - lse).exp()
+        for span in batch.spans:
+            logits = scores.scale_and_cap(call, self.arithmetic.product(q, self.load(self.k, span.rows).mT))
+            totals += self._probabilities(batch, span, logits, lse).sum(-1, keepdim=True)
+        return totals.where(rounded & (totals > 0), 1)
+
+    def _step(
+        self, batch: Batch, span: Span, q: Tensor, grad_out: Tensor, norm: tuple[Tensor, Tensor | None], delta: Tensor
+    ) -> Tensor:
         """Add the span's part of the keys', values' and bias's gradients, and return that of the queries'."""
         call, operand, product = self.call, self.arithmetic.operand, self.arithmetic.product
         k = self.load(self.k, span.rows)
         logits = scores.scale_and_cap(call, product(q, k.mT))
         derivative = scores.cap_derivative(call, logits) if call.softcap else None
-        weights = kept = _exp_(scores.bias_and_mask(call, batch, span, logits).sub_(lse))
+        weights = kept = self._probabilities(batch, span, logits, norm[0])
+        if norm[1] is not None:
+            weights.div_(norm[1])
         grad_weights = product(grad_out, self.load(self.v, span.rows).mT)
         if (dropped := scores.dropped(call, batch, span)) is not None:
             kept = weights.masked_fill(dropped, 0)
@@ -144,5 +201,7 @@ class _Backward(_Pass):
             k=self.grad_k.mul_(call.scale).to(call.k.dtype).view(call.k.shape),
             v=self.grad_v.div_(1 - call.dropout).to(call.v.dtype).view(call.v.shape),
             delta=_heads_first(call, self.delta),
-            bias=None if self.grad_bias is None or call.bias is None else self.grad_bias.to(call.bias.dtype),
+            bias=call.q.new_empty(0)
+            if self.grad_bias is None or call.bias is None
+            else self.grad_bias.to(call.bias.dtype),
         )

@@ -1,1 +1,0 @@
-"""Attention over a key-value cache, for decoding and chunked prefill."""

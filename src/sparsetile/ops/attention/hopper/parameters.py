@@ -1,0 +1,129 @@
+"""Turns a spec into the `Params` of problem.cuh."""
+
+import functools
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention import values as faults
+from sparsetile.ops.attention.call import Call
+from sparsetile.ops.attention.dropout import threshold
+from sparsetile.ops.attention.hopper.kernels import STREAMS
+from sparsetile.runtime import driver, private
+from sparsetile.runtime.form import ALIGNMENT
+from sparsetile.runtime.kernel import Kernel
+from sparsetile.runtime.parameters import layout_of
+from sparsetile.runtime.plan import Steps, Word
+from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
+
+_PROBLEM = Path(__file__).with_name("problem.cuh")
+_NO_BOUND = 1 << 30
+_WRAP = 1 << 30
+_TAIL_TILES = 400  # about three for each SM; see `locate` in the tile scheduler
+_NULL = Word(0)
+
+_stream_indices: dict[tuple[int, int], Word] = {}
+_next_stream_index = itertools.count()
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> TensorMapLayout | None:
+    """None if TMA cannot read such a tensor. `Step::query_box` explains the form for packed ones."""
+    # The stride of a dimension of size 1 means nothing, and may be anything.
+    steps = [2 * stride if size > 1 else ALIGNMENT for size, stride in zip(shape[:-1], strides, strict=False)]
+    if strides[-1] != 1 or any(step % ALIGNMENT or not 0 < step < 2**40 for step in steps):
+        return None
+    (tokens, heads, dim), (token_step, head_step), box = shape[-3:], steps[-2:], (64, rows, 1, 1, 1)
+    if len(shape) == 4:
+        return TensorMapLayout((dim, tokens, heads, shape[0], 1), (token_step, head_step, steps[0], ALIGNMENT), box)
+    wrap_step = -token_step % (2**64 // _WRAP) + 2**64 // _WRAP  # _WRAP of these are -_WRAP tokens, modulo 2^64
+    sizes = (dim, _WRAP, heads, tokens + 1, _WRAP + 1)
+    return TensorMapLayout(sizes, (token_step, head_step, token_step, wrap_step), box)
+
+
+def count_tiles(spec: Call, tensor: Tensor, rows: int) -> int:
+    """`Side::slots` in the tile scheduler, for all the heads of q or k."""
+    tokens, heads, _ = tensor.shape[-3:]
+    if spec.packed:
+        return (tokens + (spec.batch + 2) * (rows - 1)) // rows * heads
+    return spec.batch * -(-tokens // rows) * heads
+
+
+def _stream_index(context: int, stream: int) -> Word:
+    """Kernels on one stream never overlap, so they can share a tile counter. Each context has its own stream 0."""
+    index = _stream_indices.get((context, stream))
+    return _stream_indices.setdefault((context, stream), Word(next(_next_stream_index))) if index is None else index
+
+
+def _own_counter(context: int, stream: int) -> Tensor | Word:
+    """A graph may be replayed on any stream, beside other graphs that were captured on this one."""
+    if _stream_index(context, stream) < STREAMS and not driver.is_capturing(stream):
+        return _NULL
+    return private.empty_on_gpu((1,), (1,), torch.int32).zero_()
+
+
+class Parameters:
+    """The values for a plan's launches. A field of `Params` that has the name of a field of `Call` gets its value."""
+
+    def __init__(self, steps: Steps, spec: Call) -> None:
+        self._steps, self._spec = steps, spec
+        (tokens_q, heads, _), (tokens_k, kv_heads, value_dim) = spec.q.shape[-3:], spec.v.shape[-3:]
+        self.values: dict[str, Any] = {
+            **layout_of(_PROBLEM).zeros,
+            **spec._asdict(),
+            "batch": spec.batch,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "value_dim": value_dim,
+            "tokens_q": tokens_q,
+            "tokens_k": tokens_k,
+            "max_seqlen_q": spec.longest_q,
+            "max_seqlen_k": spec.longest_k,
+            "wrap": _WRAP if spec.packed else 0,
+            "block_q": min(spec.block_q, _NO_BOUND) or _NO_BOUND,
+            "block_k": min(spec.block_k, _NO_BOUND) or _NO_BOUND,
+            "right": _NO_BOUND if spec.right < 0 else spec.right,
+            "tail_tiles": 0 if spec.right < 0 else _TAIL_TILES,
+            "inverse_scale": 1 / spec.scale,
+            "dropout_scale": 1 / (1 - spec.dropout),
+            "dropout_threshold": threshold(spec.dropout),
+            "stream_index": steps.for_stream(_stream_index),
+            "tile_counter": steps.for_stream(_own_counter),  # Each launch leaves it at zero for the next.
+        }
+        if spec.keep is not None:
+            (batch, planes, rows, columns), strides = spec.keep.shape, spec.keep.stride()
+            self.values.update(
+                keep_rows=rows,
+                keep_columns=columns,
+                keep_batch_stride=strides[0] if batch > 1 else 0,
+                keep_head_stride=strides[1] if planes > 1 else 0,
+            )
+        if spec.alibi_slopes is not None and spec.alibi_slopes.shape[0] > 1:
+            self.values["slopes_batch_stride"] = heads
+
+    def report_faults(self) -> None:
+        device = self._spec.q.device
+        if self._spec.packed:
+            for side, offsets, longest in zip("qk", faults.CU_SEQLENS, faults.MAX_SEQLEN, strict=True):
+                self.values[f"bad_cu_seqlens_{side}"] = offsets.flag(device)
+                self.values[f"bad_max_seqlen_{side}"] = longest.flag(device)
+        if self._spec.sinks is not None:
+            self.values["bad_sink_tokens"] = faults.SINK_TOKENS.flag(device)
+
+    def map(self, field: str, form: Any, rows: int) -> Any:
+        """Describes a tensor in boxes of `rows` tokens. Returns it, or its copy if TMA needs one."""
+        layout = _layout(form.shape, form.stride(), rows)
+        if layout is None or form.data_ptr() % ALIGNMENT:
+            return self.map(field, self._steps.copy(form), rows)
+        self.values[field] = TensorMap(form, layout)
+        return form
+
+    def launch(self, kernel: Kernel, blocks: int) -> None:
+        self._steps.launch(kernel, blocks, self.values)
+
+    def launch_persistent(self, kernel: Kernel, tiles: int) -> None:
+        """One thread block on each SM. They draw tiles from a counter that no other running launch has."""
+        self.launch(kernel, min(tiles, driver.card(self._spec.q.get_device()).multiprocessors))

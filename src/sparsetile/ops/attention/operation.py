@@ -1,0 +1,146 @@
+"""Attention's four operations: forward, backward, and forward over a KV cache that is only read or also appended to."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention import hopper, portable
+from sparsetile.ops.attention import torch as torch_backend
+from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention.call import INPUTS, Call, check
+from sparsetile.ops.attention.values import check_values
+from sparsetile.runtime.checks import needs_gradient
+from sparsetile.runtime.operation import Operation
+from sparsetile.runtime.registration import Derivative, no_derivative, refuse_tangents, register
+
+_NO_CACHE = (None,) * (Call._fields.index("out") - INPUTS)
+_SCALARS = Call._fields.index("max_seqlen_q")
+_NO_BACKWARD = "attention_with_cache has no backward pass; call it under torch.no_grad(), or train with attention"
+
+
+def _check(call: Call) -> Call:
+    if hasattr(type(call.q), "device_mesh") and type(call.q) not in FORWARD.subclasses:
+        raise TypeError("q is a DTensor; call sparsetile.integrations.distributed.register() first")
+    return check(call)
+
+
+def _results(call: Call) -> tuple[Tensor, Tensor]:
+    return call.q.new_empty(call.out_shape), call.q.new_empty(call.lse_shape, dtype=sum_dtype(call.q))
+
+
+def _gradients(call: Call) -> tuple[Tensor, ...]:
+    inputs: Any = call.q, call.k, call.v, call.lse
+    bias = call.bias.new_empty(call.bias.shape) if call.bias_grad and call.bias is not None else call.q.new_empty(0)
+    return (*[x.new_empty(x.shape) for x in inputs], bias)
+
+
+def _pairs(call: Call) -> int:
+    """All pairs of a query and a key count, as they do for SDPA, whatever a mask hides."""
+    starts_q, starts_k = call.cu_seqlens_q, call.cu_seqlens_k
+    if starts_q is None or starts_k is None or type(starts_q) is not Tensor or starts_q.is_meta:
+        return call.q.shape[:-1].numel() * call.longest_k
+    return call.q.shape[1] * int((starts_q.diff().long() * starts_k.diff()).sum())
+
+
+def _forward_flops(call: Call) -> int:
+    return 2 * _pairs(call) * (call.q.shape[-1] + call.v.shape[-1])
+
+
+def _backward_flops(call: Call) -> int:
+    return 2 * _pairs(call) * (3 * call.q.shape[-1] + 2 * call.v.shape[-1])
+
+
+def _save(call: Call, out: Tensor, lse: Tensor) -> tuple[Any, Any]:
+    return (*call[:INPUTS], out, lse), call[_SCALARS:]
+
+
+def _differentiate(
+    saved: Sequence[Any], scalars: Any, needed: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    *inputs, out, lse = saved
+    bias_grad, sink_grad = needed[3:]
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    fields: Any = (*inputs, *_NO_CACHE, out, lse, grad_out, grad_lse, bias_grad, *scalars)
+    call = Call(*fields)
+    if torch.are_deterministic_algorithms_enabled():
+        call = call._replace(deterministic=True)
+    dq, dk, dv, delta, grad_bias = BACKWARD(call)
+    grad_sinks = None
+    if sink_grad and call.sink_logits is not None:
+        rows = torch.where(lse.isneginf(), 0, (call.sink_logits[:, None] - lse).exp() * delta)
+        grad_sinks = -rows.sum(1 if call.packed else (0, 2))
+    return dq, dk, dv, grad_bias if bias_grad else None, grad_sinks
+
+
+FORWARD: Operation[Call] = Operation(
+    "attention",
+    Call,
+    check=_check,
+    backends={"hopper": hopper.forward, "portable": portable.forward, "torch": torch_backend.forward},
+    results=2,
+    shapes=_results,
+    derivative=Derivative(("q", "k", "v", "bias", "sink_logits"), _save, _differentiate),
+    check_values=check_values,
+    flops=_forward_flops,
+)
+
+BACKWARD = Operation(
+    "attention_backward",
+    Call,
+    check=check,
+    backends={"hopper": hopper.backward, "portable": portable.backward, "torch": torch_backend.backward},
+    results=5,
+    shapes=_gradients,
+    derivative=no_derivative(
+        "sparsetile's attention has no second derivative", "q", "k", "v", "bias", "out", "lse", "grad_out", "grad_lse"
+    ),
+    flops=_backward_flops,
+)
+
+_READING, _APPENDING = (
+    Operation(
+        name,
+        Call,
+        check=check,
+        backends={"portable": portable.forward, "torch": torch_backend.forward},
+        results=2,
+        shapes=_results,
+        writes=writes,
+        check_values=check_values,
+        flops=_forward_flops,
+    )
+    for name, writes in (("attention_with_cache", ()), ("attention_with_cache_", ("k", "v")))
+)
+
+
+def attend_to_cache(call: Call) -> tuple[Tensor, ...]:
+    floats: Any = call.q, call.k, call.v, call.new_k, call.new_v, call.sink_logits
+    refuse_tangents("attention_with_cache", *floats)
+    results = (_READING if call.new_k is None else _APPENDING)(call)
+    if not needs_gradient(*floats):
+        return results
+    return _WithoutBackward.apply(*results, *[x for x in floats if x is not None and x.requires_grad])
+
+
+def _refuse(grad: Tensor) -> NoReturn:
+    raise RuntimeError(_NO_BACKWARD)
+
+
+# A compiler traces the backward pass ahead of time. Inside an operator, the error waits until that pass really runs.
+_REFUSE = register("attention_with_cache_backward(Tensor grad) -> Tensor", _refuse, lambda grad: grad.new_empty(()))
+
+
+class _WithoutBackward(torch.autograd.Function):
+    """Lets inference run with gradients enabled, while training fails where it would lose them."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, lse: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
+        return out.clone(), lse.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        never = _REFUSE(grad_out)
+        return None, None, *[never.to(dtype).expand(shape) for shape, dtype in ctx.inputs]

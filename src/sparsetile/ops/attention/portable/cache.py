@@ -1,0 +1,185 @@
+"""Where a sequence's tokens lie in a KV cache, what can be wrong with that, and the kernel that appends new ones."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from sparsetile.ops.attention.portable.launch import View
+from sparsetile.ops.attention.portable.problem import Span, find_span, locate
+from sparsetile.ops.attention.portable.scores import visible
+from sparsetile.ops.attention.portable.tiles import Plane, load_rows, select_plane, store_rows
+from sparsetile.ops.attention.portable.walk import Reach, Walk, Window, first_token
+from sparsetile.runtime.triton_launch import reveal
+
+_CHUNK = tl.constexpr(512)  # entries that a program checks at once
+
+
+class Cache(NamedTuple):
+    """A contiguous cache is treated as one page for each sequence. A call without a cache has None throughout."""
+
+    lengths: Any = None
+    starts: Any = None
+    pages: Any = None  # the page table, the rows, or None where sequence `b` has row `b`
+    sizes: Any = None  # concealed: the capacity, the number of pages, the batch stride of `pages`, tiles of new tokens
+    new: Any = None  # the Side of the new tokens, which has length 0 if there are none
+    clashes: Any = None  # a byte for each of those tiles: it shares a slot with another. None if none can
+    flags: Any = None  # of the faults: a length, a start, a missing page, a shared slot
+
+
+@triton.jit
+def _read(cache: Cache, batch: tl.tensor) -> tl.tuple:
+    """Of one sequence or many: the start, the cached length, the new tokens, and whether each of the two is bad."""
+    length, new = tl.load(cache.lengths + batch), find_span(cache.new, batch).length
+    start = length * 0 if cache.starts is None else tl.load(cache.starts + batch)
+    bad_length = (length < 0) | (length > reveal(cache.sizes)[0] - new)
+    bad_start = ~bad_length & ((start < 0) | (start > length))
+    good = ~(bad_length | bad_start)
+    start, length = tl.where(good, start, 0).to(tl.int32), tl.where(good, length, 0).to(tl.int32)
+    return start, length, tl.where(good, new, 0).to(tl.int32), bad_length, bad_start
+
+
+@triton.jit
+def key_span(cache: Cache, batch: tl.tensor) -> Span:
+    """The valid positions, once the new tokens are in. A sequence with a bad length or start has none."""
+    start, length, new, _, _ = _read(cache, batch)
+    return Span(start, length + new - start)
+
+
+@triton.jit
+def find_slot(
+    cache: Cache, batch: tl.tensor, position: tl.tensor, page_size: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For one position or many: the page that is named, the slot in it, and whether that page exists.
+
+    `page_size` is 0 for a contiguous cache.
+    """
+    capacity, pages, batch_stride, _ = reveal(cache.sizes)
+    page, slot = batch, position
+    if cache.pages is not None:
+        entry = cache.pages + batch.to(tl.int64) * batch_stride
+        if page_size:
+            entry += tl.minimum(position, capacity - 1) // page_size
+            slot = position % page_size
+        page = tl.load(entry)
+    return page, slot, (page >= 0) & (page < pages)
+
+
+@triton.jit
+def is_refused(cache: Cache, batch: tl.tensor) -> tl.tensor:
+    """Whether a sequence has a bad length or start, which is noted here, or was appended to a slot that it shares."""
+    _, _, _, bad_length, bad_start = _read(cache, batch)
+    tl.store(cache.flags[0], 1, bad_length)
+    tl.store(cache.flags[1], 1, bad_start)
+    refused = bad_length | bad_start
+    if cache.clashes is not None:
+        tiles = reveal(cache.sizes)[3]
+        for base in range(0, tiles, 32):
+            tile = base + tl.arange(0, 32)
+            refused |= tl.max(tl.load(cache.clashes + batch.to(tl.int64) * tiles + tile, tile < tiles, 0)) > 0
+    return refused
+
+
+@triton.jit
+def may_miss_pages(
+    cache: Cache, batch: tl.tensor, keys: Span, reach: Reach, split: tl.tensor, splits: tl.tensor, size: tl.constexpr
+) -> tl.tensor:
+    """Whether this split's share of a sequence's entries names a missing page within a tile's reach."""
+    if size:
+        missing = batch < 0
+        end = keys.start + tl.minimum(keys.length, reach.end)
+        for base in range(keys.start // size + split * _CHUNK, (end + size - 1) // size, splits * _CHUNK):
+            low = (base + tl.arange(0, _CHUNK)) * size
+            reached = (low < end) & ((low < keys.start + reach.sinks) | (low + size > keys.start + reach.begin))
+            missing |= tl.max((reached & ~find_slot(cache, batch, low, size)[2]).to(tl.int32)) > 0
+    else:
+        missing = ~find_slot(cache, batch, keys.start, size)[2]
+    return missing
+
+
+@triton.jit
+def rows_that_miss_pages(
+    cache: Cache,
+    batch: tl.tensor,
+    keys: Span,
+    walk: Walk,
+    window: Window,
+    i: tl.tensor,
+    size: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """1 for each of a tile's queries `i` that sees a key in a missing page, which is noted here."""
+    lost = i * 0
+    for masked in tl.static_range(2):
+        for step in range(walk.steps[masked]):
+            j = first_token(walk, step, masked, spec) + tl.arange(0, spec.step)[None, :]
+            seen = visible(window, i[:, None], j) & ~find_slot(cache, batch, keys.start + j, size)[2]
+            lost = tl.maximum(lost, tl.max(seen.to(tl.int32), 1))
+    tl.store(cache.flags[2], 1, tl.max(lost) > 0)
+    return lost
+
+
+@triton.jit
+def _clashes(
+    cache: Cache, batch: tl.tensor, begin: tl.tensor, end: tl.tensor, sizes: tl.tuple, page_size: tl.constexpr
+) -> tl.tensor:
+    """Whether another new token of the call goes to a slot of these positions, which span at most two pages."""
+    _, sequences, pages_written = reveal(sizes)
+    size = page_size if page_size else tl.maximum(reveal(cache.sizes)[0], 1)
+    found = batch < 0
+    for base in range(0, sequences * pages_written, _CHUNK):
+        index = tl.minimum(base + tl.arange(0, _CHUNK), sequences * pages_written - 1)
+        other = index // pages_written
+        _, length, new, _, _ = _read(cache, other)
+        low = (length // size + index % pages_written) * size  # where that page starts in the other sequence
+        other_page = find_slot(cache, other, low, page_size)[0]
+        first, last = tl.maximum(length - low, 0), tl.minimum(length + new - low, size)
+        for part in tl.static_range(2 if page_size else 1):
+            own_low = (begin // size + part) * size
+            page, _, exists = find_slot(cache, batch, own_low, page_size)
+            overlap = tl.maximum(first, begin - own_low) < tl.minimum(last, end - own_low)
+            shared = exists & (other_page == page) & overlap & ((other != batch) | (low != own_low))
+            found |= tl.max(shared.to(tl.int32)) > 0
+    return found
+
+
+@triton.jit
+def _copy(source: Plane, target: Plane, valid: tl.tensor, dim: tl.constexpr, width: tl.constexpr) -> None:
+    rows = load_rows(source.data, source.channel_stride, valid, dim, width)
+    store_rows(target.data, target.channel_stride, valid, rows, dim)
+
+
+@triton.jit
+def sparsetile_attention_append(
+    cache: Cache,
+    k_cache: View,
+    v_cache: View,
+    k: View,
+    v: View,
+    sizes: tl.tuple,
+    page_size: tl.constexpr,
+    spec: tl.constexpr,
+) -> None:
+    """Each program copies a tile of one head's new tokens. `sizes` holds the heads, the sequences, and the most pages
+    that one of them writes to."""
+    batch, head, tile, tiles = locate(cache.new, reveal(sizes)[0], spec.own)
+    span = find_span(cache.new, batch)
+    _, length, new, bad_length, bad_start = _read(cache, batch)
+    tl.store(cache.flags[0], 1, bad_length & (span.length > 0))
+    tl.store(cache.flags[1], 1, bad_start & (span.length > 0))
+    token = tile * spec.own + tl.arange(0, spec.own)
+    page, slot, exists = find_slot(cache, batch, length + token, page_size)
+    valid = (token < new) & exists
+    if cache.pages is not None:
+        tl.store(cache.flags[2], 1, tl.max(((token < new) & ~exists).to(tl.int32)) > 0)
+        clash = batch < 0
+        if tile * spec.own < new:
+            end = length + tl.minimum((tile + 1) * spec.own, new)
+            clash = _clashes(cache, batch, length + tile * spec.own, end, sizes, page_size)
+        tl.store(cache.clashes + batch.to(tl.int64) * tiles + tile, clash.to(tl.int8), head == 0)
+        tl.store(cache.flags[3], 1, clash)
+        valid &= ~clash
+    for side in tl.static_range(2):
+        source = select_plane(v if side else k, batch, span.start + token, head, spec)
+        target = select_plane(v_cache if side else k_cache, page, slot, head, spec)
+        _copy(source, target, valid, spec.dim_v if side else spec.dim, spec.width_v if side else spec.width)

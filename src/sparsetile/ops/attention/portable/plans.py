@@ -1,0 +1,265 @@
+"""The launches of the forward and backward passes."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention import values as faults
+from sparsetile.ops.attention.call import Call, laid_out
+from sparsetile.ops.attention.dropout import threshold
+from sparsetile.ops.attention.portable import backward_kernels, screen
+from sparsetile.ops.attention.portable.backward_kernels import Upstream
+from sparsetile.ops.attention.portable.block_lists import list_blocks
+from sparsetile.ops.attention.portable.cache import Cache, sparsetile_attention_append
+from sparsetile.ops.attention.portable.forward_kernels import (
+    Layout,
+    Results,
+    sparsetile_attention_combine,
+    sparsetile_attention_forward,
+)
+from sparsetile.ops.attention.portable.launch import Spec, alignment, broadcast_strides, make_spec, view
+from sparsetile.ops.attention.portable.philox import Dropout
+from sparsetile.ops.attention.portable.problem import Problem, Side
+from sparsetile.ops.attention.portable.rules import make_rules
+from sparsetile.ops.attention.portable.tiling import (
+    MAX_SPLITS,
+    Division,
+    Tiling,
+    choose_tiling,
+    divide_decoding,
+    has_few_queries,
+    is_wide,
+)
+from sparsetile.runtime.form import Form
+from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.triton_launch import TritonKernel, conceal
+from sparsetile.runtime.triton_support import card_of
+
+_BIAS_PROGRAMS_PER_SM = 4
+_FEW_SPLITS = 16
+_APPEND = Tiling(own=16, step=16, warps=4, stages=1)
+_NO_CACHE = Cache()
+_NO_TOKENS = Side(None, conceal(0, 0))
+
+
+def _problem(steps: Steps, spec: Call, align: int) -> Problem:
+    heads, key_heads = spec.q.shape[-2], spec.k.shape[-2]
+    sound = steps.empty((spec.batch,), torch.int8) if spec.packed else None
+    dropout = None
+    if spec.seed_offset is not None:
+        dropout = Dropout(spec.seed_offset, conceal(threshold(spec.dropout)), 1 / (1 - spec.dropout))
+    return Problem(
+        view(spec.q, align),
+        view(spec.k, align),
+        view(spec.v, align),
+        Side(spec.cu_seqlens_q, conceal(spec.longest_q, spec.q.shape[-3]), sound),
+        _NO_TOKENS if spec.cached else Side(spec.cu_seqlens_k, conceal(spec.longest_k, spec.k.shape[-3]), sound),
+        conceal(heads, heads // max(key_heads, 1)),
+        make_rules(spec),
+        dropout,
+    )
+
+
+def _screen(steps: Steps, spec: Call, problem: Problem, *targets: tuple[Form, int, int, float]) -> None:
+    """Each target is a result, its side (0 for queries), its planes, and its value outside every sequence."""
+    sides = (problem.queries,) if spec.cached else (problem.queries, problem.keys)
+    flags = None  # Only a forward pass reports.
+    if spec.out is None:
+        flags = tuple(
+            (faults.CU_SEQLENS[s].flag(steps.device), faults.MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)
+        )
+    tokens = spec.q.shape[0], spec.k.shape[0]
+    sizes = [conceal(planes, form.numel() // max(planes * tokens[side], 1)) for form, side, planes, _ in targets]
+    arguments = (
+        sides,
+        conceal(spec.batch),
+        problem.queries.sound,
+        flags,
+        tuple(screen.Target(target[0], own) for target, own in zip(targets, sizes, strict=True)),
+        tuple((side, outside) for _, side, _, outside in targets),
+    )
+    programs = min(targets[0][0].numel() // (8 * screen.CHUNK) + 1, 2 * card_of(steps.device).multiprocessors)
+    steps.launch(TritonKernel(screen.sparsetile_attention_screen), programs, arguments)
+
+
+def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Spec]:
+    dims = spec.q.shape[-1], spec.v.shape[-1]
+    blocks = (spec.block_k, spec.block_q) if kernel == "keys" else (spec.block_q, spec.block_k)
+    biased, sm = spec.bias is not None, card_of(spec.q.device).sm
+    tiling = choose_tiling(
+        kernel, sm, dims, is_wide(spec), spec.precision == "tf32", biased or spec.dropout > 0, blocks
+    )
+    return tiling, make_spec(dims, tiling, blocks, align, spec.precision, biased)
+
+
+def forward(spec: Call) -> Plan:
+    steps = Steps(spec)
+    spec = laid_out(steps, spec)
+    new = () if spec.new_k is None or spec.new_v is None else (spec.new_k, spec.new_v)
+    align = alignment(spec.q, spec.k, spec.v, *new)
+    problem = _problem(steps, spec, align)
+    heads = spec.q.shape[-2]
+    has_queries = bool(spec.batch and spec.longest_q and heads)
+    decoding = has_queries and (spec.cached or has_few_queries(spec))
+    if decoding:
+        division = divide_decoding(spec)
+    else:
+        tiling = _configure(spec, "forward", align)[0]
+        division = Division(tiling, 1, False, heads, -(-spec.longest_q // tiling.own), 1)
+
+    if not spec.batch:
+        out, lse = steps.full(spec.out_shape, 0, spec.q.dtype), steps.full(spec.lse_shape, -math.inf, torch.float32)
+        return steps.returning(out, lse)
+    results = out, lse = steps.empty(spec.out_shape, spec.q.dtype), steps.empty(spec.lse_shape, torch.float32)
+    if (splits := division.splits) > 1:
+        out, lse = steps.empty((splits, *out.shape), torch.float32), steps.empty((splits, *lse.shape), torch.float32)
+    if spec.packed:
+        rows = (lse, 0, splits * heads, -math.inf)
+        _screen(steps, spec, problem, *([rows] if splits > 1 else [(out, 0, 1, 0.0), rows]))
+    cache = _cache(steps, spec, problem, align) if spec.cached else _NO_CACHE
+    if has_queries:
+        _attend(steps, spec, problem, cache, division, decoding, align, out.seen_as(results[0].shape), lse)
+    if splits > 1:
+        _combine(steps, out, lse, *results)
+    return steps.returning(*results)
+
+
+def _page_size(spec: Call) -> int:
+    return 0 if spec.block_table is None else spec.k.shape[1]
+
+
+@functools.cache
+def _cache_flags(device: torch.device, paged: bool) -> tuple[Tensor, ...]:
+    pages = (faults.BLOCK_TABLE, faults.SHARED_PAGE) if paged else (faults.CACHE_ROWS, faults.SHARED_ROW)
+    return tuple(fault.flag(device) for fault in (faults.CACHE_SEQLENS, faults.CACHE_STARTS, *pages))
+
+
+def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
+    """Describes the KV cache, and appends the new tokens to it."""
+    pages = spec.cache_rows if spec.block_table is None else spec.block_table
+    if pages is not None and not pages.numel():
+        pages = None  # Such a cache holds no token, so no page is ever looked up.
+    k, v, new, longest = spec.new_k, spec.new_v, _NO_TOKENS, 0
+    if k is not None:
+        longest = spec.longest_q if k.dim() == 3 else k.shape[1]
+        new = problem.queries if k.dim() == 3 else Side(None, conceal(longest, longest))
+    tiles, heads = -(-longest // _APPEND.own), spec.k.shape[2]
+    cache = Cache(
+        spec.cache_seqlens,
+        spec.cache_starts,
+        pages,
+        conceal(spec.longest_k, spec.k.shape[0], 0 if pages is None else pages.stride(0), tiles),
+        new,
+        steps.empty((spec.batch, tiles), torch.int8) if tiles and pages is not None else None,
+        _cache_flags(steps.device, spec.block_table is not None),
+    )
+    if k is not None and v is not None and tiles:
+        page_size = _page_size(spec) if pages is not None else 0
+        sizes = conceal(heads, spec.batch, (longest + page_size - 2) // page_size + 1 if page_size else 1)
+        compiled_for = make_spec((k.shape[-1], v.shape[-1]), _APPEND, (0, 0), align, "ieee")
+        arguments = cache, problem.k, problem.v, view(k, align), view(v, align), sizes, page_size, compiled_for
+        steps.launch(TritonKernel(sparsetile_attention_append), spec.batch * heads * tiles, arguments)
+    return cache
+
+
+def _attend(
+    steps: Steps,
+    spec: Call,
+    problem: Problem,
+    cache: Cache,
+    division: Division,
+    decoding: bool,
+    align: int,
+    out: Form,
+    lse: Form,
+) -> None:
+    """`out` has the shape of one split's."""
+    tiling, pack, short, packs, tiles, splits = division
+    page_size = 0 if cache.pages is None else _page_size(spec)
+    scattered = bool(page_size) and (page_size % tiling.step != 0 or spec.cache_starts is not None)
+    # A tile holds `own // pack` tokens, so a block of the mask spans `pack` times as many tiles.
+    dims, blocks = (spec.q.shape[-1], spec.v.shape[-1]), (spec.block_q * pack, spec.block_k)
+    arguments = (
+        problem,
+        cache,
+        list_blocks(steps, spec.keep),
+        spec.sink_logits,
+        None if spec.sinks is None else faults.SINK_TOKENS.flag(steps.device),
+        Results(view(out, align), lse, conceal(packs, tiles, splits, lse.numel() // splits)),
+        Layout(decoding, pack, short, page_size, scattered),
+        make_spec(dims, tiling, blocks, align, spec.precision, spec.bias is not None),
+    )
+    kernel = TritonKernel(sparsetile_attention_forward, tiling.warps, tiling.stages)
+    steps.launch(kernel, spec.batch * packs * tiles * splits, arguments)
+
+
+def _combine(steps: Steps, outs: Form, lses: Form, out: Form, lse: Form) -> None:
+    splits, rows, (tokens, heads, dim) = outs.shape[0], lse.numel(), out.shape[-3:]
+    shape = (dim, _FEW_SPLITS, 128) if splits <= _FEW_SPLITS else (dim, MAX_SPLITS, 16)
+    arguments = outs, lses, out, lse, conceal(splits, rows, tokens, heads), shape
+    steps.launch(TritonKernel(sparsetile_attention_combine), rows * -(-dim // shape[2]), arguments)
+
+
+def backward(spec: Call) -> Plan:
+    steps = Steps(spec)
+    spec = laid_out(steps, spec)
+    assert spec.out is not None and spec.grad_out is not None
+    # It is read once for each tile of keys, so wide loads repay a copy.
+    grad_out = spec.grad_out if spec.grad_out.stride(-1) == 1 else steps.copy(spec.grad_out)
+    dq, dk, dv = (steps.empty(x.shape, x.dtype) for x in (spec.q, spec.k, spec.v))
+    delta = steps.empty(spec.lse_shape, torch.float32)
+    float_bias = spec.bias is not None and spec.bias.dtype != torch.bool
+    align = alignment(spec.q, spec.k, spec.v, grad_out)
+    problem = _problem(steps, spec, align)
+    gains = steps.empty(spec.lse_shape, torch.float32) if float_bias else None
+    upstream = Upstream(view(grad_out, align), spec.lse, delta, gains)
+    if spec.packed:
+        rows = (delta, 0, spec.q.shape[1], 0.0)
+        _screen(steps, spec, problem, (dq, 0, 1, 0.0), rows, (dk, 1, 1, 0.0), (dv, 1, 1, 0.0))
+
+    def launch(kernel: Any, side: str, *arguments: Any) -> None:
+        """One program for each tile of that side."""
+        tiling, compiled_for = _configure(spec, side, align)
+        owner, longest = (spec.k, spec.longest_k) if side == "keys" else (spec.q, spec.longest_q)
+        lists = list_blocks(steps, spec.keep, transposed=side == "keys")
+        programs = spec.batch * owner.shape[-2] * -(-longest // tiling.own)
+        arguments = problem, lists, upstream, *arguments, compiled_for
+        steps.launch(TritonKernel(kernel, tiling.warps, tiling.stages), programs, arguments)
+
+    given = view(spec.out, align), spec.grad_lse, spec.sink_logits if float_bias else None
+    launch(backward_kernels.sparsetile_attention_query_gradients, "queries", *given, view(dq, align))
+    launch(backward_kernels.sparsetile_attention_key_gradients, "keys", view(dk, align), view(dv, align))
+    if spec.bias_grad and spec.bias is not None:
+        return steps.returning(dq, dk, dv, delta, _bias_gradient(steps, spec, spec.bias, problem, upstream, align))
+    return steps.returning(dq, dk, dv, delta, steps.empty((0,), spec.q.dtype))
+
+
+def _bias_gradient(steps: Steps, spec: Call, bias: Tensor, problem: Problem, upstream: Upstream, align: int) -> Form:
+    """A small bias has too few tiles to fill the GPU, so its repeats are shared out to shards that are summed after."""
+    queries, keys, shape, dtype = spec.longest_q, spec.longest_k, bias.shape, bias.dtype
+    if not queries or not keys:
+        return steps.full(shape, 0, dtype)
+    tiling, compiled_for = _configure(spec, "queries", align)
+    tiles = (spec.batch, spec.q.shape[-2], -(-queries // tiling.own), -(-keys // tiling.step))
+    owned = [1 if size == 1 else count for size, count in zip(shape, tiles, strict=True)]
+    repeats = [count // own for count, own in zip(tiles, owned, strict=True)]
+    wanted = _BIAS_PROGRAMS_PER_SM * card_of(bias.device).multiprocessors
+    shards = max(1, min(wanted // math.prod(owned), math.prod(repeats)))
+    partial = steps.empty((shards, *owned[:2], owned[2] * tiling.own, owned[3] * tiling.step), torch.float32)
+    mask: Any = spec.keep
+    keep = None if mask is None else (mask.seen_as(dtype=torch.uint8), conceal(*broadcast_strides(mask)[:3]))
+    sizes = conceal(*owned), conceal(*repeats), conceal(shards)
+    kernel = TritonKernel(backward_kernels.sparsetile_attention_bias_gradient, tiling.warps)
+    steps.launch(kernel, shards * math.prod(owned), (problem, keep, upstream, partial, sizes, compiled_for))
+    axes = [axis for axis in (3, 4) if shape[axis - 1] == 1] + [0] * (shards > 1)
+
+    def finish(partial: Tensor) -> Tensor:
+        total = (partial.sum(axes, keepdim=True) if axes else partial)[0, :, :, :queries, :keys]
+        grad = (partial.new_empty if total.shape == shape else partial.new_zeros)(shape, dtype=dtype)
+        grad[:, :, :queries, :keys] = total
+        return grad
+
+    return steps.make(shape, dtype, finish, partial)
