@@ -70,6 +70,13 @@ def test_each_tensor_keeps_its_type_unless_one_is_asked_for(tmp_path):
     assert_same_state(load_sparse(tmp_path / "out", model=mlp(), dtype=torch.float16), model.half())
 
 
+@pytest.mark.parametrize("save", [save_sparse, lambda model, folder: model.save_pretrained(folder)])
+def test_a_layer_that_was_left_dense_stays_dense_even_if_it_is_2_4(tmp_path, save):
+    model = pruned(pruned(language_model(), compress=False), skip="mlp")
+    save(model, tmp_path / "out")
+    assert_same_state(load_sparse(tmp_path / "out"), model)
+
+
 def test_a_compiled_model_is_saved_as_the_model_itself(tmp_path):
     model = pruned(language_model())
     save_sparse(torch.compile(model, backend="eager"), tmp_path / "out")
@@ -231,6 +238,7 @@ def test_pickles_and_code_are_not_loaded(tmp_path):
             {"quantization_config": {"sparsity_config": {"format": "sparse-bitmask"}}},
             "supported formats",
         ),
+        ("config.json", {"quantization_config": {"quant_method": "sparsetile-2:4", "version": 2}}, "upgrade sparsetile"),
         ("config.json", {"num_hidden_layers": 10**9}, "too many"),
         ("config.json", {"vocab_size": 10**12}, "the model's is"),
     ],

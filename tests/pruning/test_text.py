@@ -114,7 +114,7 @@ def test_a_file_that_unzips_to_gigabytes_is_read_only_in_part(tmp_path, monkeypa
 
 def test_a_record_without_an_end_is_refused_at_a_stated_size(tmp_path):
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(b'{"text": "') + gzip.compress(b"a" * 10**6) * 5000)
-    with pytest.raises(ValueError, match="line 1 is longer than 4,000,000 characters"):
+    with pytest.raises(ValueError, match="line 1 is longer than 3,000,000 characters"):
         read_text(tmp_path / "a.json.gz")
 
 
@@ -153,6 +153,8 @@ def test_rarer_forms(tmp_path, name, data, options, text):
         (b'{"messages": [{"role": "user", "said": "a"}]}', {}, "no field 'text'"),
         pytest.param(b'{"text": ' + b"[" * 600 + b"]" * 600 + b"}", {}, "nested too deeply", id="600 deep"),
         pytest.param(b'{"text": ' + b"[" * 10**5, {}, "nested too deeply", id="100,000 deep"),
+        (b'{"id": 1}\n{"id": 2, "text": "a"}', {}, "line 1 has no field 'text'"),
+        (b'{"text": "a"}\n// a note\n', {}, "line 2 is not JSON.* at '// a note'"),
         (b'{"text": [1, 2]}', {}, "line 1 has 1 where text was expected"),
         (b'{"text": "a"}', {"field": "body"}, "no field 'body'"),
     ],

@@ -26,6 +26,11 @@ def _settings(config: dict[str, Any]) -> Any:
     return config.get("quantization_config") or config.get("compression_config") or {}
 
 
+def is_from_sparsetile(config: dict[str, Any]) -> bool:
+    """Whether `save_pretrained` wrote it for a model with `SparseLinear` layers. `check_config` comes first."""
+    return _settings(config).get("quant_method") == pretrained.METHOD
+
+
 def is_weight_only(config: dict[str, Any]) -> bool:
     """Whether some weights were quantised for activations of more than 8 bits. `check_config` comes first."""
     groups = _settings(config).get("config_groups") or {}
@@ -46,6 +51,8 @@ def check_config(config: dict[str, Any]) -> None:
     method = settings.get("quant_method", "compressed-tensors")
     if method not in ("compressed-tensors", pretrained.METHOD, pretrained.EXPERTS_METHOD):
         raise ValueError(f"it is quantised by {method!r}, which is not supported; use the 16-bit checkpoint")
+    if method != "compressed-tensors" and (version := settings.get("version", 1)) != pretrained.VERSION:
+        raise ValueError(f"its quantization_config has version {version!r}, which this release cannot read; upgrade sparsetile")
     for found in (sparsity.get("format"), settings.get("format")):
         if found not in _FORMATS:
             raise ValueError(f"it is compressed as {found!r}; the supported formats are {', '.join(_FORMATS[1:])}")

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,8 +29,8 @@ class Contents:
     """Whether it was saved from a model whose layers were compressed as they should be again."""
     keeps_types: bool
     """Whether it was saved from a running model with `SparseLinear` layers, so that each tensor's type is meant."""
-    custom_code: str | None
-    """What the saved model had that transformers does not build from its config.json."""
+    manifest: dict[str, Any]
+    """Empty unless `save_sparse` wrote it."""
 
     def main_dtype(self) -> torch.dtype:
         """The type that was asked for, or else the one that most weights have."""
@@ -85,8 +86,8 @@ def read_contents(path: Path, dtype: torch.dtype | None) -> Contents:
     names = {name.rsplit(".", 2)[0] for name in tensors if name.endswith(suffixes)}
     names |= {name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")}
     layers = {name: _take_layer(tensors, name) for name in sorted(names)}
-    exact, custom_code = bool(manifest and layers), manifest.get("custom_code")
-    contents = Contents(layers, take_experts(tensors), tensors, dtype, exact, keeps_types, custom_code)
+    exact = bool(layers) and (bool(manifest) or compressed_tensors.is_from_sparsetile(config))
+    contents = Contents(layers, take_experts(tensors), tensors, dtype, exact, keeps_types, manifest)
     if weight_only:
         half = contents.main_dtype()
         for name in layers:

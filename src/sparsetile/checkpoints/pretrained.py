@@ -107,6 +107,10 @@ def _dense_entries(skeleton: nn.Module, contents: Contents, dtype: torch.dtype) 
     return tensors, list(found)
 
 
+def _is_cast_of(loaded: Tensor, saved: Tensor) -> bool:
+    return saved.dtype in FLOATS and files.same_values(saved.to(loaded.dtype), loaded)
+
+
 def _restore_as_saved(model: nn.Module, contents: Contents) -> None:
     """transformers casts all weights to one type and ties them as config.json says. The saved model may differ."""
     held = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
@@ -114,9 +118,8 @@ def _restore_as_saved(model: nn.Module, contents: Contents) -> None:
     restored: dict[int, Tensor] = {}
     for name in filter(contents.tensors.__contains__, held):
         own, saved, (parent, _, attribute) = held[name], contents.tensors[name], name.rpartition(".")
-        # save_pretrained rearranges some weights, which loading has to undo.
-        if not contents.exact and not (saved.dtype in FLOATS and files.same_values(saved.to(own.dtype), own.detach())):
-            continue
+        if not contents.manifest and not _is_cast_of(own.detach(), saved):
+            continue  # save_pretrained rearranges some weights, and transformers has undone that.
         if id(saved) not in restored:
             if owners.setdefault(id(own), saved) is not saved:
                 own = nn.Parameter(saved, own.requires_grad) if isinstance(own, nn.Parameter) else saved
@@ -128,10 +131,8 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
     """The model on the CPU, with every weight from the checkpoint and none made up."""
     transformers = files.require("transformers")
     config, kind = _read_config(folder, len(contents.tensors) + len(contents.layers))
-    if contents.custom_code:
-        raise ValueError(
-            f"transformers would build another model than was saved ({contents.custom_code}); {_PASS_A_MODEL}"
-        )
+    if difference := contents.manifest.get("custom_code"):
+        raise ValueError(f"transformers would build another model than was saved ({difference}); {_PASS_A_MODEL}")
     skeleton, dtype = _skeleton(config, kind), contents.main_dtype()
     if not contents.keeps_types:
         cast_layers(contents.layers, dtype)
@@ -157,6 +158,7 @@ def build(folder: Path, contents: Contents, attn_implementation: str | None = No
         _restore_as_saved(model, contents)
     contents.exact &= len(found) == len(contents.layers)
     if (folder / "generation_config.json").is_file():
+        files.read_json(folder / "generation_config.json")  # Its error has the line, and transformers' has not.
         with _blaming("generation_config.json is damaged"), files.as_utf8(folder) as readable:
             model.generation_config = transformers.GenerationConfig.from_pretrained(readable)
     model.name_or_path = model.config.name_or_path = str(folder)
@@ -179,7 +181,7 @@ def custom_code(model: nn.Module, folder: Path) -> str | None:
     except ValueError:
         return None  # `build` says the same.
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, SparseLinear | QuantizedExperts):
+        if type(module) in (SparseLinear, QuantizedExperts):
             continue
         if _class_name(module) != _class_name(usual.get(name)) and not _is_variant(module, usual.get(name)):
             return f"{name or 'the model'} was a {_class_name(module)}"

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import logging
+import math
 import re
 import reprlib
 import zlib
@@ -14,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 KEPT_CHARACTERS = 2**23
-MOST_CHARACTERS = 200_000_000
-MOST_RECORDS = 1_000_000
-LONGEST_RECORD = 4_000_000
+MOST_CHARACTERS = 50_000_000
+MOST_RECORDS = 250_000
+LONGEST_RECORD = 3_000_000
 
 _CHUNK = 2**16
 _PIECES = 128
@@ -42,15 +43,17 @@ def read_text(path: Path, *, field: str | None = None, encoding: str | None = No
     """The file's text, with a blank line between records. Raises ValueError, naming the line, if it has to guess.
 
     A text of more than KEPT_CHARACTERS gives evenly spread pieces instead, of at least `needed` characters in all.
+    Reading stops after MOST_CHARACTERS or MOST_RECORDS. The three limits grow together if more is needed.
     """
-    sample = _Sample(max(KEPT_CHARACTERS, 2 * needed))
+    times = max(1, math.ceil(2 * needed / KEPT_CHARACTERS))
+    sample = _Sample(times * KEPT_CHARACTERS)
     try:
         with _open(path, encoding) as file:
-            chunks = _chunks(file)
+            chunks = _chunks(file, times * MOST_CHARACTERS)
             first = next(chunks, "")
             chunks = chain([first], chunks)
             is_json = field or _JSON_NAME.search(path.name) or _STARTS_AS_JSON.match(first)
-            for text in _record_texts(chunks, field) if is_json else chunks:
+            for text in _record_texts(chunks, field, times * MOST_RECORDS) if is_json else chunks:
                 sample.add(text)
     except _ReadEnough as extent:
         _logger.warning("Only the first %s of %s are used.", extent, path)
@@ -69,8 +72,8 @@ class _Sample:
     """Cuts a stream into pieces and keeps one of every `stride`, which doubles whenever they outgrow the limit."""
 
     def __init__(self, limit: int) -> None:
-        self.size, self.stride, self.seen = -(-limit // _PIECES), 1, 0
-        self.pieces: list[str] = []
+        self.size, self.stride, self.seen = limit // _PIECES, 1, 0
+        self.pieces: list[bytes] = []  # In a str, one emoji would make every character take four bytes.
         self.rest = io.StringIO(newline="")
 
     def add(self, text: str) -> None:
@@ -80,7 +83,7 @@ class _Sample:
         self.rest.seek(0)
         while len(piece := self.rest.read(self.size)) == self.size:
             if self.seen % self.stride == 0:
-                self.pieces.append(piece)
+                self.pieces.append(piece.encode())
             self.seen += 1
             if len(self.pieces) > _PIECES:
                 self.pieces, self.stride = self.pieces[::2], 2 * self.stride
@@ -88,7 +91,9 @@ class _Sample:
         self.rest.write(piece)
 
     def text(self) -> str:
-        return ("" if self.stride == 1 else "\n\n").join([*self.pieces, self.rest.getvalue()]).strip()
+        joint = b"" if self.stride == 1 else b"\n\n"
+        whole, self.pieces = joint.join([*self.pieces, self.rest.getvalue().encode()]).strip(), []
+        return whole.decode().strip()
 
 
 @contextmanager
@@ -114,12 +119,12 @@ def _not_decoded(place: str, encoding: str, reason: str) -> str:
     return f"{place} is not {encoding.removesuffix('-sig')} text ({reason}); {advice}"
 
 
-def _chunks(file: io.TextIOWrapper) -> Iterator[str]:
+def _chunks(file: io.TextIOWrapper, most: int) -> Iterator[str]:
     """The decoded text in parts, with plain line ends."""
     line, characters, held = 1, 0, ""
     while chunk := file.read(_CHUNK):
-        if characters >= MOST_CHARACTERS:
-            raise _ReadEnough(f"{MOST_CHARACTERS:,} characters")
+        if characters >= most:
+            raise _ReadEnough(f"{most:,} characters")
         characters, chunk = characters + len(chunk), held + chunk
         held = "\r" * min(2, len(chunk) - len(chunk.rstrip("\r")))  # The next chunk may finish this line end.
         chunk = _normalised(chunk.removesuffix(held))
@@ -173,7 +178,8 @@ class _Records:
             more.append(chunk)
             if (size := size + len(chunk)) > min(unread, LONGEST_RECORD - unread):
                 break
-        self.buffer, self.start = "".join([self.buffer[self.start :], *more]), 0
+        self.buffer = self.buffer[self.start :]
+        self.buffer, self.start = "".join([self.buffer, *more]), 0
         return size > 0
 
     def _peek(self) -> str:
@@ -192,6 +198,7 @@ class _Records:
                 raise ValueError(f"{record} is nested too deeply") from None
             except json.JSONDecodeError as error:
                 line = self.line + self.buffer.count("\n", self.start, error.pos)
+                found = self.buffer[error.pos : error.pos + 20].partition("\n")[0]
                 # The longest token that the buffer's end can cut is a pair of \u escapes.
                 may_go_on = error.pos >= len(self.buffer) - 12 or error.msg.startswith("Unterminated")
                 if may_go_on and len(self.buffer) - self.start > LONGEST_RECORD:
@@ -200,25 +207,35 @@ class _Records:
                         "save it as plain text, or as JSON Lines with shorter records"
                     ) from None
                 if not may_go_on or not self._read_more():
-                    raise ValueError(f"{record} is not JSON: {error.msg.removesuffix(' at')} on line {line}") from None
+                    cause = f"{error.msg.removesuffix(' at')} at {found!r} on line {line}"
+                    raise ValueError(f"{record} is not JSON: {cause}") from None
             else:
                 self._advance(end)
                 return value
 
 
-def _record_texts(chunks: Iterator[str], field: str | None) -> Iterator[str]:
-    fields = (field,) if field else _USUAL_FIELDS
-    settled = bool(field)
-    for number, (place, record) in enumerate(_Records(chunks)):
-        if number == MOST_RECORDS:
-            raise _ReadEnough(f"{MOST_RECORDS:,} records")
-        if not settled and isinstance(record, dict) and record:
-            settled = True
-            if len(record) == 1 and not _present(record, fields):  # A table with one column.
-                fields = tuple(record)
-        if text := _normalised(_text_of(record, fields, place, 0)).strip():
+def _record_texts(chunks: Iterator[str], field: str | None, most: int) -> Iterator[str]:
+    fields, number = (field,) if field else None, 0
+    for place, record in _Records(chunks):
+        if (number := number + 1) > most:
+            raise _ReadEnough(f"{most:,} records")
+        fields = fields or _text_fields(record)
+        text = _normalised(_text_of(record, fields or _USUAL_FIELDS, place, 0)).strip()
+        for start in range(0, len(text), _CHUNK):
             # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            yield _SURROGATE.sub("\ufffd", text) + "\n\n"
+            yield _SURROGATE.sub("\ufffd", text[start : start + _CHUNK])
+        if text:
+            yield "\n\n"
+        del record, text  # They may be large, and so may the next.
+
+
+def _text_fields(record: Any) -> tuple[str, ...] | None:
+    """The fields to read, which the file's first object decides: a table with one column may call it anything."""
+    if not isinstance(record, dict) or not record:
+        return None
+    first, *others = record.values()
+    is_usual = others or isinstance(first, int | float) or _present(record, _USUAL_FIELDS)
+    return _USUAL_FIELDS if is_usual else tuple(record)
 
 
 def _present(record: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
