@@ -238,7 +238,11 @@ def test_pickles_and_code_are_not_loaded(tmp_path):
             {"quantization_config": {"sparsity_config": {"format": "sparse-bitmask"}}},
             "supported formats",
         ),
-        ("config.json", {"quantization_config": {"quant_method": "sparsetile-2:4", "version": 2}}, "upgrade sparsetile"),
+        (
+            "config.json",
+            {"quantization_config": {"quant_method": "sparsetile-2:4", "version": 2}},
+            "upgrade sparsetile",
+        ),
         ("config.json", {"num_hidden_layers": 10**9}, "too many"),
         ("config.json", {"vocab_size": 10**12}, "the model's is"),
     ],

@@ -52,7 +52,9 @@ def check_config(config: dict[str, Any]) -> None:
     if method not in ("compressed-tensors", pretrained.METHOD, pretrained.EXPERTS_METHOD):
         raise ValueError(f"it is quantised by {method!r}, which is not supported; use the 16-bit checkpoint")
     if method != "compressed-tensors" and (version := settings.get("version", 1)) != pretrained.VERSION:
-        raise ValueError(f"its quantization_config has version {version!r}, which this release cannot read; upgrade sparsetile")
+        raise ValueError(
+            f"its quantization_config has version {version!r}, which this release cannot read; upgrade sparsetile"
+        )
     for found in (sparsity.get("format"), settings.get("format")):
         if found not in _FORMATS:
             raise ValueError(f"it is compressed as {found!r}; the supported formats are {', '.join(_FORMATS[1:])}")
