@@ -36,8 +36,8 @@ def softmax_in_triton(x):
 
 
 REFUSALS = {
-    "q's head dim must be from 1 to 256": lambda z: st.attention(*[z(1, 16, 1, 257)] * 3),
-    "v's head dim must be from 1 to 256": lambda z: st.attention(z.q, z.q, z(1, 16, 1, 257)),
+    "q's head dim must be from 1 to 512": lambda z: st.attention(*[z(1, 16, 1, 513)] * 3),
+    "v's head dim must be from 1 to 512": lambda z: st.attention(z.q, z.q, z(1, 16, 1, 513)),
     f"q may have at most {TOKENS} tokens": lambda z: st.attention(z(1, TOKENS + 1, 1, 8), z.q, z.q),
     f"k may have at most {TOKENS} tokens": lambda z: st.attention_varlen(
         z.q[0], *[z(TOKENS + 1, 1, 8)] * 2, z.starts, z.starts, 1, 1

@@ -101,7 +101,18 @@ class Operator:
         """Runs a checked call through the dispatcher."""
         if self._derivative is None:
             tensors = [x.detach() if x is not None and x.requires_grad else x for x in call[: self._tensor_fields]]
-            return _as_tuple(self._operator(*tensors, *call[self._tensor_fields :]))
+            # The dispatcher resolves a lazily negated input, but cannot write back to one.
+            negated = (
+                {}
+                if torch.compiler.is_compiling()
+                else {at: tensors[at] for at in self._written if tensors[at].is_neg()}
+            )
+            for at, view in negated.items():
+                tensors[at] = view.resolve_neg()
+            results = _as_tuple(self._operator(*tensors, *call[self._tensor_fields :]))
+            for at, view in negated.items():
+                view.copy_(tensors[at])
+            return results
         if private.in_forward_mode():
             refuse_tangents(self._name, *[call[at] for at in self._inputs])
         if private.is_transformed() and not torch.compiler.is_compiling():

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import sparsetile
+from sparsetile.runtime.operation import forget_plans
 from tests.ops.softmax.hopper import emulator
 from tests.poison import poison_free_memory
 
@@ -16,6 +17,7 @@ def backend(request, monkeypatch, tmp_path_factory):
             pytest.skip("needs a Hopper card")
     with sparsetile.use_backend(request.param):
         yield request.param
+    forget_plans()  # The emulator's must not serve a later test.
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from sparsetile import softmax, softmax_backward, use_backend
-from sparsetile.ops.softmax import torch_backend
+from sparsetile.ops.softmax import torch as torch_backend
 from sparsetile.ops.softmax.call import Call
-from sparsetile.ops.softmax.hopper.configuration import unsupported_arguments
+from sparsetile.ops.softmax.hopper.plans import unsupported_arguments
 from tests.ops.softmax import oracle
 
 X = torch.ones(2, 3, 4, 5)
@@ -75,7 +75,7 @@ def test_a_forced_back_end_names_what_it_lacks(name, x, feature):
     ],
 )
 def test_what_the_hopper_back_end_passes_on(x, mask, feature):
-    assert feature in unsupported_arguments(Call(x, None, mask, 1.0, None, ""))
+    assert feature in unsupported_arguments(Call(x, None, mask, False, 1.0, False, None, False, ""))
 
 
 @pytest.mark.parametrize("limit", [1, 14, 80, 200])

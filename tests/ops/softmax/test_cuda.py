@@ -3,12 +3,17 @@
 import pytest
 import torch
 
-from sparsetile import softmax, softmax_backward
-from sparsetile.ops.softmax.api import backend_of
+from sparsetile import softmax, softmax_backward, trace
 from tests.ops.softmax import oracle
 
 pytestmark = pytest.mark.gpu
 kernels = pytest.mark.parametrize("backend", ["portable", "hopper"], indirect=True)
+
+
+def backend_of(x):
+    with trace() as calls:
+        softmax(x)
+    return calls[0].backend
 
 
 @kernels

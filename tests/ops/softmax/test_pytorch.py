@@ -3,10 +3,10 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
-from sparsetile import softmax, softmax_backward, use_backend
-from sparsetile.ops.softmax import torch_backend
+from sparsetile import softmax, softmax_backward, trace, use_backend
 from tests.ops.softmax import oracle
 
 
@@ -72,18 +72,46 @@ def test_autograd_notices_that_a_saved_tensor_was_overwritten(backend, device):
         product.sum().backward()
 
 
-def test_backward_keeps_the_back_end_of_forward(device, monkeypatch):
+def test_backward_keeps_the_back_end_of_forward(device):
     x = leaf(2, 64, dtype=torch.float16, device=device)
     with use_backend("portable"):
         probs = softmax(x)
-    monkeypatch.delattr(torch_backend, "run")
-    with use_backend("torch"):
+    with use_backend("torch"), trace() as calls:
         oracle.assert_backward(torch.autograd.grad(probs, x, x.detach())[0], x.detach(), probs.detach())
+    assert [(call.operation, call.backend) for call in calls] == [("softmax_backward", "portable")]
 
 
 def test_forward_mode_is_refused():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         softmax(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_forward_mode_is_refused_inside_another(inplace):
+    def inner(x):
+        return torch.func.jvp(lambda y: y * softmax(x * 1, inplace=inplace), (x,), (x,))[1]
+
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(inner, (torch.ones(3),), (torch.ones(3),))
+
+
+def test_tensors_that_are_not_what_their_memory_says(backend, device):
+    x = leaf(3, 64, dtype=torch.float16, device=device)
+    softmax(x).sgn().sum().backward()
+    assert not x.grad.any()
+    x, mask = x.detach(), torch.rand(64, device=device) < 0.5
+    assert torch.equal(softmax(torch._neg_view(x)), softmax(-x))
+    assert torch.equal(softmax(torch._neg_view(x.clone()), inplace=True), softmax(-x))
+    assert torch.equal(softmax(x, mask=AsyncCollectiveTensor(mask)), softmax(x, mask=mask))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_func_grad_and_its_vmap(backend, device, inplace):
+    x, weights = torch.randn(2, 3, 4, 16, device=device)
+    gradient = torch.func.grad(lambda x, weights: (softmax(x * 1, causal=True, inplace=inplace) * weights).sum())
+    expected = softmax_backward(weights, softmax(x, causal=True))
+    torch.testing.assert_close(gradient(x, weights), expected)
+    torch.testing.assert_close(torch.vmap(gradient)(x, weights), expected)
 
 
 def test_autocast_checkpointing_and_inference_mode(device):
@@ -105,7 +133,8 @@ def test_meta_tensors_and_vmap():
 @pytest.mark.parametrize("name", ["softmax", "softmax_", "softmax_backward", "softmax_backward_"])
 def test_opcheck(device, name):
     x, other = (torch.randn(2, 3, 8, device=device).requires_grad_(not name.endswith("_")) for _ in range(2))
-    arguments = (x, other, 0.5, "") if "backward" in name else (x, other, 0.5, 2, "")
+    tensors, causal = ((x, other, None), (False, None)) if "backward" in name else ((x, None, other), (True, 2))
+    arguments = *tensors, False, 0.5, *causal, name.endswith("_"), ""
     assert set(torch.library.opcheck(getattr(torch.ops.sparsetile, name).default, arguments).values()) == {"SUCCESS"}
 
 

@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
-from sparsetile.ops.softmax import operators
-from sparsetile.ops.softmax.arguments import backward_call, check_flag, forward_call
+from sparsetile.ops.softmax import operation
+from sparsetile.ops.softmax.call import check_flag
+from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.tensors import check_tensor
 
 
 def softmax(
@@ -29,8 +31,14 @@ def softmax(
         causal_offset: By default `Sk - Sq`, which puts the last query on the last key. 0 puts the first on the first.
         inplace: Write the result into x, and return x.
     """
-    call = forward_call(x, scale, mask, key_mask, causal, causal_offset)
-    return operators.apply(call, check_flag("inplace", inplace))
+    if key_mask is not None and mask is not None:
+        raise ValueError("give mask or key_mask, not both; to use both, combine them into one mask")
+    by_key = key_mask is not None
+    # A plain tuple of `Call`'s fields is quicker to make, and a call this small notices that.
+    call = x, None, key_mask if by_key else mask, by_key, scale, causal, causal_offset, False, forced_backend()
+    if inplace is not False and check_flag("inplace", inplace):
+        return operation.in_place(call)
+    return operation.FORWARD(call)[0]
 
 
 def softmax_backward(grad: Tensor, probs: Tensor, *, scale: float = 1.0, inplace: bool = False) -> Tensor:
@@ -42,9 +50,7 @@ def softmax_backward(grad: Tensor, probs: Tensor, *, scale: float = 1.0, inplace
         scale: What `softmax` was given.
         inplace: Write the result into grad, and return grad.
     """
-    return operators.apply(backward_call(grad, probs, scale), check_flag("inplace", inplace))
-
-
-def backend_of(x: Tensor, *, mask: Tensor | None = None, key_mask: Tensor | None = None) -> str:
-    """The name of the back end that would run `softmax`."""
-    return operators.backend_name(forward_call(x, 1.0, mask, key_mask, False, None))
+    if probs is None:
+        check_tensor("probs", probs)
+    call = grad, probs, None, False, scale, False, None, False, forced_backend()
+    return operation.in_place(call) if check_flag("inplace", inplace) else operation.BACKWARD(call)[0]

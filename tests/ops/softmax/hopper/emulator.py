@@ -6,14 +6,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from sparsetile.ops.softmax import operators
-from sparsetile.ops.softmax.hopper import configuration
+from sparsetile.ops.softmax.hopper import plans
 from sparsetile.runtime import compiler
-from sparsetile.runtime.kernel import Kernel
-from sparsetile.runtime.parameters import layout_of
+from sparsetile.runtime.kernel import KernelLaunch
 
 _REPLACED = ("base.cuh", "element.cuh", "exchange.cuh", "tma.cuh")
 # A vector access that a GPU would refuse as misaligned stops the process here too.
@@ -55,8 +55,11 @@ def install(monkeypatch, folder):
     if not _can_compile():
         pytest.skip("needs a Hopper card, or g++ 12 or later on Linux")
 
-    def launch(kernel, device, blocks, values):
-        _library(kernel.program, kernel.name, folder).run(blocks, layout_of(kernel.program.path).pack(values))
+    def interpret(launch, tensors):
+        values = launch.arguments(tensors).values()
+        packed = launch.layout.struct.pack(*[x.data_ptr() if torch.is_tensor(x) else x for x in values])
+        _library(launch.kernel.program, launch.kernel.name, folder).run(launch.blocks, packed)
 
-    monkeypatch.setattr(Kernel, "launch", launch)
-    monkeypatch.setitem(operators._REFUSALS, "hopper", configuration.unsupported_arguments)
+    monkeypatch.setattr(KernelLaunch, "interpret", interpret)
+    monkeypatch.setattr(plans, "driver", SimpleNamespace(off_hopper=lambda tensor: None))
+    monkeypatch.setattr(plans, "compiler", SimpleNamespace(unavailable=lambda: None))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sparsetile.ops.softmax.hopper.configuration import MAX_VECTORS, Variant, kernel_for, team_for
+from sparsetile.ops.softmax.hopper.kernels import MAX_VECTORS, Variant, kernel_for, team_for
 from sparsetile.runtime import compiler
 
 triton = pytest.importorskip("triton")

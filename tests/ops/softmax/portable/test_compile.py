@@ -4,17 +4,19 @@ import pytest
 import torch
 
 from sparsetile.ops.softmax.call import Call
+from sparsetile.ops.softmax.operation import BACKWARD, FORWARD
+from sparsetile.runtime.operation import forget_plans
 from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
 
 pytest.importorskip("triton")
 
 
 def launch(shape, dtype=torch.float16, mask=None, backward=False, offset=None):
-    from sparsetile.ops.softmax.portable import passes
-
     x = torch.empty(shape, dtype=dtype)
     mask = mask and torch.empty(shape[0], 1, 1, shape[-1], dtype=mask)
-    passes.run(Call(x, x if backward else None, mask, 0.5, offset, ""), x)
+    call = Call(x, x if backward else None, mask, False, 0.5, offset is not None, offset, False, "portable")
+    forget_plans()
+    (BACKWARD if backward else FORWARD)(call)
 
 
 def launches_for_every_card():

@@ -1,6 +1,5 @@
-"""Softmax for the H100 and H200, in CUDA C++. docs/guides/softmax.md explains the kernels."""
+"""Softmax for the H100 and H200, in CUDA C++. docs/design/softmax.md explains the kernels."""
 
-from sparsetile.ops.softmax.hopper.configuration import unsupported
-from sparsetile.ops.softmax.hopper.launch import run
+from sparsetile.ops.softmax.hopper.plans import plan
 
-__all__ = ["run", "unsupported"]
+__all__ = ["plan"]

@@ -1,21 +1,125 @@
-"""The Triton kernels. A row that fits in registers is read once; a wider one is streamed through them twice."""
+"""The Triton kernels. A row that fits in registers is read once; a wider one is streamed through them twice.
+
+Rows of an odd width start anywhere in a 16-byte vector. Each is therefore cut into a body of whole aligned vectors and
+its edges: the few elements before and after the body, which are read one by one.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from sparsetile.ops.softmax.portable.rows import Operand, Span, Tile, body_span, edge_span, own_tile, read, write
+from sparsetile.runtime.triton_launch import reveal
+
+
+class Configuration(NamedTuple):
+    """What a kernel is compiled for, beyond the types of its arguments and which of them are None."""
+
+    rows: int
+    columns: int
+    streamed: bool  # the body may be wider than `columns`
+    vector: int  # elements that are read and written at once
+    mask_vector: int
+    edges: bool
+    causal: bool
+
+
+class Operand(NamedTuple):
+    data: Any
+    strides: Any  # concealed: of the merged leading dimensions, innermost first
+    column_stride: Any  # None for 1
+
+
+class Tile(NamedTuple):
+    """A program's rows. Each field but `sizes` is a column of values, one for each row."""
+
+    index: Any
+    sizes: Any  # of the merged leading dimensions
+    width: Any  # 0 for rows past the last
+    head: Any  # the columns before the body
+    body: Any  # the columns in it
+    end: Any  # the first column that causality hides, or the width
+
+
+class Span(NamedTuple):
+    """Some columns of a tile: `first + steps`, with one `first` for each row."""
+
+    first: Any
+    steps: Any
+    inside: Any  # which of them exist
+    wanted: Any  # which of them are in a vector that causality does not hide entirely
+
+
+@triton.jit
+def _row_offsets(index: tl.tensor, sizes: tl.tuple, concealed_strides: tl.tuple) -> tl.tensor:
+    strides = reveal(concealed_strides)
+    offsets = tl.zeros(index.shape, tl.int64)
+    for dim in tl.static_range(len(sizes) - 1):
+        offsets += (index % sizes[dim]).to(tl.int64) * strides[dim]
+        index //= sizes[dim]
+    return offsets + index.to(tl.int64) * strides[len(sizes) - 1]
+
+
+@triton.jit
+def own_tile(out: Operand, leading: tl.tuple, concealed_sizes: tl.tuple, config: tl.constexpr) -> Tile:
+    count, full_width, queries, diagonal = reveal(concealed_sizes)
+    sizes = reveal(leading)
+    index = tl.program_id(0) * config.rows + tl.arange(0, config.rows)[:, None]
+    width = tl.where(index < count, full_width.to(tl.int32), 0)
+    head = tl.zeros_like(index)
+    if config.edges:
+        head = tl.minimum((-_row_offsets(index, sizes, out.strides)).to(tl.int32) & (config.vector - 1), width)
+    end = width
+    if config.causal:
+        end = tl.minimum(tl.maximum(index % queries + (diagonal - queries) + 1, 0), width).to(tl.int32)
+    return Tile(index, sizes, width, head, (width - head) // config.vector * config.vector, end)
+
+
+@triton.jit
+def body_span(tile: Tile, start: tl.tensor, config: tl.constexpr) -> Span:
+    steps = start + tl.arange(0, config.columns)[None, :]
+    reach = tl.minimum((tile.end - tile.head + (config.vector - 1)) // config.vector * config.vector, tile.body)
+    return Span(tile.head, steps, steps < tile.body, steps < reach)
+
+
+@triton.jit
+def edge_span(tile: Tile, config: tl.constexpr) -> Span:
+    slots = tl.arange(0, 2 * config.vector)[None, :]
+    columns = tl.where(slots < tile.head, slots, slots + tile.body)
+    return Span(tl.zeros_like(tile.head), columns, columns < tile.width, columns < tile.end)
+
+
+@triton.jit
+def pointers(operand: Operand, tile: Tile, span: Span, vector: tl.constexpr) -> tl.tensor:
+    """The span starts on a multiple of `vector` elements. Rounding changes nothing, but shows that to the compiler."""
+    offsets = _row_offsets(tile.index, tile.sizes, operand.strides)
+    if operand.column_stride is None:
+        found = operand.data + (offsets + span.first) // vector * vector + span.steps
+    else:
+        found = operand.data + offsets + (span.first + span.steps).to(tl.int64) * operand.column_stride
+    return found
+
+
+@triton.jit
+def read(operand: Operand, tile: Tile, span: Span, vector: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers(operand, tile, span, vector), span.wanted, 0)
+
+
+@triton.jit
+def write(operand: Operand, tile: Tile, span: Span, vector: tl.constexpr, result: tl.tensor) -> None:
+    tl.store(pointers(operand, tile, span, vector), result.to(operand.data.dtype.element_ty), span.inside)
 
 
 @triton.jit
 def _scores(
-    x: Operand, mask: Operand, scale: tl.tensor, tile: Tile, span: Span, vector: tl.constexpr, spec: tl.constexpr
+    x: Operand, mask: Operand, scale: tl.tensor, tile: Tile, span: Span, vector: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
     scores = read(x, tile, span, vector).to(tl.float32) * scale
     visible = span.wanted
-    if spec.causal:
+    if config.causal:
         visible &= span.steps < tile.end - span.first
     if mask.data is not None:
-        entries = read(mask, tile, span, spec.mask_vector if vector > 1 else 1)
+        entries = read(mask, tile, span, config.mask_vector if vector > 1 else 1)
         if mask.data.dtype.element_ty == tl.int1:
             visible &= entries
         else:
@@ -38,35 +142,35 @@ def _absorb(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple[tl.ten
 
 
 @triton.jit
-def softmax_forward(
-    out: Operand, x: Operand, mask: Operand, leading: tl.tuple, sizes: tl.tuple, scale: float, spec: tl.constexpr
+def sparsetile_softmax_forward(
+    out: Operand, x: Operand, mask: Operand, leading: tl.tuple, sizes: tl.tuple, scale: float, config: tl.constexpr
 ) -> None:
-    tile = own_tile(out, leading, sizes, spec)
+    tile = own_tile(out, leading, sizes, config)
     top, total = tl.full(tile.index.shape, -float("inf"), tl.float32), tl.zeros(tile.index.shape, tl.float32)
-    body = body_span(tile, 0, spec)
-    scores = _scores(x, mask, scale, tile, body, spec.vector, spec)
-    if spec.edges:
-        edges = edge_span(tile, spec)
-        edge_scores = _scores(x, mask, scale, tile, edges, 1, spec)
+    body = body_span(tile, 0, config)
+    scores = _scores(x, mask, scale, tile, body, config.vector, config)
+    if config.edges:
+        edges = edge_span(tile, config)
+        edge_scores = _scores(x, mask, scale, tile, edges, 1, config)
         _, top, total = _absorb(edge_scores, top, total)
-    if spec.streamed:
-        start, end = tl.full((), spec.columns, tl.int32), tl.max(tile.end)
+    if config.streamed:
+        start, end = tl.full((), config.columns, tl.int32), tl.max(tile.end)
         while start < end:
-            more = _scores(x, mask, scale, tile, body_span(tile, start, spec), spec.vector, spec)
+            more = _scores(x, mask, scale, tile, body_span(tile, start, config), config.vector, config)
             _more_weights, top, total = _absorb(more, top, total)
-            start += spec.columns
+            start += config.columns
     weights, top, total = _absorb(scores, top, total)
     factor = 1 / tl.where(total == 0, 1.0, total)
-    write(out, tile, body, spec.vector, weights * factor)
-    if spec.edges:
+    write(out, tile, body, config.vector, weights * factor)
+    if config.edges:
         _write_edges(out, tile, edges, _weights(edge_scores, top) * factor)
-    if spec.streamed:
-        start = _last_start(tile, spec)
+    if config.streamed:
+        start = _last_start(tile, config)
         while start > 0:
-            span = body_span(tile, start, spec)
-            again = _scores(x, mask, scale, tile, span, spec.vector, spec)
-            write(out, tile, span, spec.vector, _weights(again, top) * factor)
-            start -= spec.columns
+            span = body_span(tile, start, config)
+            again = _scores(x, mask, scale, tile, span, config.vector, config)
+            write(out, tile, span, config.vector, _weights(again, top) * factor)
+            start -= config.columns
 
 
 @triton.jit
@@ -76,9 +180,9 @@ def _write_edges(out: Operand, tile: Tile, edges: Span, result: tl.tensor) -> No
 
 
 @triton.jit
-def _last_start(tile: Tile, spec: tl.constexpr) -> tl.tensor:
+def _last_start(tile: Tile, config: tl.constexpr) -> tl.tensor:
     """The second pass runs backwards, so that it starts with what L2 is most likely still to hold."""
-    return (tl.max(tile.body) - 1) // spec.columns * spec.columns
+    return (tl.max(tile.body) - 1) // config.columns * config.columns
 
 
 @triton.jit
@@ -88,31 +192,31 @@ def _pair(grad: Operand, probs: Operand, tile: Tile, span: Span, vector: tl.cons
 
 
 @triton.jit
-def softmax_backward(
-    out: Operand, grad: Operand, probs: Operand, leading: tl.tuple, sizes: tl.tuple, scale: float, spec: tl.constexpr
+def sparsetile_softmax_backward(
+    out: Operand, grad: Operand, probs: Operand, leading: tl.tuple, sizes: tl.tuple, scale: float, config: tl.constexpr
 ) -> None:
-    tile = own_tile(out, leading, sizes, spec)
-    body = body_span(tile, 0, spec)
-    g, p = _pair(grad, probs, tile, body, spec.vector)
-    if spec.edges:
-        edges = edge_span(tile, spec)
+    tile = own_tile(out, leading, sizes, config)
+    body = body_span(tile, 0, config)
+    g, p = _pair(grad, probs, tile, body, config.vector)
+    if config.edges:
+        edges = edge_span(tile, config)
         edge_g, edge_p = _pair(grad, probs, tile, edges, 1)
     products = g * p
-    if spec.streamed:
-        start, end = tl.full((), spec.columns, tl.int32), tl.max(tile.body)
+    if config.streamed:
+        start, end = tl.full((), config.columns, tl.int32), tl.max(tile.body)
         while start < end:
-            more_g, more_p = _pair(grad, probs, tile, body_span(tile, start, spec), spec.vector)
+            more_g, more_p = _pair(grad, probs, tile, body_span(tile, start, config), config.vector)
             products += more_g * more_p
-            start += spec.columns
+            start += config.columns
     dot = tl.sum(products, 1, keep_dims=True)
-    if spec.edges:
+    if config.edges:
         dot += tl.sum(edge_g * edge_p, 1, keep_dims=True)
         _write_edges(out, tile, edges, (edge_g - dot) * edge_p * scale)
-    write(out, tile, body, spec.vector, (g - dot) * p * scale)
-    if spec.streamed:
-        start = _last_start(tile, spec)
+    write(out, tile, body, config.vector, (g - dot) * p * scale)
+    if config.streamed:
+        start = _last_start(tile, config)
         while start > 0:
-            span = body_span(tile, start, spec)
-            again_g, again_p = _pair(grad, probs, tile, span, spec.vector)
-            write(out, tile, span, spec.vector, (again_g - dot) * again_p * scale)
-            start -= spec.columns
+            span = body_span(tile, start, config)
+            again_g, again_p = _pair(grad, probs, tile, span, config.vector)
+            write(out, tile, span, config.vector, (again_g - dot) * again_p * scale)
+            start -= config.columns

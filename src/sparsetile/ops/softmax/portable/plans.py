@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparsetile.ops.softmax.call import Call
-from sparsetile.ops.softmax.layout import Sizes, broadcast_strides, merge_rows, power_of_two
+from sparsetile.ops.softmax.call import Call, Sizes, broadcast_strides, merge_rows, power_of_two, safe_inputs
 from sparsetile.ops.softmax.portable import kernels
-from sparsetile.ops.softmax.portable.rows import Operand, Spec
-from sparsetile.runtime.triton_launch import conceal, launch
+from sparsetile.ops.softmax.portable.kernels import Configuration, Operand
+from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.triton_launch import TritonKernel, conceal
 
 _VECTOR = 8  # elements
 _WIDEST_HELD = 16384
@@ -40,28 +40,37 @@ def _has_vectors(tensor: Tensor, strides: Sizes, row_strides: Sizes, like: Sizes
     return in_step and strides[-1] == 1 and tensor.data_ptr() % 16 == 0
 
 
-def run(call: Call, out: Tensor) -> None:
-    data = [out, call.x] if call.probs is None else [out, call.x, call.probs]
-    tensors = data if call.mask is None else [*data, call.mask]
-    strides = [broadcast_strides(tensor, out.dim()) for tensor in tensors]
+def launch(spec: Call) -> Plan:
+    steps = Steps(spec)
+    out = spec.x if spec.inplace else steps.empty(spec.x.shape, spec.x.dtype)
+    if out.numel():
+        _launch(steps, safe_inputs(steps, spec), out)
+    return steps.returning() if spec.inplace else steps.returning(out)
+
+
+def _launch(steps: Steps, spec: Call, out: Tensor) -> None:
+    data = [out, spec.x] if spec.probs is None else [out, spec.x, spec.probs]
+    tensors, strides = data, [broadcast_strides(tensor) for tensor in data]
+    if spec.mask is not None:
+        tensors, strides = [*data, spec.mask], [*strides, spec.mask_strides]
     rows, width = merge_rows(out.shape, *strides), out.shape[-1]
     layouts = list(zip(tensors, strides, rows.strides, strict=True))
     fits = [_has_vectors(*layout, rows.strides[0]) for layout in layouts]
     ragged = any(size % _VECTOR for size in (width, *rows.strides[0]))
     vectors = all(fits[: len(data)]) and not (ragged and width <= 128)  # A short ragged row would be mostly edges.
     tiling = tiling_for(power_of_two(max(width, 16)), vectors and not ragged)
-    spec = Spec(
+    configuration = Configuration(
         rows=tiling.rows,
         columns=tiling.columns,
         streamed=width > tiling.columns,
         vector=_VECTOR if vectors else 1,
         mask_vector=_VECTOR if vectors and fits[-1] else 1,
         edges=vectors and ragged,
-        causal=call.causal_offset is not None,
+        causal=spec.causal_offset is not None,
     )
-    operands = [Operand(t, conceal(*steps), None if own[-1] == 1 else own[-1]) for t, own, steps in layouts]
+    operands = [Operand(t, conceal(*merged), None if own[-1] == 1 else own[-1]) for t, own, merged in layouts]
     count = out.numel() // width
-    sizes = conceal(count, width, call.queries, call.queries + (call.causal_offset or 0))
-    kernel = kernels.softmax_forward if call.probs is None else kernels.softmax_backward
-    arguments = (*[*operands, _NO_MASK][:3], conceal(*rows.sizes), sizes, call.scale, spec)
-    launch(kernel, out.device, -(-count // tiling.rows), *arguments, warps=tiling.warps)
+    sizes = conceal(count, width, spec.queries, spec.queries + (spec.causal_offset or 0))
+    kernel = kernels.sparsetile_softmax_forward if spec.probs is None else kernels.sparsetile_softmax_backward
+    arguments = (*[*operands, _NO_MASK][:3], conceal(*rows.sizes), sizes, spec.scale, configuration)
+    steps.launch(TritonKernel(kernel, tiling.warps), -(-count // tiling.rows), arguments)

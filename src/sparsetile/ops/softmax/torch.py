@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sparsetile.ops.softmax.call import Call
+from sparsetile.ops.softmax.call import Call, apart_from
+from sparsetile.runtime.plan import Plan, eagerly
 
 _CPU_PIECE = 2**18  # elements; a piece's temporaries stay in the cache
 _DEVICE_PIECE = 2**25
@@ -13,13 +14,24 @@ _DEVICE_PIECE = 2**25
 Index = tuple[int | slice, ...]
 
 
-def unsupported(call: Call) -> str | None:
-    return None
+def plan(spec: Call) -> Plan:
+    return eagerly(_run, spec)
 
 
-def run(call: Call, out: Tensor) -> None:
+def _run(call: Call) -> Tensor | None:
+    x = call.x
+    if call.inplace:
+        probs, mask = (None if other is None else apart_from(x, other) for other in (call.probs, call.mask))
+        call = call._replace(probs=probs, mask=mask)
+    out = x if call.inplace else x.new_empty(x.shape)
+    if x.numel():
+        _fill(call, out)
+    return None if call.inplace else out
+
+
+def _fill(call: Call, out: Tensor) -> None:
     x, shape = call.x, call.x.shape
-    mask = None if call.mask is None else call.mask.expand(shape)
+    mask = None if call.mask is None else call.mask.view(call.mask_shape).expand(shape)
     ends = None
     if call.causal_offset is not None:
         ends = torch.arange(call.queries, device=x.device) + (call.causal_offset + 1)
