@@ -215,7 +215,8 @@ class _Records:
 
 
 def _record_texts(chunks: Iterator[str], field: str | None, most: int) -> Iterator[str]:
-    fields, number = (field,) if field else None, 0
+    fields: tuple[str, ...] | None = (field,) if field else None
+    number = 0
     for place, record in _Records(chunks):
         if (number := number + 1) > most:
             raise _ReadEnough(f"{most:,} records")
