@@ -61,6 +61,10 @@ class Form(_Base):
     def is_cpu(self) -> bool:  # type: ignore[override]
         return _device_type(self.device) == "cpu"
 
+    def fields(self) -> tuple[Any, ...]:
+        """The constructor's arguments, which are hashable."""
+        return self.index, self.shape, self._strides, self.dtype, self.device, self._remainder
+
     def get_device(self) -> int:
         return -1 if self.device.index is None else self.device.index
 
@@ -100,6 +104,12 @@ class Form(_Base):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Form({tuple(self.shape)}, strides={self._strides}, {self.dtype}, {self.device})"
+
+
+class Number(Form):
+    """An integer that a plan is `given` later, so that plans which differ only in lengths can share their making."""
+
+    __slots__ = ()
 
 
 @functools.cache

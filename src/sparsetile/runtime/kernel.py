@@ -89,12 +89,13 @@ class KernelLaunch:
 
     def __init__(self, kernel: Kernel, blocks: int, arguments: Mapping[str, Any]) -> None:
         self.kernel, self.blocks, self.layout = kernel, blocks, layout_of(kernel.program.path)
+        self._launcher: Callable[..., Any] | None = None
         self._values = values = list(self.layout.in_order(arguments))
         self._late: list[tuple[int, int, Any]] = []  # a field, the form that fills it, and its TMA layout if any
         for at, value in enumerate(values):
             if type(value) is int:
                 continue
-            if type(value) is Form:
+            if isinstance(value, Form):
                 self._late.append((at, value.index, None))
             elif type(value) is TensorMap:
                 self._late.append((at, value.form.index, value.layout))
@@ -107,8 +108,9 @@ class KernelLaunch:
         for at, index, layout in self._late:
             values[at] = addresses[index] if layout is None else layout.at(addresses[index])
         parameters = ctypes.c_char_p(self.layout.struct.pack(*values))
-        launch = driver.launcher(kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes)
-        return launch, ctypes.addressof(parameters), 0, parameters
+        if self._launcher is None:
+            self._launcher = driver.launcher(kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes)
+        return self._launcher, ctypes.addressof(parameters), 0, parameters
 
     def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The fields by name, with a run's tensors for the forms, and for a TMA descriptor its tensor and layout."""

@@ -17,16 +17,14 @@ from torch.compiler import is_compiling
 from sparsetile.runtime import backends, faults, private, registration, tracing
 from sparsetile.runtime.checks import checks_values
 from sparsetile.runtime.form import ALIGNMENT, Form
-from sparsetile.runtime.plan import Plan
+from sparsetile.runtime.plan import Plan, plan_cache
+from sparsetile.runtime.plan import forget_plans as forget_plans
 from sparsetile.runtime.registration import Derivative
 
 C = TypeVar("C", bound=tuple[Any, ...])
 
-_PLANS = 1024  # for each operation
 _ORDINARY_TENSORS = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _ORDINARY_SCALARS = frozenset((int, float, bool, str, torch.dtype, type(None)))
-
-_operations: list["Operation[Any]"] = []
 
 
 class _Kinds(NamedTuple):
@@ -90,9 +88,8 @@ class Operation(Generic[C]):
         self._check, self._backends, self._check_values = check, backends, check_values
         self._written = tuple(map(self.fields.index, writes))
         self._kinds: dict[tuple[type, ...], _Kinds] = {}
-        self._entry = functools.lru_cache(_PLANS)(self._plan)
+        self._entry = plan_cache(self._plan)
         self._operator = registration.Operator(name, self, writes, shapes, flops)
-        _operations.append(self)
 
     def __call__(self, call: Any) -> tuple[Tensor, ...]:
         if is_compiling():
@@ -178,9 +175,3 @@ class Operation(Generic[C]):
             with private.profiler_range(f"sparsetile::{self.name} ({entry.record.backend})"):
                 return entry.plan(call)
         return entry.plan(call)
-
-
-def forget_plans() -> None:
-    """For when something outside a spec has changed what is best, as tuning does."""
-    for operation in _operations:
-        operation._entry.cache_clear()

@@ -11,13 +11,15 @@ def plan(spec: Call) -> Plan:
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from sparsetile.runtime import driver, private
-from sparsetile.runtime.form import Form, contiguous_strides
+from sparsetile.runtime.form import Form, Number, contiguous_strides
+
+T = TypeVar("T")
 
 Plan = Callable[[Any], tuple[Tensor, ...]]
 """Takes a call, reads only its tensors, and returns the results. It holds no tensor, address or stream of any call."""
@@ -109,6 +111,12 @@ class Steps:
         self._add(step)
         return made
 
+    def numbers(self, count: int, dtype: torch.dtype) -> tuple[Number, ...]:
+        """Integer arguments that the finished plan is `given`. Call this before any other step."""
+        assert self._count == self._fields
+        self._count += count
+        return tuple(Number(index, (), (), dtype, self.device) for index in range(self._fields, self._count))
+
     def launch(self, kernel: Launchable, blocks: int, arguments: Any) -> None:
         """`arguments` is a mapping for a CUDA kernel's `Params`, and a tuple for a Triton kernel."""
         if not blocks:
@@ -119,10 +127,12 @@ class Steps:
         else:
             self._launches.append(launch)
 
-    def returning(self, *results: Any) -> Plan:
+    def returning(self, *results: Any) -> "Planned":
         self._group_launches()
         spare = (None,) * (self._count - self._fields) + ((0, 0),)
-        return _Planned(self.device, spare, self._allocations, self._steps, [form.index for form in results])
+        context = 0 if self.device.index is None else driver.primary_context(self.device.index)
+        pick = _picker([form.index for form in results])
+        return Planned(self.device.index, context, spare, self._allocations, self._steps, pick)
 
     def _add(self, step: Callable[[list[Any]], Any]) -> None:
         self._group_launches()
@@ -158,21 +168,29 @@ def _bind(group: _Launches, *addresses: int) -> list[Enqueue]:
     return [launch.bind(group.device, by_index) for launch in group.launches]
 
 
-class _Planned:
+def _picker(indices: list[int]) -> Callable[[list[Any]], tuple[Any, ...]]:
+    if len(indices) == 1:
+        (index,) = indices
+        return lambda tensors: (tensors[index],)
+    return operator.itemgetter(*indices) if indices else lambda tensors: ()
+
+
+class Planned:
+    """The plan that `Steps` builds. A run's tensors are the call's fields and then `spare`, the last of which becomes
+    its context and stream."""
+
     __slots__ = ("_allocations", "_context", "_device", "_results", "_spare", "_steps")
 
     def __init__(
-        self, device: torch.device, spare: tuple[Any, ...], allocations: list[Any], steps: list[Any], results: list[int]
+        self, device: int, context: int, spare: tuple[Any, ...], allocations: list[Any], steps: list[Any], results: Any
     ) -> None:
-        self._device, self._spare, self._allocations, self._steps = device.index, spare, allocations, steps
-        self._context = 0 if device.index is None else driver.primary_context(device.index)
-        self._results = (
-            operator.itemgetter(*results)
-            if len(results) > 1
-            else (lambda tensors: (tensors[results[0]],))
-            if results
-            else (lambda tensors: ())
-        )
+        self._device, self._context, self._spare = device, context, spare
+        self._allocations, self._steps, self._results = allocations, steps, results
+
+    def given(self, numbers: Sequence[int]) -> "Planned":
+        """A plan with these values for `Steps.numbers`."""
+        spare = (*map(Word, numbers), *self._spare[len(numbers) :])
+        return Planned(self._device, self._context, spare, self._allocations, self._steps, self._results)
 
     def __call__(self, call: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [*call, *self._spare]
@@ -209,3 +227,18 @@ def eagerly(function: Callable[[Any], Any], spec: Any) -> Plan:
         return () if results is None else (results,) if isinstance(results, Tensor) else tuple(results)
 
     return run
+
+
+_caches: list[Any] = []
+
+
+def plan_cache(function: Callable[..., T]) -> Callable[..., T]:
+    """Keeps a function's last 1024 results, until `forget_plans`."""
+    _caches.append(functools.lru_cache(1024)(function))
+    return _caches[-1]
+
+
+def forget_plans() -> None:
+    """For when something outside a spec has changed what is best, as tuning does."""
+    for cache in _caches:
+        cache.cache_clear()

@@ -28,7 +28,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from sparsetile.runtime import driver
-from sparsetile.runtime.form import ALIGNMENT, Form
+from sparsetile.runtime.form import ALIGNMENT, Form, Number
 from sparsetile.runtime.plan import Enqueue
 from sparsetile.runtime.triton_support import triton_mode
 
@@ -40,7 +40,6 @@ class Concealed(tuple[int, ...]):
     __slots__ = ()
 
 
-@functools.lru_cache(1024)
 def conceal(*sizes: int) -> Concealed:
     """Encode sizes for `reveal`, so that their values select no new kernel.
 
@@ -84,6 +83,7 @@ class TritonLaunch:
     def __init__(self, kernel: TritonKernel, blocks: int, arguments: Sequence[Any]) -> None:
         self.kernel, self.blocks, self._arguments = kernel, blocks, arguments
         self.interpreted = triton_mode() == "interpreted"
+        self._ready: tuple[Callable[..., Any], Callable[..., bytes]] | None = None
         self._leaves: list[Any] = []
         self._late: list[tuple[int, int]] = []  # a leaf, and the form that fills it
         function = kernel.function.fn
@@ -102,10 +102,10 @@ class TritonLaunch:
             elif kind is Concealed and min(value, default=0) >= -(2**31):
                 leaves += value
                 traits.append(len(value))
-            elif kind is Form:
+            elif kind is Form or kind is Number:
                 self._late.append((len(leaves), value.index))
                 leaves.append(0)
-                traits += value.dtype, value.data_ptr() == 0
+                traits += kind, value.dtype, value.data_ptr() == 0
             elif kind is float:
                 leaves.append(value)
                 traits.append(float)
@@ -122,22 +122,27 @@ class TritonLaunch:
                 raise TypeError(f"a {kind.__name__} can reach a Triton kernel only as a tl.constexpr")
 
     def bind(self, device: int, addresses: Mapping[int, int]) -> Enqueue:
-        key = device, *self._traits
-        binary = _binaries.get(key) or _binaries.setdefault(key, self._load(device))
+        if self._ready is None:
+            key = device, *self._traits
+            binary = _binaries.get(key) or _binaries.setdefault(key, self._load(device))
+            self._ready = driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes), binary.pack
+        launcher, pack = self._ready
         leaves = self._leaves.copy()
         for at, index in self._late:
             leaves[at] = addresses[index]
-        packed = binary.pack(*leaves)
+        packed = pack(*leaves)
         extra = _Extra(1, packed, 2, 0, 0, len(packed))
         address = ctypes.addressof(extra)
-        extra.size_address = address + _Extra.size.offset
-        return driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes), 0, address, extra
+        extra.size_address = address + _SIZE_OFFSET
+        return launcher, 0, address, extra
 
     def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """By name, with a run's tensors for the forms."""
 
-        def tensor_of(form: Any) -> Tensor:
+        def tensor_of(form: Any) -> Any:
             tensor = tensors[form.index]
+            if type(form) is Number:
+                return int(tensor)
             return tensor if tensor.dtype == form.dtype else tensor.view(form.dtype)
 
         return dict(zip(self.kernel.function.arg_names, _substitute(self._arguments, tensor_of), strict=True))
@@ -178,6 +183,9 @@ class _Extra(ctypes.Structure):
     )
 
 
+_SIZE_OFFSET = _Extra.size.offset
+
+
 @functools.cache
 def _constant_positions(function: Callable[..., None]) -> tuple[int, ...]:
     parameters = inspect.signature(function).parameters.values()
@@ -185,7 +193,9 @@ def _constant_positions(function: Callable[..., None]) -> tuple[int, ...]:
 
 
 def _substitute(values: Any, replace: Callable[[Form], Any]) -> Any:
-    items = [replace(v) if type(v) is Form else _substitute(v, replace) if isinstance(v, tuple) else v for v in values]
+    items = [
+        replace(v) if isinstance(v, Form) else _substitute(v, replace) if isinstance(v, tuple) else v for v in values
+    ]
     return values._make(items) if hasattr(values, "_make") else tuple(items)
 
 
@@ -203,6 +213,8 @@ class _Types:
             return value._make(kinds) if hasattr(value, "_make") else tuple(kinds)
         if value is None or (specialised and type(value) is int and value == 1):
             kind, self.constants[path] = "constexpr", value
+        elif type(value) is Number:
+            kind = f"i{8 * value.dtype.itemsize}"
         elif isinstance(value, (bool, float)):
             kind = "u1" if isinstance(value, bool) else "fp32"
         else:

@@ -22,7 +22,7 @@ from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
 _PROBLEM = Path(__file__).with_name("problem.cuh")
 _NO_BOUND = 1 << 30
 _WRAP = 1 << 30
-_TAIL_TILES = 400  # about three for each SM; see `locate` in the tile scheduler
+_TAIL_TILES = 400  # about three for each SM; see `locate` in tile_scheduler.cuh
 _NULL = Word(0)
 
 _stream_indices: dict[tuple[int, int], Word] = {}
@@ -45,7 +45,7 @@ def _layout(shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Tens
 
 
 def count_tiles(spec: Call, tensor: Tensor, rows: int) -> int:
-    """`Side::slots` in the tile scheduler, for all the heads of q or k."""
+    """`Sequences::slots` in scheduler.cuh, for all the heads of q or k."""
     tokens, heads, _ = tensor.shape[-3:]
     if spec.packed:
         return (tokens + (spec.batch + 2) * (rows - 1)) // rows * heads

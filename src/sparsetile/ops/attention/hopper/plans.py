@@ -14,7 +14,7 @@ from sparsetile.runtime.form import Form
 from sparsetile.runtime.plan import Plan, Steps
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_SMALLEST_SCALE = 1e-20
+_SMALLEST_SCALE = 2.0**-60  # Divided by any softcap, it is still a normal float.
 _THREE_WARPGROUPS_FROM = 1536  # queries
 
 

@@ -20,7 +20,7 @@ from sparsetile.ops.attention.portable.forward_kernels import (
     sparsetile_attention_combine,
     sparsetile_attention_forward,
 )
-from sparsetile.ops.attention.portable.launch import Spec, alignment, broadcast_strides, make_spec, view
+from sparsetile.ops.attention.portable.launch import Spec, View, alignment, broadcast_strides, make_spec, view
 from sparsetile.ops.attention.portable.philox import Dropout
 from sparsetile.ops.attention.portable.problem import Problem, Side
 from sparsetile.ops.attention.portable.rules import make_rules
@@ -34,7 +34,7 @@ from sparsetile.ops.attention.portable.tiling import (
     is_wide,
 )
 from sparsetile.runtime.form import Form
-from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.plan import Plan, Planned, Steps, plan_cache
 from sparsetile.runtime.triton_launch import TritonKernel, conceal
 from sparsetile.runtime.triton_support import card_of
 
@@ -45,7 +45,18 @@ _NO_CACHE = Cache()
 _NO_TOKENS = Side(None, conceal(0, 0))
 
 
-def _problem(steps: Steps, spec: Call, align: int) -> Problem:
+_K, _V, _MAX_SEQLEN_K = (Call._fields.index(name) for name in ("k", "v", "max_seqlen_k"))
+_TENSORS = Call._fields.index("bias_grad")
+
+
+def _key_sizes(spec: Call, align: int) -> tuple[int, ...]:
+    """All that changes as the keys grow, concealed: three strides of k, those of v, and the two sizes of their Side."""
+    k, v = (0, *spec.k.stride())[-4:], (0, *spec.v.stride())[-4:]
+    sizes = k[0] // align, k[1] // align, k[2] // align, v[0] // align, v[1] // align, v[2] // align
+    return conceal(*sizes, spec.longest_k, spec.k.shape[-3])
+
+
+def _problem(steps: Steps, spec: Call, align: int, key_sizes: tuple[Any, ...]) -> Problem:
     heads, key_heads = spec.q.shape[-2], spec.k.shape[-2]
     sound = steps.empty((spec.batch,), torch.int8) if spec.packed else None
     dropout = None
@@ -53,10 +64,10 @@ def _problem(steps: Steps, spec: Call, align: int) -> Problem:
         dropout = Dropout(spec.seed_offset, conceal(threshold(spec.dropout)), 1 / (1 - spec.dropout))
     return Problem(
         view(spec.q, align),
-        view(spec.k, align),
-        view(spec.v, align),
+        View(spec.k, key_sizes[:3], None if spec.k.stride(-1) == 1 else spec.k.stride(-1)),
+        View(spec.v, key_sizes[3:6], None if spec.v.stride(-1) == 1 else spec.v.stride(-1)),
         Side(spec.cu_seqlens_q, conceal(spec.longest_q, spec.q.shape[-3]), sound),
-        _NO_TOKENS if spec.cached else Side(spec.cu_seqlens_k, conceal(spec.longest_k, spec.k.shape[-3]), sound),
+        Side(spec.cu_seqlens_k, key_sizes[6:], None if spec.cached else sound),
         conceal(heads, heads // max(key_heads, 1)),
         make_rules(spec),
         dropout,
@@ -96,20 +107,34 @@ def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Spec]:
 
 
 def forward(spec: Call) -> Plan:
-    steps = Steps(spec)
-    spec = laid_out(steps, spec)
-    new = () if spec.new_k is None or spec.new_v is None else (spec.new_k, spec.new_v)
-    align = alignment(spec.q, spec.k, spec.v, *new)
-    problem = _problem(steps, spec, align)
-    heads = spec.q.shape[-2]
-    has_queries = bool(spec.batch and spec.longest_q and heads)
-    decoding = has_queries and (spec.cached or has_few_queries(spec))
-    if decoding:
+    """A KV cache that grows has a new shape in every step, so the launches are planned without the keys' length."""
+    align = alignment(spec.q, spec.k, spec.v)
+    if spec.new_k is not None and spec.new_v is not None:
+        align = min(align, alignment(spec.new_k, spec.new_v))
+    if spec.batch and spec.longest_q and spec.q.shape[-2] and (spec.cached or has_few_queries(spec)):
         division = divide_decoding(spec)
     else:
         tiling = _configure(spec, "forward", align)[0]
-        division = Division(tiling, 1, False, heads, -(-spec.longest_q // tiling.own), 1)
+        division = Division(tiling, False, 1, False, spec.q.shape[-2], -(-spec.longest_q // tiling.own), 1)
+    fields: list[Any] = [form and form.fields() for form in spec[:_TENSORS]]  # type: ignore[attr-defined]
+    for at in (_K, _V):
+        index, shape, strides, *rest = fields[at]
+        page_size = None if spec.block_table is None else shape[1]
+        fields[at] = index, (*shape[:-3], page_size, *shape[-2:]), strides[-1:], *rest
+    fields += spec[_TENSORS:]
+    fields[_MAX_SEQLEN_K] = None
+    sizes = _key_sizes(spec, align)
+    return _forward_for_any_length(division, align, min(sizes) < -(2**31), *fields).given(sizes)
 
+
+@plan_cache
+def _forward_for_any_length(division: Division, align: int, wide: bool, *fields: Any) -> Planned:
+    """`fields` are a spec's, without the keys' length and the strides that depend on it."""
+    spec = Call(*[form and Form(*form) for form in fields[:_TENSORS]], *fields[_TENSORS:])  # type: ignore[arg-type]
+    steps = Steps(spec)
+    key_sizes = steps.numbers(8, torch.int64 if wide else torch.int32)
+    spec = laid_out(steps, spec)
+    problem, heads = _problem(steps, spec, align, key_sizes), spec.q.shape[-2]
     if not spec.batch:
         out, lse = steps.full(spec.out_shape, 0, spec.q.dtype), steps.full(spec.lse_shape, -math.inf, torch.float32)
         return steps.returning(out, lse)
@@ -120,8 +145,7 @@ def forward(spec: Call) -> Plan:
         rows = (lse, 0, splits * heads, -math.inf)
         _screen(steps, spec, problem, *([rows] if splits > 1 else [(out, 0, 1, 0.0), rows]))
     cache = _cache(steps, spec, problem, align) if spec.cached else _NO_CACHE
-    if has_queries:
-        _attend(steps, spec, problem, cache, division, decoding, align, out.seen_as(results[0].shape), lse)
+    _attend(steps, spec, problem, cache, division, align, out.seen_as(results[0].shape), lse)
     if splits > 1:
         _combine(steps, out, lse, *results)
     return steps.returning(*results)
@@ -151,7 +175,7 @@ def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
         spec.cache_seqlens,
         spec.cache_starts,
         pages,
-        conceal(spec.longest_k, spec.k.shape[0], 0 if pages is None else pages.stride(0), tiles),
+        (problem.keys.sizes[0], *conceal(spec.k.shape[0], 0 if pages is None else pages.stride(0), tiles)),
         new,
         steps.empty((spec.batch, tiles), torch.int8) if tiles and pages is not None else None,
         _cache_flags(steps.device, spec.block_table is not None),
@@ -171,13 +195,12 @@ def _attend(
     problem: Problem,
     cache: Cache,
     division: Division,
-    decoding: bool,
     align: int,
     out: Form,
     lse: Form,
 ) -> None:
     """`out` has the shape of one split's."""
-    tiling, pack, short, packs, tiles, splits = division
+    tiling, decoding, pack, short, packs, tiles, splits = division
     page_size = 0 if cache.pages is None else _page_size(spec)
     scattered = bool(page_size) and (page_size % tiling.step != 0 or spec.cache_starts is not None)
     # A tile holds `own // pack` tokens, so a block of the mask spans `pack` times as many tiles.
@@ -213,7 +236,7 @@ def backward(spec: Call) -> Plan:
     delta = steps.empty(spec.lse_shape, torch.float32)
     float_bias = spec.bias is not None and spec.bias.dtype != torch.bool
     align = alignment(spec.q, spec.k, spec.v, grad_out)
-    problem = _problem(steps, spec, align)
+    problem = _problem(steps, spec, align, _key_sizes(spec, align))
     gains = steps.empty(spec.lse_shape, torch.float32) if float_bias else None
     upstream = Upstream(view(grad_out, align), spec.lse, delta, gains)
     if spec.packed:

@@ -124,6 +124,7 @@ class Division(NamedTuple):
     """How the forward kernel divides a call among its programs."""
 
     tiling: Tiling
+    decoding: bool  # whether a tile may hold several heads, and its keys may be split
     pack: int  # query heads of one group that share a tile; its rows are `own // pack` tokens of each
     short: bool
     packs: int  # of one sequence, as are the tiles of queries
@@ -186,4 +187,4 @@ def divide_decoding(spec: Call) -> Division:
     splits = min(card.multiprocessors * _PROGRAMS_PER_SM // (spec.batch * packs * tiles), keys // _LEAST_KEYS_PER_SPLIT)
     if queries <= 16:
         splits = max(splits, -(-keys // _MOST_KEYS_PER_SPLIT))
-    return Division(tiling, pack, short, packs, tiles, min(max(splits, 1), MAX_SPLITS))
+    return Division(tiling, True, pack, short, packs, tiles, min(max(splits, 1), MAX_SPLITS))
