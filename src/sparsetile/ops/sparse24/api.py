@@ -1,14 +1,36 @@
-"""The public products with a 2:4 matrix."""
+"""The public GEMMs with a 2:4 matrix."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsetile.ops.sparse24.arguments import autocast, check_weight, linear_call, matmul_call
-from sparsetile.ops.sparse24.operators import multiply
-from sparsetile.ops.sparse24.shortcut import learn, repeat
+from sparsetile.ops.sparse24.call import Call
+from sparsetile.ops.sparse24.operation import GEMM, GEMM_INTO
 from sparsetile.ops.sparse24.weight import SparseWeight
-from sparsetile.runtime.repeats import repeat_key
-from sparsetile.runtime.tensors import FLOATS, check_tensor
+from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.checks import is_plain, needs_gradient
+from sparsetile.runtime.private import is_any_autocast_enabled
+from sparsetile.runtime.tensors import FLOATS
+
+_DEFAULT_OPTIONS = tuple(Call._field_defaults.values())[Call._fields.index("activation") - len(Call._fields) :]
+
+
+def _check_weight(name: str, weight: Any) -> None:
+    if not isinstance(weight, SparseWeight):
+        raise TypeError(f"{name} must be a SparseWeight from compress_2_4, got {type(weight).__name__}")
+
+
+def _autocast(x: Any, dtype: torch.dtype) -> tuple[Any, torch.dtype | None]:
+    """Under autocast, x in the type of a 16-bit weight, and autocast's type for the result."""
+    if isinstance(x, Tensor) and x.dtype in FLOATS and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return x.to(dtype) if dtype in FLOATS else x, torch.get_autocast_dtype(x.device.type)
+    return x, None
+
+
+def _refuse_gradient(name: str, scale: Any) -> None:
+    if isinstance(scale, Tensor) and needs_gradient(scale):
+        raise ValueError(f"{name} requires a gradient, but only the input and the bias get one; detach it")
 
 
 def sparse_linear(
@@ -26,36 +48,32 @@ def sparse_linear(
 
     `x` is `(..., columns)` in the weight's type. `x_scale` has a value for each token and `weight_scale` for each row
     of the weight, or either has just one. `activation` is `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
-    `fast_accum=False` sums fp8 products in full fp32.
+    fp8 sums are folded into fp32 as they grow, and `fast_accum=False` folds them twice as often.
     """
-    check_weight("weight", weight)
-    tensors = x, bias, None, weight._packed, x_scale, weight_scale, None
-    key = repeat_key(tensors, ("linear", weight.shape, weight.dtype, activation, out_dtype, fast_accum))
-    if key is not None and (out := repeat(key, tensors)) is not None:
-        return out
-    x, out_dtype = autocast(x, weight, out_dtype)
-    check_tensor("x", x, (weight.dtype,), weight.device)
-    call = linear_call(x, weight, bias, (x_scale, weight_scale), activation, out_dtype, fast_accum)
-    out, launch = multiply(call)
-    return learn(key, tensors, call, launch, _with_leading_dimensions(out, x))
+    _check_weight("weight", weight)
+    if x_scale is not None or weight_scale is not None:
+        _refuse_gradient("x_scale", x_scale)
+        _refuse_gradient("weight_scale", weight_scale)
+    if is_any_autocast_enabled():
+        x, cast = _autocast(x, weight.dtype)
+        out_dtype = out_dtype or cast
+    rows, columns = weight.shape
+    tensors = x, weight._packed, bias, None, x_scale, weight_scale, None
+    return GEMM(Call(*tensors, rows, columns, weight.dtype, out_dtype, forced_backend(), False, activation, fast_accum))[0]
 
 
-def quantized_linear(x: Tensor, weight: SparseWeight, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-    """A product of floats with an 8-bit weight. Each token is quantised, and gradients pass straight through that."""
-    tensors = x, bias, None, weight._packed, None, weight_scale, None
-    key = repeat_key(tensors, ("quantized", weight.shape, weight.dtype))
-    if key is not None and (out := repeat(key, tensors)) is not None:
-        return out
-    check_tensor("x", x, FLOATS, weight.device)
-    cast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    out_dtype = torch.get_autocast_dtype(x.device.type) if cast else x.dtype
-    call = linear_call(x, weight, bias, (None, weight_scale), None, out_dtype, True)
-    out, launch = multiply(call)
-    return learn(key, tensors, call, launch, _with_leading_dimensions(out, x))
+def run_layer(
+    x: Tensor, packed: Tensor, bias: Tensor | None, scale: Tensor | None, rows: int, columns: int, dtype: torch.dtype
+) -> Tensor:
+    """`SparseLinear`'s forward pass. An 8-bit layer has a `scale`, and quantises its tokens.
 
-
-def _with_leading_dimensions(out: Tensor, x: Tensor) -> Tensor:
-    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+    The call is a plain tuple, since with few tokens the host's time is all that a layer takes.
+    """
+    out_dtype, quantize = None, scale is not None
+    if is_any_autocast_enabled():
+        x, out_dtype = _autocast(x, dtype)
+    call = x, packed, bias, None, None, scale, None, rows, columns, dtype, out_dtype, forced_backend(), quantize
+    return GEMM(call + _DEFAULT_OPTIONS)[0]
 
 
 def sparse_matmul(
@@ -72,11 +90,15 @@ def sparse_matmul(
 
     With `beta == 0`, `c` is not read. Gradients flow to `b` and `c`.
     """
-    check_weight("a", a)
-    tensors = b, None, c, a._packed, None, None, out
-    key = repeat_key(tensors, ("matmul", a.shape, a.dtype, alpha, beta, out_dtype))
-    if key is not None and (result := repeat(key, tensors)) is not None:
-        return result
-    call = matmul_call(a, b, c, alpha, beta, out, out_dtype)
-    result, launch = multiply(call, out)
-    return learn(key, tensors, call, launch, result)
+    _check_weight("a", a)
+    if is_any_autocast_enabled():
+        b, cast = _autocast(b, a.dtype)
+        out_dtype = out_dtype or cast if out is None else out_dtype
+    (rows, columns), tensors = a.shape, (b, a._packed, None, c, None, None, out)
+    call = Call(*tensors, rows, columns, a.dtype, out_dtype, forced_backend(), transposed=True, alpha=alpha, beta=beta)
+    if out is None:
+        return GEMM(call)[0]
+    if is_plain(b, c, out) and not needs_gradient(b, c, out) and not out.is_neg():
+        GEMM_INTO(call)
+        return out
+    return out.copy_(GEMM(GEMM.checked(call)._replace(out=None))[0])  # PyTorch knows how to follow a copy.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from sparsetile.ops.sparse24 import layout, offloading, pretrained, saved
-from sparsetile.ops.sparse24.api import quantized_linear, sparse_linear
+from sparsetile.ops.sparse24.api import run_layer
 from sparsetile.ops.sparse24.groups import DTYPE_NAMES, DTYPES, slabs
 from sparsetile.ops.sparse24.pruning import first_crowded_group
-from sparsetile.ops.sparse24.quantize import quantize_rows
+from sparsetile.ops.sparse24.torch import quantize_rows
 from sparsetile.ops.sparse24.weight import DENSIFY, SparseWeight, compress_2_4, zeros
 from sparsetile.runtime.numerics import LARGEST
 from sparsetile.runtime.scalars import check_count
@@ -91,9 +91,11 @@ class SparseLinear(nn.Linear):
         return self.weight_dtype if self.weight_dtype in _HALVES else torch.float32
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight_dtype in _HALVES:
-            return sparse_linear(x, self.weight, self.bias)
-        return quantized_linear(x, self.weight, self.weight_scale, self.bias)
+        parameters, buffers = self._parameters, self._buffers  # Attributes take longer, but wrappers may set them.
+        packed = parameters["packed"] if "packed" in parameters else self.packed
+        bias = parameters["bias"] if "bias" in parameters else self.bias
+        scale = buffers["weight_scale"] if "weight_scale" in buffers else self.weight_scale
+        return run_layer(x, packed, bias, scale, self.out_features, self.in_features, self.weight_dtype)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -1,1 +1,1 @@
-"""The two back ends in CUDA C++. They read the same packed weight, and share their parameters and epilogue."""
+"""The kernels of the Hopper and portable back ends, which read the same packed weight and share their epilogue."""

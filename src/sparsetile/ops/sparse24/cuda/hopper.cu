@@ -1,22 +1,22 @@
-// The 2:4 product on wgmma.sp. One thread feeds a ring of STAGES steps, and each of GROUPS warpgroups multiplies BANDS
+// The 2:4 GEMM on wgmma.sp. One producer thread fills a pipeline of STAGES steps, and each of GROUPS warpgroups multiplies BANDS
 // bands of the weight by TILE_TOKENS tokens.
 //
-// With SPLITS, the blocks of a cluster take the same tile and a part of the steps each, and the first adds the parts in
+// With split-K, the SPLITS blocks of a cluster take the same tile and a part of the steps each, and the first adds the parts in
 // a fixed order.
 #include "cluster.cuh"
-#include "staged_store.cuh"
+#include "epilogue.cuh"
 #include "wgmma.cuh"
 
-static_assert(!X_DOWN || (TILE_TOKENS % 64 == 0 && !EIGHT_BIT));
+static_assert(!X_MN_MAJOR || (TILE_TOKENS % 64 == 0 && !EIGHT_BIT));
 
 using Input = Conditional<EIGHT_BIT, Conditional<INPUT == S8, s8, e4m3>, Half<INPUT == B16>>;
 
-constexpr int TILE_BANDS = GROUPS * BANDS, SUMS = TILE_TOKENS / 2;
+constexpr int TILE_BANDS = GROUPS * BANDS, ACC_SIZE = TILE_TOKENS / 2;
 constexpr int X_BYTES = TILE_TOKENS * STEP_BYTES, CONSUMERS = 128 * GROUPS;
 // A whole warpgroup of producers is there only to hand its registers to the consumers.
 constexpr bool MOVES_REGISTERS = THREADS - CONSUMERS == 128;
-constexpr int PRODUCER_REGISTERS = BANDS * SUMS == 192 ? 24 : 40;
-constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? 152 : BANDS * SUMS == 192 ? 240 : 232;
+constexpr int PRODUCER_REGISTERS = BANDS * ACC_SIZE == 192 ? 24 : 40;
+constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? 152 : BANDS * ACC_SIZE == 192 ? 240 : 232;
 
 struct Shared {
   char x[STAGES][X_BYTES];
@@ -27,26 +27,26 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // This block's tiles and steps. With SPLITS the grid has a cluster for every tile.
-struct Schedule {
-  int rank, down, across, first_step, end_step;
+struct TileScheduler {
+  int rank, tiles_m, tiles_n, first_step, end_step;
 
-  DEV explicit Schedule(const Params& p)
-      : rank(blockIdx.x % SPLITS), down(ceil_div(p.rows, TILE_BANDS * BAND_ROWS)), across(ceil_div(p.tokens, TILE_TOKENS)),
+  DEV explicit TileScheduler(const Params& p)
+      : rank(blockIdx.x % SPLITS), tiles_m(ceil_div(p.rows, TILE_BANDS * BAND_ROWS)), tiles_n(ceil_div(p.tokens, TILE_TOKENS)),
         first_step(p.steps / 2 * rank / SPLITS * 2), end_step(p.steps / 2 * (rank + 1) / SPLITS * 2) {}
 
   // Calls visit(first band, first token).
   template <typename Visit> DEV void for_each_tile(Visit visit) const {
-    NO_UNROLL for (int index = blockIdx.x / SPLITS; index < down * across; index += gridDim.x) {
-      const int2 tile = tile_at<32 / TILE_BANDS>(index, down, across);
+    NO_UNROLL for (int index = blockIdx.x / SPLITS; index < tiles_m * tiles_n; index += gridDim.x) {
+      const int2 tile = tile_at<32 / TILE_BANDS>(index, tiles_m, tiles_n);
       visit(tile.x * TILE_BANDS, tile.y * TILE_TOKENS);
       if (SPLITS > 1) break;
     }
   }
 };
 
-// The map counts in 16-bit units. x is lines of one token, or with X_DOWN panels of 64 tokens in lines of one column.
+// The map counts in 16-bit units. x is lines of one token, or with X_MN_MAJOR panels of 64 tokens in lines of one column.
 DEV void load_x(const Params& p, u32 x, int step, int token, u32 barrier) {
-  if constexpr (X_DOWN) {
+  if constexpr (X_MN_MAJOR) {
     UNROLL for (int first = 0; first < TILE_TOKENS; first += 64)
       tma_load(x + first * 128, p.x_map, token + first, 64 * step, barrier);
   } else {
@@ -54,11 +54,11 @@ DEV void load_x(const Params& p, u32 x, int step, int token, u32 barrier) {
   }
 }
 
-DEV void produce(const Params& p, Shared& shared, const Schedule& schedule) {
+DEV void produce(const Params& p, Shared& shared, const TileScheduler& scheduler) {
   Pipeline<STAGES> pipeline(shared.barriers);
-  const CacheHint hint = schedule.across == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-  schedule.for_each_tile([&](int band, int token) {
-    NO_UNROLL for (int step = schedule.first_step; step < schedule.end_step; step++) {
+  const CacheHint hint = scheduler.tiles_n == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+  scheduler.for_each_tile([&](int band, int token) {
+    NO_UNROLL for (int step = scheduler.first_step; step < scheduler.end_step; step++) {
       const u32 slot = pipeline.acquire(), full = pipeline.full(slot);
       barrier_expect(full, TILE_BANDS * FRAGMENT_BYTES + X_BYTES);
       UNROLL for (int i = 0; i < TILE_BANDS; i++) {
@@ -70,86 +70,127 @@ DEV void produce(const Params& p, Shared& shared, const Schedule& schedule) {
   });
 }
 
-DEV void pin_sums(Sum (&sums)[BANDS][SUMS]) {
-  UNROLL for (int band = 0; band < BANDS; band++) pin(sums[band]);
+DEV void pin_bands(Acc (&acc)[BANDS][ACC_SIZE]) {
+  UNROLL for (int band = 0; band < BANDS; band++) pin(acc[band]);
 }
 
-// Starts one band's step, and returns when the product before it has finished.
-DEV void start_product(Sum (&sums)[SUMS], const Fragment& a, const char* x) {
+// Starts one band's step, and returns when the MMA before it has finished.
+DEV void start_mma(Acc (&acc)[ACC_SIZE], const Fragment& a, const char* x) {
   // In a cluster an address has the block's rank in its high bits, where a descriptor keeps the panels' distance.
-  const Tile<Input, X_DOWN ? 64 : TILE_TOKENS, X_DOWN ? TILE_TOKENS : STEP_BYTES / sizeof(Input)> tile{shared_address(x) & 0x3ffff};
+  const Tile<Input, X_MN_MAJOR ? 64 : TILE_TOKENS, X_MN_MAJOR ? TILE_TOKENS : STEP_BYTES / sizeof(Input)> tile{shared_address(x) & 0x3ffff};
   wgmma_fence();
-  Wgmma<TILE_TOKENS>::sparse<Input, X_DOWN, 0>(sums, a.values[0], a.positions[0], X_DOWN ? tile.mn_major(0) : tile.k_major(0));
-  Wgmma<TILE_TOKENS>::sparse<Input, X_DOWN, SECOND_SELECTOR>(sums, a.values[1], a.positions[1],
-                                                             X_DOWN ? tile.mn_major(2) : tile.k_major(2));
+  Wgmma<TILE_TOKENS>::sparse<Input, X_MN_MAJOR, 0>(acc, a.values[0], a.positions[0], X_MN_MAJOR ? tile.mn_major(0) : tile.k_major(0));
+  Wgmma<TILE_TOKENS>::sparse<Input, X_MN_MAJOR, SECOND_SELECTOR>(acc, a.values[1], a.positions[1],
+                                                             X_MN_MAJOR ? tile.mn_major(2) : tile.k_major(2));
   wgmma_commit();
   wgmma_wait<1>();
 }
 
-// `steps` is even. Two are unrolled so that the running product keeps its registers while the next one's are loaded.
-DEV void multiply(Sum (&sums)[BANDS][SUMS], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
-  UNROLL for (int band = 0; band < BANDS; band++) clear(sums[band]);
-  pin_sums(sums);
+// `steps` is even. Two are unrolled so that the running MMA keeps its registers while the next one's are loaded.
+DEV void multiply(Acc (&acc)[BANDS][ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
+  UNROLL for (int band = 0; band < BANDS; band++) clear(acc[band]);
+  pin_bands(acc);
   u32 held = 0;
   NO_UNROLL for (int pair = 0; pair < steps; pair += 2) {
     UNROLL for (int odd = 0; odd < 2; odd++) {
       const u32 slot = pipeline.wait();
       UNROLL for (int band = 0; band < BANDS; band++) {
-        start_product(sums[band], Fragment(shared.weight[slot][group * BANDS + band]), shared.x[slot]);
+        start_mma(acc[band], Fragment(shared.weight[slot][group * BANDS + band]), shared.x[slot]);
         if (band == 0 && pair + odd > 0) pipeline.release(held);
       }
       held = slot;
     }
   }
   wgmma_wait<0>();
-  pin_sums(sums);
+  pin_bands(acc);
   if (steps) pipeline.release(held);
 }
 
-// The tensor core's fp8 sums drop low bits, so these are short, and are added up in ordinary registers.
-DEV void multiply_precisely(Sum (&sums)[BANDS][SUMS], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
-  UNROLL for (int band = 0; band < BANDS; band++) clear(sums[band]);
-  NO_UNROLL for (int pair = 0; pair < steps; pair += 2) {
-    Sum part[BANDS][SUMS];
-    multiply(part, shared, pipeline, group, 2);
-    UNROLL for (int i = 0; i < BANDS * SUMS; i++) sums[i / SUMS][i % SUMS] += part[i / SUMS][i % SUMS];
-  }
-}
+// The tensor core cuts every fp8 product to 14 bits below the accumulator's leading one, so the accumulator must stay
+// small. Every FOLD_STEPS steps it is folded into totals in other registers, in FOLD_PARTS parts that take turns.
+//
+// With PACKED_TOTALS two bf16 totals share a register, and what rounding takes from each stays in the accumulator. The
+// upper total is read with the lower as its last bits, which saves a mask and is just as exact.
+struct Totals {
+  static constexpr int PART = ACC_SIZE / FOLD_PARTS;
+  u32 words[PACKED_TOTALS ? ACC_SIZE / 2 : ACC_SIZE] = {};
 
-union FourSums {
-  uint4 bits;
-  Sum sums[4];
+  // Elements i and i + 2 belong to one token, so that no token's result depends on another's.
+  DEV static int word_of(int i) { return PACKED_TOTALS ? i / 4 * 2 + i % 2 : i; }
+  DEV float operator[](int i) const { return __uint_as_float(words[word_of(i)] << (PACKED_TOTALS && i % 4 < 2 ? 16 : 0)); }
+
+  DEV void fold(Acc (&acc)[ACC_SIZE], int part) {
+    static_assert(PART % 4 == 0, "a part holds whole pairs of totals");
+    UNROLL for (int i = part * PART; i < (part + 1) * PART; i++) {
+      if (!PACKED_TOTALS) {
+        words[i] = __float_as_uint(acc[i] + (*this)[i]), acc[i] = 0;
+      } else if (i % 4 < 2) {
+        const float low = acc[i] + (*this)[i], high = acc[i + 2] + (*this)[i + 2];
+        words[word_of(i)] = pack<bf16>(low, high);
+        acc[i] = low - (*this)[i], acc[i + 2] = high - (*this)[i + 2];
+      }
+    }
+  }
 };
 
-// Leaves the whole sums in the cluster's first block. The others pass theirs through their own idle stages.
-DEV void add_splits(Sum (&sums)[SUMS], Shared& shared, int rank) {
-  static_assert(SPLITS == 1 || (BANDS == 1 && 4 * SUMS * CONSUMERS <= sizeof(shared.x) + sizeof(shared.weight)));
+// `multiply` for fp8. While one warpgroup folds, the other's MMA keeps the tensor cores busy.
+template <int PERIOD> DEV void multiply_and_fold(Acc (&acc)[ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
+  static_assert(BANDS == 1 && PERIOD % 2 == 0 && PERIOD % FOLD_PARTS == 0, "the loop is unrolled over whole pairs and parts");
+  constexpr int STEPS_A_PART = PERIOD / FOLD_PARTS;
+  Totals totals;
+  clear(acc), pin(acc);
+  u32 held = 0;
+  NO_UNROLL for (int first = 0; first < steps; first += PERIOD) {
+    UNROLL for (int step = 0; step < PERIOD; step++) {
+      if (step > 0 && step % 2 == 0 && first + step == steps) goto summed;
+      const u32 slot = pipeline.wait();
+      const Fragment a(shared.weight[slot][group]);
+      if (step % STEPS_A_PART == 0) wgmma_wait<0>(acc), totals.fold(acc, step / STEPS_A_PART), pin(acc);
+      start_mma(acc, a, shared.x[slot]);
+      if (first + step > 0) pipeline.release(held);
+      held = slot;
+    }
+  }
+summed:
+  wgmma_wait<0>(acc);
+  if (steps) pipeline.release(held);
+  UNROLL for (int i = 0; i < ACC_SIZE; i++) acc[i] += totals[i];
+}
+
+union FourElements {
+  uint4 bits;
+  Acc acc[4];
+};
+
+// Leaves the whole accumulator in the cluster's first block. The others pass theirs through their own idle stages.
+DEV void add_splits(Acc (&acc)[ACC_SIZE], Shared& shared, int rank) {
+  static_assert(SPLITS == 1 || (BANDS == 1 && 4 * ACC_SIZE * CONSUMERS <= sizeof(shared.x) + sizeof(shared.weight)));
   uint4* mine = (uint4*)&shared + threadIdx.x;
-  named_barrier_sync<CONSUMERS>(CONSUMERS_BARRIER);  // No warpgroup reads the ring any more.
-  UNROLL for (int i = 0; i < SUMS; i += 4) {
-    FourSums part;
-    UNROLL for (int j = 0; j < 4; j++) part.sums[j] = sums[i + j];
+  named_barrier_sync<CONSUMERS>(CONSUMERS_BARRIER);  // No warpgroup reads the pipeline any more.
+  UNROLL for (int i = 0; i < ACC_SIZE; i += 4) {
+    FourElements part;
+    UNROLL for (int j = 0; j < 4; j++) part.acc[j] = acc[i + j];
     mine[i / 4 * CONSUMERS] = part.bits;
   }
   cluster_sync();
   if (rank > 0) return;
   UNROLL for (int other = 1; other < SPLITS; other++)
-    UNROLL for (int i = 0; i < SUMS; i += 4) {
-      const FourSums part{load_from(other, mine + i / 4 * CONSUMERS)};
-      UNROLL for (int j = 0; j < 4; j++) sums[i + j] += part.sums[j];
+    UNROLL for (int i = 0; i < ACC_SIZE; i += 4) {
+      const FourElements part{load_from(other, mine + i / 4 * CONSUMERS)};
+      UNROLL for (int j = 0; j < 4; j++) acc[i + j] += part.acc[j];
     }
 }
 
-DEV void consume(const Params& p, Shared& shared, const Schedule& schedule, int group) {
+DEV void consume(const Params& p, Shared& shared, const TileScheduler& scheduler, int group) {
   Pipeline<STAGES> pipeline(shared.barriers);
-  schedule.for_each_tile([&](int first_band, int token) {
-    Sum sums[BANDS][SUMS];
-    if (PRECISE) multiply_precisely(sums, shared, pipeline, group, schedule.end_step - schedule.first_step);
-    else multiply(sums, shared, pipeline, group, schedule.end_step - schedule.first_step);
-    if (SPLITS > 1) add_splits(sums[0], shared, schedule.rank);
-    if (schedule.rank == 0) {
+  scheduler.for_each_tile([&](int first_band, int token) {
+    Acc acc[BANDS][ACC_SIZE];
+    if constexpr (FOLD_STEPS > 0) multiply_and_fold<FOLD_STEPS>(acc[0], shared, pipeline, group, scheduler.end_step - scheduler.first_step);
+    else multiply(acc, shared, pipeline, group, scheduler.end_step - scheduler.first_step);
+    if (SPLITS > 1) add_splits(acc[0], shared, scheduler.rank);
+    if (scheduler.rank == 0) {
       UNROLL for (int band = 0; band < BANDS; band++)
-        store_band(p, sums[band], first_band + group * BANDS + band, token, shared.staging[group]);
+        store_band(p, acc[band], first_band + group * BANDS + band, token, shared.staging[group]);
     }
     __syncwarp();
   });
@@ -161,7 +202,7 @@ DEV void consume(const Params& p, Shared& shared, const Schedule& schedule, int 
 #define CLUSTERED
 #endif
 
-extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS || PRECISE ? 1 : 2) CLUSTERED void sparsetile_sparse24_gemm(
+extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS ? 1 : 2) CLUSTERED void sparsetile_sparse24_gemm(
     const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
@@ -172,16 +213,16 @@ extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS || PRECISE ? 1 
   }
   __syncthreads();  // The barriers exist before anything signals them.
 
-  const Schedule schedule(p);
+  const TileScheduler scheduler(p);
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= 4 * GROUPS) {
     if constexpr (MOVES_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
-    if (warp == 4 * GROUPS && elect_one()) produce(p, shared, schedule);
+    if (warp == 4 * GROUPS && elect_one()) produce(p, shared, scheduler);
     __syncwarp();
     if (SPLITS > 1) cluster_sync();  // the one in add_splits
   } else {
     if constexpr (MOVES_REGISTERS) claim_registers<CONSUMER_REGISTERS>();
-    consume(p, shared, schedule, warp / 4);
+    consume(p, shared, scheduler, warp / 4);
   }
   if (SPLITS > 1) cluster_sync();  // No block leaves while another may reach its shared memory.
 }

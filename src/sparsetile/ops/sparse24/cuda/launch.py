@@ -1,7 +1,9 @@
-"""What the two back ends share: the `Params` of problem.cuh, and the macros of the epilogue."""
+"""The part of a plan that both CUDA back ends share: readable operands, the quantizer, and problem.cuh's `Params`."""
 
+import functools
+import itertools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,31 +11,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.ops.sparse24.call import TENSOR_FIELDS, Call
+from sparsetile.ops.sparse24 import torch as torch_backend
+from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling
 from sparsetile.ops.sparse24.groups import ceil_div, padded
-from sparsetile.runtime import compiler, driver
+from sparsetile.runtime import compiler
+from sparsetile.runtime.backends import OtherDevice
+from sparsetile.runtime.form import ALIGNMENT
 from sparsetile.runtime.kernel import Kernel
-from sparsetile.runtime.parameters import address, layout_of
-from sparsetile.runtime.tensor_map import ALIGNMENT, TensorMapLayout
+from sparsetile.runtime.plan import Plan, Steps
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int8, torch.float8_e4m3fn)
-TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
-_ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu")  # `Activation` in epilogue.cuh
-_POINTERS = Call._fields[:TENSOR_FIELDS]  # `Params` has the same names.
+_TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
+_ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")  # `Activation` in epilogue.cuh
+_QUANTIZER_THREADS = 256
 
 
-def unusable(call: Call) -> str | None:
-    if not call.x.is_cuda:
-        return f"{call.x.device.type} tensors"
+def unusable(spec: Call) -> str | None:
+    if not spec.x.is_cuda:
+        return OtherDevice(f"{spec.x.device.type} tensors")
     if torch.version.hip:
-        return "ROCm"
+        return OtherDevice("ROCm")
     problem = compiler.unavailable()
     return problem and f"this installation: {problem}"
 
 
 class Store(IntEnum):
-    """`Store` in staged_store.cuh."""
+    """`Store` in epilogue.cuh."""
 
     DIRECT = 0
     TOKEN_LINES = 1
@@ -45,32 +49,37 @@ class Variant(NamedTuple):
 
     dtype: torch.dtype
     out_dtype: torch.dtype
-    activation: str = ""
+    activation: str | None = None
     x_scale: bool = False
     c_dtype: torch.dtype | None = None
+    mn_major: bool = False
 
 
-def variant_of(call: Call) -> Variant:
-    c_dtype = None if call.c is None else call.c.dtype
-    return Variant(call.dtype, call.out_dtype, call.activation, call.x_scale is not None, c_dtype)
+class Gemm(NamedTuple):
+    """What a back end chooses its kernel from. The two forms have a row for each token."""
 
+    variant: Variant
+    shape: Shape
+    x: Any
+    out: Any
 
-def shape_of(call: Call) -> Shape:
-    """A row-major 16-bit right operand is read as it lies. The instructions cannot do that with 8 bits."""
-    x, fp8 = call.x, call.dtype == torch.float8_e4m3fn
-    x_down = x.stride(1) != 1 and x.element_size() == 2 and has_aligned_lines(x, 0)
-    precise = fp8 and not call.fast_accum
-    return Shape(call.rows, call.x.shape[0], call.packed.shape[1], call.dtype.itemsize, x_down, precise, fp8)
+    def store(self, tiling: Tiling) -> Store:
+        if tiling.tokens <= FEW_TOKENS:
+            return Store.DIRECT
+        if _has_aligned_lines(self.out, 1):
+            return Store.TOKEN_LINES
+        return Store.ROW_LINES if _has_aligned_lines(self.out, 0) else Store.DIRECT
 
 
 def build_kernel(file: str, variant: Variant, tiling: Tiling, **macros: int) -> Kernel:
     macros |= {
-        "INPUT": TYPE_CODES[variant.dtype],
-        "OUTPUT": TYPE_CODES[variant.out_dtype],
+        "INPUT": _TYPE_CODES[variant.dtype],
+        "OUTPUT": _TYPE_CODES[variant.out_dtype],
         "ACTIVATION": _ACTIVATIONS.index(variant.activation),
         "X_SCALE": variant.x_scale,
+        "X_MN_MAJOR": variant.mn_major,
         "ADD_C": variant.c_dtype is not None,
-        "C_TYPE": TYPE_CODES[variant.c_dtype or torch.float32],
+        "C_TYPE": _TYPE_CODES[variant.c_dtype or torch.float32],
         "GROUPS": tiling.groups,
         "BANDS": tiling.bands,
         "TILE_TOKENS": tiling.tokens,
@@ -80,7 +89,14 @@ def build_kernel(file: str, variant: Variant, tiling: Tiling, **macros: int) -> 
     return Kernel(program, "sparsetile_sparse24_gemm", macros["THREADS"], macros["SHARED_BYTES"])
 
 
-def has_aligned_lines(matrix: Tensor, along: int) -> bool:
+@functools.cache
+def quantizer(source: torch.dtype, target: torch.dtype) -> Kernel:
+    macros = ("SOURCE", _TYPE_CODES[source]), ("TARGET", _TYPE_CODES[target]), ("THREADS", _QUANTIZER_THREADS)
+    program = compiler.Program(Path(__file__).with_name("quantizer.cu"), macros)
+    return Kernel(program, "sparsetile_quantize_rows", _QUANTIZER_THREADS)
+
+
+def _has_aligned_lines(matrix: Tensor, along: int) -> bool:
     """Whether the matrix is contiguous along that dimension, in lines that start and end on 16-byte boundaries."""
     strides, size = matrix.stride(), matrix.element_size()
     if strides[along] != 1 or strides[1 - along] < matrix.shape[along]:
@@ -88,71 +104,101 @@ def has_aligned_lines(matrix: Tensor, along: int) -> bool:
     return not (matrix.data_ptr() | strides[1 - along] * size | matrix.shape[along] * size) % ALIGNMENT
 
 
-def in_token_lines(x: Tensor) -> Tensor:
-    """`x`, or a copy padded with zeros if the kernels cannot read it."""
-    if has_aligned_lines(x, 1):
+def _merged_stride(sizes: tuple[int, ...], strides: tuple[int, ...], default: int) -> int | None:
+    """The stride of these dimensions as one, or None if they have none. A single element gets the default."""
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes)):
+        return None
+    return axes[-1][1] if axes else default
+
+
+def _by_token(spec: Call, form: Any) -> Any:
+    """x, c or the result as a matrix with a row for each token, or None if that would take a copy."""
+    shape, strides = tuple(form.shape), form.stride()
+    if spec.transposed:
+        shape, strides = shape[::-1], strides[::-1]
+    stride = _merged_stride(shape[:-1], strides[:-1], default=shape[-1])
+    return None if stride is None else form.seen_as((math.prod(shape[:-1]), shape[-1]), (stride, strides[-1]))
+
+
+def shape_of(spec: Call) -> Shape:
+    """An MN-major x of 16 bits is read as it lies. The instructions cannot do that with 8 bits."""
+    x, size, fp8 = _by_token(spec, spec.x), spec.dtype.itemsize, spec.dtype == torch.float8_e4m3fn
+    mn_major = x is not None and size == 2 and x.stride(1) != 1 and _has_aligned_lines(x, 0)
+    tokens = math.prod(spec.token_shape())
+    return Shape(spec.rows, tokens, spec.packed.shape[1], size, mn_major, fp8, spec.fast_accum or not fp8)
+
+
+def _k_major(steps: Steps, spec: Call, tokens: int) -> Any:
+    """x in aligned lines of one token. If it is not, a copy that is padded with zeros."""
+    x, unit, transposed, columns = _by_token(spec, spec.x), ALIGNMENT // spec.dtype.itemsize, spec.transposed, spec.columns
+    if x is not None and columns % unit == 0 and _has_aligned_lines(x, 1):
         return x
-    (tokens, columns), unit = x.shape, ALIGNMENT // x.element_size()
-    # The view gives a single token a proper stride.
-    return padded(x, tokens, ceil_div(columns, unit) * unit).view(-1).view(tokens, -1)
+    width = ceil_div(columns, unit) * unit
+
+    def copy(x: Tensor) -> Tensor:
+        return padded(x.T if transposed else x.reshape(tokens, columns), tokens, width)  # It always copies.
+
+    return steps.make((tokens, width), spec.x.dtype, copy, spec.x)
 
 
-def store_of(call: Call, out: Tensor, tiling: Tiling) -> Store:
-    if tiling.tokens > FEW_TOKENS:
-        for along in (1, 0):
-            if has_aligned_lines(out, along):
-                return Store.ROW_LINES if call.transposed == (along == 1) else Store.TOKEN_LINES
-    return Store.DIRECT
+def _quantized(steps: Steps, x: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The torch back end's `quantize_rows` in one kernel."""
+    tokens, columns = x.shape
+    q, scales = steps.empty(x.shape, dtype), steps.empty((tokens,), torch.float32)
+    arguments = {"x": x, "q": q, "scales": scales, "x_stride": x.stride(0) * x.element_size(), "octets": columns // 8}
+    steps.launch(quantizer(x.dtype, dtype), tokens, arguments)
+    return q, scales
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Launch:
-    """A product without its addresses. It serves any tensors of the same strides and alignment."""
-
-    kernel: Kernel
-    device: int
-    blocks: int
-    sizes: dict[str, Any]
-    x_map: TensorMapLayout | None = None
-
-    def bind(self, out: int, *addresses: int) -> Callable[[], None]:
-        """The addresses after `out` are those of the tensors of `Call`, in order."""
-        values = self.sizes | dict(zip(_POINTERS, addresses, strict=True), out=out)
-        with driver.on_device(self.device):
-            if self.x_map:
-                values["x_map"] = self.x_map.at(values["x"])
-            return self.kernel.bind(self.device, self.blocks, values)
+def _scale_arguments(steps: Steps, name: str, scale: Any) -> dict[str, Any]:
+    """The kernels read a scale as fp32 values with one stride, which is 0 for a single value."""
+    stride = 0 if scale is None else _merged_stride(scale.shape, scale.stride(), default=0)
+    if scale is not None and (stride is None or scale.dtype != torch.float32):
+        copy = steps.empty(scale.shape, torch.float32)
+        steps.do(Tensor.copy_, copy, scale)
+        scale, stride = copy, int(scale.numel() > 1)
+    return {name: scale, f"{name}_stride": stride}
 
 
-def sizes_of(call: Call, out: Tensor, shape: Shape) -> dict[str, Any]:
-    """Every field of `Params`, with no addresses."""
-    x, bias, c, x_scale, weight_scale = call.x, call.bias, call.c, call.x_scale, call.weight_scale
-    row, token = (0, 1) if call.transposed else (1, 0)
-    out_strides, c_strides, size = out.stride(), (0, 0) if c is None else c.stride(), x.element_size()
-    return layout_of(Path(__file__).with_name("problem.cuh")).zeros | {
-        "x_stride": x.stride(int(shape.x_down)) * size,
-        "x_scale_stride": 0 if x_scale is None else x_scale.stride(0),
-        "weight_scale_stride": 0 if weight_scale is None else weight_scale.stride(0),
+def plan(spec: Call, choose: Callable[[Gemm], tuple[Kernel, int, Any]]) -> Plan:
+    """`choose` gives the back end's kernel, its number of blocks, and the value of `x_map`."""
+    if not (spec.rows and spec.x.numel()):  # There is nothing to multiply.
+        return torch_backend.plan(spec)
+    steps, shape, bias, c, out_dtype = Steps(spec), shape_of(spec), spec.bias, spec.added_c(), spec.out_dtype
+    assert out_dtype is not None
+    packed = steps.copy(spec.packed) if spec.packed.data_ptr() else steps.contiguous(spec.packed)
+    x, x_scale = _by_token(spec, spec.x) if shape.mn_major else _k_major(steps, spec, shape.tokens), spec.x_scale
+    if spec.quantize:
+        x, x_scale = _quantized(steps, x, spec.dtype)
+    result = steps.empty(spec.out_shape(), out_dtype) if spec.out is None else spec.out
+    out, c = _by_token(spec, result), None if c is None else _by_token(spec, c)
+    c_dtype, c_strides = (None, (0, 0)) if c is None else (c.dtype, c.stride())
+    variant = Variant(spec.dtype, out_dtype, spec.activation, x_scale is not None, c_dtype, shape.mn_major)
+    kernel, blocks, x_map = choose(Gemm(variant, shape, x, out))
+    arguments = {
+        "x_map": x_map,
+        "x": x,
+        "packed": packed,
+        "bias": bias,
+        "c": c,
+        "out": out,
+        **_scale_arguments(steps, "x_scale", x_scale),
+        **_scale_arguments(steps, "weight_scale", spec.weight_scale),
+        "x_stride": x.stride(int(shape.mn_major)) * shape.item_bytes,
         "bias_stride": 0 if bias is None else bias.stride(0),
-        "c_row_stride": c_strides[row],
-        "c_token_stride": c_strides[token],
-        "out_row_stride": out_strides[row],
-        "out_token_stride": out_strides[token],
-        "rows": call.rows,
-        "tokens": x.shape[0],
+        "c_token_stride": c_strides[0],
+        "c_row_stride": c_strides[1],
+        "out_token_stride": out.stride(0),
+        "out_row_stride": out.stride(1),
+        "rows": shape.rows,
+        "tokens": shape.tokens,
         "columns": x.shape[1],
-        "steps": call.packed.shape[1],
-        "x_chunks": x.shape[1] * size // ALIGNMENT,
-        "bias_type": 0 if bias is None else TYPE_CODES[bias.dtype],
-        "alpha": call.alpha,
-        "beta": call.beta,
+        "steps": shape.steps,
+        "x_chunks": x.shape[1] * shape.item_bytes // ALIGNMENT,
+        "bias_type": 0 if bias is None else _TYPE_CODES[bias.dtype],
+        "alpha": spec.alpha,
+        "beta": spec.beta,
     }
-
-
-def multiply(prepare: Callable[..., Launch], call: Call, out: Tensor, tiling: Tiling | None = None) -> Launch | None:
-    """Runs a back end's product. Returns its launch, unless that needed a copy of x."""
-    shape = shape_of(call)
-    x = call.x if shape.x_down else in_token_lines(call.x)
-    launch = prepare(call._replace(x=x), out, shape, tiling)
-    launch.bind(*map(address, (out, x, call.bias, call.c, call.packed, call.x_scale, call.weight_scale)))()
-    return launch if x is call.x else None
+    steps.launch(kernel, blocks, arguments)
+    return steps.returning(result)

@@ -1,4 +1,4 @@
-// One product, sums[row, token] = weight[row, :] . x[token, :], and the packed weight of layout.py.
+// One GEMM, acc[row, token] = weight[row, :] . x[token, :], and the packed weight of layout.py.
 #pragma once
 #include "tma.cuh"
 #include "types.cuh"
@@ -6,21 +6,21 @@
 #define EIGHT_BIT (INPUT == S8 || INPUT == E4M3)
 
 #if INPUT == S8
-using Sum = int;
-#define SUM(value) "+r"(value)
+using Acc = int;
+#define ACC(value) "+r"(value)
 #else
-using Sum = float;
-#define SUM(value) "+f"(value)
+using Acc = float;
+#define ACC(value) "+f"(value)
 #endif
 
 struct Params {
-  TensorMap x_map;  // Hopper reads x through this, and other cards through `x`.
+  TensorMap x_map;  // Hopper reads x through this, and other GPUs through `x`.
   const char* x;
   const char* packed;
   const float *x_scale, *weight_scale;
   const void *bias, *c;
   void* out;
-  i64 x_stride;  // in bytes, from a token to the next or with X_DOWN from a column; the others are in elements
+  i64 x_stride;  // in bytes, from a token to the next or with X_MN_MAJOR from a column; the others are in elements
   i64 x_scale_stride, weight_scale_stride, bias_stride;
   i64 c_row_stride, c_token_stride, out_row_stride, out_token_stride;
   int rows, tokens, columns, steps, x_chunks;  // A token is x_chunks times 16 bytes.
@@ -31,7 +31,7 @@ struct Params {
 constexpr int BAND_ROWS = 64, STEP_BYTES = 128, VALUE_BYTES = 4096;
 constexpr int FRAGMENT_BYTES = VALUE_BYTES + (EIGHT_BIT ? 1024 : 512);
 
-// A band past the last one reads the last one. Its sums are never stored.
+// A band past the last one reads the last one. Its results are never stored.
 DEV const char* first_fragment(const Params& p, int band) {
   return p.packed + (i64)min(band, (p.rows - 1) / BAND_ROWS) * p.steps * FRAGMENT_BYTES;
 }
@@ -52,11 +52,11 @@ struct Fragment {
 constexpr int SECOND_SELECTOR = EIGHT_BIT ? 0 : 1;
 
 // Numbers tiles down stripes of STRIPE rows of tiles, so that those running together share both operands in L2.
-template <int STRIPE> DEV int2 tile_at(int index, int down, int across) {
-  const int top = index / (STRIPE * across) * STRIPE, height = min(STRIPE, down - top), within = index - top * across;
+template <int STRIPE> DEV int2 tile_at(int index, int tiles_m, int tiles_n) {
+  const int top = index / (STRIPE * tiles_n) * STRIPE, height = min(STRIPE, tiles_m - top), within = index - top * tiles_n;
   return {top + within % height, within / height};
 }
 
-template <int N> DEV void clear(Sum (&sums)[N]) {
-  UNROLL for (int i = 0; i < N; i++) sums[i] = 0;
+template <int N> DEV void clear(Acc (&acc)[N]) {
+  UNROLL for (int i = 0; i < N; i++) acc[i] = 0;
 }

@@ -1,0 +1,130 @@
+"""The back end on `wgmma.sp`. Its choice of a tiling is a pure function of the shape and the GPU."""
+
+import functools
+from typing import Any, NamedTuple
+
+from sparsetile.ops.sparse24.call import Call
+from sparsetile.ops.sparse24.cuda import launch
+from sparsetile.ops.sparse24.cuda.launch import Gemm, Store, Variant
+from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling, fills, recall, token_class
+from sparsetile.runtime import driver
+from sparsetile.runtime.kernel import Kernel
+from sparsetile.runtime.plan import Plan
+from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
+
+_WHOLE_SHARED, _HALF_SHARED = 227 * 1024, 112 * 1024
+_STAGING_BYTES = 8192
+_BARRIER_BYTES = 512
+_MOST_STAGES = 16
+
+# What a result costs in each tile, as measured on an H100. The smaller ones are there for GEMMs that would leave the
+# largest with a last wave that is partly empty.
+_LARGE_TILES = {
+    Tiling(2, 1, 256): 1.0,
+    Tiling(2, 2, 192): 1.06,
+    Tiling(3, 1, 192): 1.06,
+    Tiling(2, 2, 144): 1.1,
+    Tiling(2, 2, 128): 1.13,
+    Tiling(2, 1, 192): 1.15,
+    Tiling(2, 1, 128): 1.3,
+}
+_SMALL_TILE_COST = 1.6
+_RESULTS_A_MICROSECOND = 70_000  # for one step, on one SM, at a cost of 1
+_TILE_MICROSECONDS, _SPLIT_MICROSECONDS = 3, 2
+
+_FOLD_STEPS = 4  # of 128 fp8 columns each. docs/design/gemm-kernels.md derives it.
+_FOLD_PARTS = 4
+_MOST_PACKED_STEPS = 256  # Beyond them, what a bf16 total leaves in the accumulator is as large as a run's own sum.
+_WIDEST_FP32_TOTALS = 192
+
+
+class Fold(NamedTuple):
+    """How the fp8 accumulator is moved into totals. `Totals` in hopper.cu explains the fields."""
+
+    steps: int = 0  # 0 for never
+    parts: int = 1
+    packed: bool = False
+
+
+def _fold_steps(shape: Shape) -> int:
+    steps = _FOLD_STEPS if shape.fast_accum else 2
+    return steps if shape.fp8 and shape.steps > steps else 0
+
+
+def fold_of(shape: Shape, tiling: Tiling) -> Fold:
+    steps = _fold_steps(shape)
+    parts = min(steps, _FOLD_PARTS) if tiling.tokens > FEW_TOKENS else 1
+    return Fold(steps, parts, tiling.tokens > _WIDEST_FP32_TOTALS) if steps else Fold()
+
+
+def tilings(shape: Shape, card: driver.Card) -> list[Tiling]:
+    """Every tiling that suits the shape."""
+    tokens = FEW_TOKENS if shape.mn_major else token_class(shape.tokens)
+    splits = [count for count in (1, 2, 4, 8) if count == 1 or 8 * count <= shape.steps]
+    small = [Tiling(groups, 1, tokens, splits=count) for groups in (2, 1) for count in splits]
+    if shape.tokens <= FEW_TOKENS:
+        return small
+    large = list(_LARGE_TILES)
+    if shape.mn_major:
+        large = [tiling for tiling in large if tiling.tokens % 64 == 0]
+    if _fold_steps(shape):  # The other tiles leave no registers for totals.
+        packs = shape.fast_accum and shape.steps <= _MOST_PACKED_STEPS
+        large = [t for t in large if (t.groups, t.bands) == (2, 1) and (packs or t.tokens <= _WIDEST_FP32_TOTALS)]
+    return large + small[: len(splits) if shape.tokens <= 8 * FEW_TOKENS else 0]
+
+
+def _microseconds(tiling: Tiling, shape: Shape, card: driver.Card) -> float:
+    """A rough model. Only the order that it puts tilings in matters."""
+    step = tiling.rows * tiling.tokens * _LARGE_TILES.get(tiling, _SMALL_TILE_COST) / _RESULTS_A_MICROSECOND
+    ending = _TILE_MICROSECONDS + _SPLIT_MICROSECONDS * (tiling.splits > 1)
+    return tiling.waves(shape, card) * (step * shape.steps / tiling.splits + ending)
+
+
+def default_tiling(shape: Shape, card: driver.Card) -> Tiling:
+    """Few tokens get the fewest splits that keep the GPU reading, since each split costs time of its own."""
+    allowed = tilings(shape, card)
+    if shape.tokens > FEW_TOKENS:
+        return min(allowed, key=lambda tiling: _microseconds(tiling, shape, card))
+    allowed.sort(key=lambda tiling: tiling.splits)
+    return next((tiling for tiling in allowed if fills(tiling.tiles(shape) * tiling.splits, card)), allowed[-1])
+
+
+@functools.cache
+def kernel(variant: Variant, tiling: Tiling, store: Store, fold: Fold) -> Kernel:
+    """Two blocks of a small tile fit on an SM, so that clusters find room and the GPU has no idle tail."""
+    small, step_bytes = tiling.tokens <= FEW_TOKENS, tiling.step_bytes(variant.dtype.itemsize)
+    fixed = _BARRIER_BYTES + (tiling.groups * _STAGING_BYTES if store else 0)
+    stages = min(_MOST_STAGES, ((_HALF_SHARED if small else _WHOLE_SHARED) - fixed) // step_bytes)
+    return launch.build_kernel(
+        "hopper.cu",
+        variant,
+        tiling,
+        THREADS=128 * tiling.groups + (32 if small else 128),
+        STAGES=stages,
+        SHARED_BYTES=fixed + stages * step_bytes,
+        STORE=store,
+        STMATRIX=True,
+        FOLD_STEPS=fold.steps,
+        FOLD_PARTS=fold.parts,
+        PACKED_TOTALS=fold.packed,
+    )
+
+
+@functools.lru_cache(4096)
+def _x_layout(lines: int, line_bytes: int, stride_bytes: int, box_lines: int) -> TensorMapLayout:
+    return TensorMapLayout((line_bytes // 2, lines), (stride_bytes,), (64, box_lines))
+
+
+def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
+    x, shape, card = gemm.x, gemm.shape, driver.card(gemm.x.get_device())
+    tiling = tiling or recall("hopper", shape, card, tilings(shape, card)) or default_tiling(shape, card)
+    outer, size = int(shape.mn_major), shape.item_bytes
+    layout = _x_layout(x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, 64 if outer else tiling.tokens)
+    blocks = tiling.tiles(shape) * tiling.splits
+    if tiling.tokens > FEW_TOKENS:  # These blocks are persistent, and load the next tile while they store the last.
+        blocks = min(blocks, card.multiprocessors)
+    return kernel(gemm.variant, tiling, gemm.store(tiling), fold_of(shape, tiling)), blocks, TensorMap(x, layout)
+
+
+def plan(spec: Call, tiling: Tiling | None = None) -> Plan | str:
+    return launch.unusable(spec) or driver.off_hopper(spec.x) or launch.plan(spec, functools.partial(_choose, tiling))
