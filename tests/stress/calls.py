@@ -171,7 +171,7 @@ def experts(make):
     return lambda: (layer(*inputs),)
 
 
-def sparse_product(make, tokens, dtype=torch.float16, row_major=False):
+def sparse_gemm(make, tokens, dtype=torch.float16, row_major=False):
     weight = sparsetile.compress_2_4(draw_2_4(200 * make.copies, 2064, dtype)).to(make.device)
     x = make.hold(draw(2064, tokens, dtype=dtype) if row_major else draw(tokens, 2064, dtype=dtype))
     return lambda: (sparsetile.sparse_matmul(weight, x) if row_major else sparsetile.sparse_linear(x, weight),)
@@ -205,7 +205,7 @@ WITH_INDICES = {
     "ragged-smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=313, dtype=FP8, ids_dtype=torch.int64)),
     "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),
     "ragged-smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2055)),
-    "experts": (PORTABLE, experts),
+    "experts": (BOTH, experts),
     "rotary": (PORTABLE, partial(rotary, packed=False)),
     "packed-rotary": (PORTABLE, partial(rotary, packed=True)),
 }
@@ -215,9 +215,10 @@ CALLS = WITH_INDICES | {
     "narrow-softmax": (BOTH, partial(softmax, width=33)),
     "softmax": (BOTH, partial(softmax, width=2048)),
     "wide-softmax": (BOTH, partial(softmax, width=40001)),
-    "sparse-few-tokens": (BOTH, partial(sparse_product, tokens=5)),
-    "sparse-many-tokens": (BOTH, partial(sparse_product, tokens=601)),
-    "sparse-row-major": (BOTH, partial(sparse_product, tokens=136, row_major=True)),
+    "sparse-few-tokens": (BOTH, partial(sparse_gemm, tokens=5)),
+    "sparse-many-tokens": (BOTH, partial(sparse_gemm, tokens=601)),
+    "sparse-row-major": (BOTH, partial(sparse_gemm, tokens=136, row_major=True)),
+    "sparse-fp8": (HOPPER, partial(sparse_gemm, tokens=601, dtype=FP8)),
     "sparse-int8-layer": (BOTH, quantized_sparse_layer),
 }
 

@@ -14,7 +14,7 @@ from sparsetile.bench.limits import Work, dtype_name
 from sparsetile.bench.results import Record, Report, Status, describe
 from sparsetile.bench.runner import CheckFailedError, Job, Trial, as_peer
 from sparsetile.bench.timing import Call
-from sparsetile.ops.moe.hopper.launch import table_slice
+from sparsetile.ops.moe.hopper import table_slice
 from sparsetile.runtime.numerics import LARGEST
 
 Result = tuple[Tensor, Tensor]

@@ -5,19 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+import sparsetile
 from sparsetile.bench.runner import CheckFailedError
 from sparsetile.bench.sparse_gemm import Case, Problem
 from sparsetile.bench.timing import Effort, race
+from sparsetile.ops.sparse24 import hopper, portable
 from sparsetile.ops.sparse24.call import Call
-from sparsetile.ops.sparse24.cuda import hopper, portable, tuned
 from sparsetile.ops.sparse24.cuda.launch import shape_of
-from sparsetile.ops.sparse24.cuda.tiling import Tiling, hopper_tiling, portable_tiling
-from sparsetile.ops.sparse24.operators import backend_name
-from sparsetile.ops.sparse24.shortcut import shortcuts
+from sparsetile.ops.sparse24.cuda.tiling import Tiling, remember
+from sparsetile.ops.sparse24.operation import spec_of
 from sparsetile.runtime import driver
-from sparsetile.runtime.backends import forced_backend
 
-_BACKENDS: dict[str, Any] = {"hopper": (hopper, hopper_tiling), "portable": (portable, portable_tiling)}
+_BACKENDS: dict[str, Any] = {"hopper": hopper, "portable": portable}
 _NOISE = 0.01  # A smaller lead does not unseat the default.
 
 
@@ -36,14 +35,17 @@ def pick_winner(ms: dict[Tiling, float], default: Tiling) -> Tiling:
 def search(case: Case, device: torch.device, keep: bool) -> Search:
     """Checks each tiling's result first. A wrong one raises, and then nothing is kept."""
     problem = Problem(case, device)
-    call = Call(problem.x, None, None, problem.sparse._packed, None, None, case.size[0], case.dtype, case.out_dtype)
-    call = call._replace(transposed=case.layout != "linear", backend=forced_backend())
-    name, out = backend_name(call), call.new_out()
+    with sparsetile.trace() as calls:
+        out = problem.ours()
+    name = calls[-1].backend
     if name not in _BACKENDS:
         raise ValueError(f"this GEMM runs on the {name} back end, which has nothing to tune")
-    (backend, choose), card = _BACKENDS[name], driver.card(out.get_device())
-    shape = shape_of(call)
-    gemms = {tiling: partial(backend.multiply, call, out, tiling) for tiling in backend.tilings(shape, card)}
+    (rows, _, columns), transposed = case.size, case.layout != "linear"
+    tensors = problem.b if transposed else problem.x, problem.sparse._packed, None, None, None, None, out
+    call = Call(*tensors, rows, columns, case.dtype, transposed=transposed)
+    backend, card, spec = _BACKENDS[name], driver.card(out.get_device()), spec_of(call)
+    shape = shape_of(spec)
+    gemms = {tiling: partial(backend.plan(spec, tiling), call) for tiling in backend.tilings(shape, card)}
     for tiling, gemm in gemms.items():
         out.view(torch.uint8).fill_(0xFF)
         gemm()
@@ -52,10 +54,8 @@ def search(case: Case, device: torch.device, keep: bool) -> Search:
         except CheckFailedError as error:
             raise CheckFailedError(f"the {name} tiling {tiling} is wrong: {error}") from None
     timings = race({str(tiling): gemm for tiling, gemm in gemms.items()}, device, Effort(budget_ms=25.0))
-    ms, default = {tiling: timings[str(tiling)].ms for tiling in gemms}, choose(shape, card)
+    ms, default = {tiling: timings[str(tiling)].ms for tiling in gemms}, backend.default_tiling(shape, card)
     winner = pick_winner(ms, default)
     if keep:
-        tuned.remember(name, shape, card, winner)
-        backend.chosen_tiling.cache_clear()
-        shortcuts.clear()
+        remember(name, shape, card, winner)
     return Search(name, default, winner, ms)

@@ -1,13 +1,13 @@
-"""The kernels compile for each family of cards, without spills on Hopper."""
+"""The kernels compile for each family of GPUs, without spills on Hopper."""
 
 import re
 
 import pytest
 import torch
 
-from sparsetile import QuantizedExperts
-from sparsetile.ops.moe import smoothquant
-from sparsetile.ops.moe.hopper.launch import (
+from sparsetile import QuantizedExperts, use_backend
+from sparsetile.ops.moe import portable
+from sparsetile.ops.moe.hopper import (
     MAX_HIDDEN,
     Variant,
     chunk_size,
@@ -15,7 +15,6 @@ from sparsetile.ops.moe.hopper.launch import (
     kernel_by_token,
     table_slice,
 )
-from sparsetile.ops.moe.portable import layer
 from sparsetile.runtime import compiler
 from tests.offline_triton import CARDS, SHARED_BYTES, assert_fit, compile_in_subprocess
 from tests.ops.moe.oracle import FP8, INT8
@@ -62,15 +61,16 @@ def test_chunks_fit_the_hopper_kernels_list():
 
 
 def launch_layer(fp8, lengths):
-    smoothquant.backend_name = lambda call: "portable"  # This is a process of its own.
+    portable.unsupported_tensor = lambda x, forced: None  # This is a process of its own.
     module = QuantizedExperts(4, 2048, 256, dtype=FP8 if fp8 else INT8)
     for tokens in lengths:
         x, ids = torch.empty(tokens, 2048, dtype=torch.bfloat16), torch.zeros(tokens, 2, dtype=torch.int64)
-        layer.run(module._call(x, ids, ids.float()))
+        with use_backend("portable"):
+            module(x, ids, ids.float())
 
 
 @pytest.mark.parametrize("capability", CARDS)
-def test_the_triton_kernels_fit_the_card_and_new_lengths_compile_nothing(capability):
+def test_the_triton_kernels_fit_the_gpu_and_new_lengths_compile_nothing(capability):
     fp8 = capability in (89, 90)
     kernels = compile_in_subprocess(launch_layer, capability, fp8, [1, 16, 37, 1000, 1024])
     assert_fit(kernels, capability)

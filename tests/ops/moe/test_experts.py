@@ -1,19 +1,21 @@
-"""The results of `QuantizedExperts`, on both of its back ends."""
+"""The results of `QuantizedExperts`, on each of its back ends."""
 
 import copy
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from sparsetile import QuantizedExperts
-from sparsetile.ops.moe import smoothquant
+from sparsetile import QuantizedExperts, moe_smoothquant, trace, use_backend
+from sparsetile.runtime import compiler
+from sparsetile.runtime.kernel import Kernel
 from tests.ops.moe import oracle
 from tests.ops.moe.oracle import FP8, INT8, row_errors
 from tests.poison import poison_free_memory
 
 both_types = pytest.mark.parametrize("dtype", [INT8, FP8], ids=["int8", "fp8"])
-both_backends = pytest.mark.parametrize("backend", ["torch", "portable"], indirect=True)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
 
 SIZES = 4, 256, 128  # experts, hidden, intermediate
@@ -42,7 +44,6 @@ def check(layer, x, ids, weights, result=None):
     return result
 
 
-@both_backends
 @both_types
 @pytest.mark.parametrize(("sizes", "tokens"), [(SIZES, 9), (SIZES, 90), ((3, 141, 75), 20)], ids=str)
 def test_matches_the_quantised_formula(backend, device, dtype, sizes, tokens):
@@ -50,7 +51,6 @@ def test_matches_the_quantised_formula(backend, device, dtype, sizes, tokens):
     check(layer, *inputs(layer, tokens))
 
 
-@both_backends
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu"])
 def test_activations(backend, device, activation):
     layer = build(device, activation=activation)
@@ -59,7 +59,6 @@ def test_activations(backend, device, activation):
     assert errors.median() < 1e-5 and errors.max() < 0.015  # close enough to tell the two kinds of gelu apart
 
 
-@both_backends
 def test_invalid_slots_add_nothing(backend, device):
     layer = build(device)
     x, _, weights = inputs(layer, 4)
@@ -68,7 +67,6 @@ def test_invalid_slots_add_nothing(backend, device):
     assert check(layer, x, ids, weights).any(1).tolist() == [True, False, True, False]
 
 
-@both_backends
 @both_types
 def test_a_nan_token_stays_nan_and_spares_the_others(backend, device, dtype):
     layer = build(device, dtype=dtype)
@@ -80,7 +78,6 @@ def test_a_nan_token_stays_nan_and_spares_the_others(backend, device, dtype):
     assert result[0].isnan().all() and torch.equal(result[1:], clean[1:])
 
 
-@both_backends
 def test_experts_without_tokens_and_no_tokens_at_all(backend, device):
     layer = build(device)
     x, _, weights = inputs(layer, 8, 1)
@@ -89,7 +86,6 @@ def test_experts_without_tokens_and_no_tokens_at_all(backend, device):
     assert torch.equal(layer(*inputs(layer, 8, 0)), torch.zeros_like(x))
 
 
-@both_backends
 def test_any_layout_gives_the_same_result(backend, device):
     layer = build(device)
     tensors = inputs(layer, 9)
@@ -98,15 +94,84 @@ def test_any_layout_gives_the_same_result(backend, device):
     assert torch.equal(layer(*(tensor.T.contiguous().T for tensor in tensors)), want)
 
 
-@both_backends
+def smoothquant_in_pytorch(steps, *forms):
+    def fill(x, smooth, ids, q, scales):
+        q = q.view(INT8).flatten()[: len(scales) * x.shape[1]].view(len(scales), -1)
+        with use_backend("torch"):
+            moe_smoothquant(x, smooth, ids.view(len(x), -1), out=(q, scales))
+
+    steps.do(fill, *forms)
+
+
 def test_long_lists_among_invalid_slots(backend, device, monkeypatch):
     """More slots than one step of the sort takes, and more tiles for one expert than run together."""
     layer = build(device)
     x, ids, weights = inputs(layer, 33, 128)
     ids[:, ::3], ids[:, 1::3] = 2, -1
-    if device.type == "cpu":  # The interpreter would take a minute over this many rows of smooth-quant.
-        monkeypatch.setitem(smoothquant._KERNELS, "portable", smoothquant._KERNELS["torch"])
+    if backend == "portable" and device.type == "cpu":  # The interpreter would take a minute over this smooth-quant.
+        monkeypatch.setattr("sparsetile.ops.moe.portable.smoothquant.launch", smoothquant_in_pytorch)
     check(layer, x, ids, weights)
+
+
+def layer_of(values, hidden, intermediate, dtype, device):
+    """One expert with the weights `values(shape)`, whose gate and up GEMMs give their terms' mean."""
+    layer = QuantizedExperts(1, hidden, intermediate, dtype=dtype, activation="relu", device=device)
+    for (weight, scale, smooth), terms in zip(layer._projections(), (hidden, intermediate), strict=True):
+        weight.copy_(values(weight.shape).to(dtype)), scale.fill_(1 / terms), smooth.fill_(1)
+    return layer
+
+
+@pytest.mark.parametrize("tokens", [4, 200])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(14336, 128), (128, 14336), (1000, 40)])
+def test_long_fp8_sums_of_values_with_mean_1(backend, device, hidden, intermediate, tokens):
+    if device.type == "cpu":
+        if tokens > 4:
+            pytest.skip("only a GPU's tiles differ with the number of tokens")
+        hidden, intermediate = min(hidden, 640), min(intermediate, 640)
+    layer = layer_of(lambda shape: torch.randn(shape) + 1, hidden, intermediate, FP8, device)
+    x, ids, weights = inputs(layer, tokens, 1, torch.float32)
+    errors = row_errors(layer(x + 1, ids, weights), oracle.quantized_experts(x + 1, ids, weights, layer))
+    assert errors.median() < 0.004 and errors.max() < 0.02  # An inner value near a tie may take the neighbouring step.
+
+
+def test_an_int8_sum_past_int32_does_not_wrap(device):
+    layer = layer_of(lambda shape: torch.full(shape, 127), 270336, 1, INT8, device)
+    tensors = torch.ones(1, 270336), torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1)
+    tensors = [tensor.to(device) for tensor in tensors]
+    torch.testing.assert_close(layer(*tensors), torch.full_like(tensors[0], 127.0**3), rtol=1e-3, atol=0)
+    with use_backend("portable"), pytest.raises(ValueError, match="int8 sums of more than 131071 terms"):
+        layer(*tensors)
+
+
+def test_lazy_tensors_and_subclasses_give_their_values(backend, device):
+    layer = build(device, (2, 32, 16))
+    x, ids, weights = inputs(layer, 2, 1)
+    lazy = torch._neg_view(x), AsyncCollectiveTensor(ids), torch._neg_view(weights)
+    assert torch.equal(layer(*lazy), layer(-x, ids, -weights))
+    assert not layer(torch._efficientzerotensor(x.shape, dtype=x.dtype, device=device), ids, weights).any()
+    assert not torch.autograd.grad(layer(x.requires_grad_(), ids, weights).sgn().sum(), x)[0].any()
+
+
+def test_flops_count_three_gemms_for_each_slot(device):
+    layer = build(device, (2, 32, 16))
+    with FlopCounterMode(display=False) as counter:
+        layer(*inputs(layer, 5))
+    assert counter.get_total_flops() == 3 * 2 * 10 * 32 * 16
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or bool(compiler.unavailable()), reason="needs NVRTC, and no GPU")
+@pytest.mark.parametrize(
+    ("forced", "intermediate", "ran"), [("", 64, "hopper"), ("portable", 64, "portable"), ("", 20496, "portable")]
+)
+def test_trace_names_the_back_end_whose_kernels_ran(launches, monkeypatch, forced, intermediate, ran):
+    monkeypatch.setenv("SPARSETILE_BACKEND", forced)
+    layer = QuantizedExperts(2, 32, intermediate)
+    with trace() as calls:
+        layer(*inputs(layer, 5))
+    assert [call.backend for call in calls] == [ran]
+    names = ["sort_slots", *["smoothquant", "grouped_gemm"] * 2, "weighted_sum"]
+    assert [launch.kernel.name for launch in launches] == [f"sparsetile_{name}" for name in names]
+    assert sum(isinstance(launch.kernel, Kernel) for launch in launches) == (2 if ran == "hopper" else 0)
 
 
 def test_one_compiled_graph_serves_every_length(device):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from sparsetile import moe_smoothquant, use_backend
 from tests.ops.moe.oracle import FP8, INT8, assert_quantized, routed, same_bytes
@@ -47,8 +48,18 @@ def test_a_forced_back_end_that_cannot_run_says_why():
 def test_the_operator_is_well_formed(device):
     x, smooth, ids = routed(3, 1096, 4, 2, device)
     out = x.new_zeros(6, 1096, dtype=INT8), smooth.new_zeros(6)
-    results = torch.library.opcheck(torch.ops.sparsetile.moe_smoothquant.default, (x, smooth, ids, *out, ""))
-    assert set(results.values()) == {"SUCCESS"}
+    for name, given in (("moe_smoothquant", (None, None)), ("moe_smoothquant_", out)):
+        results = torch.library.opcheck(getattr(torch.ops.sparsetile, name).default, (x, smooth, ids, *given, INT8, ""))
+        assert set(results.values()) == {"SUCCESS"}
+
+
+def test_lazy_tensors_and_subclasses_give_their_values(backend, device):
+    x, smooth, ids = routed(2, 72, 4, 2, device)
+    assert_quantized(moe_smoothquant(torch._neg_view(x), smooth, AsyncCollectiveTensor(ids)), -x, smooth, ids)
+    assert not moe_smoothquant(torch._efficientzerotensor(x.shape, device=device), smooth, ids)[1].any()
+    q, scales = x.new_zeros(4, 72, dtype=INT8), smooth.new_zeros(4)
+    moe_smoothquant(x, smooth, ids, out=(q, torch._neg_view(scales)))
+    assert_quantized((q, -scales), x, smooth, ids)
 
 
 @pytest.mark.parametrize("dtype", [INT8, FP8], ids=str)

@@ -1,4 +1,4 @@
-"""Reads a Hopper kernel's machine code for writes to the registers of a sparse product that may still be running."""
+"""Reads a Hopper kernel's machine code for writes to the registers of a sparse MMA that may still be running."""
 
 import re
 
@@ -6,23 +6,23 @@ from tests.machine_code import instructions
 
 
 def main_loop(binary):
-    """The instructions of the innermost loop around the products."""
+    """The instructions of the innermost loop around the MMAs."""
     lines = instructions(binary)
-    products = [at for at, line in enumerate(lines) if "GMMA" in line]
+    mmas = [at for at, line in enumerate(lines) if "GMMA" in line]
     labels = {line[:-1]: at for at, line in enumerate(lines) if line.endswith(":")}
-    for at in range(products[-1], len(lines)):
+    for at in range(mmas[-1], len(lines)):
         target = re.search(r"BRA.*`\((.+)\)", lines[at])
-        if target and labels[target[1]] < products[0]:
+        if target and labels[target[1]] < mmas[0]:
             return lines[labels[target[1]] : at]
-    raise AssertionError("the products are in no loop")
+    raise AssertionError("the MMAs are in no loop")
 
 
 def overwritten_operands(loop):
-    """The instructions that write the values or positions of a product before a wait has covered it."""
+    """The instructions that write the values or positions of an MMA before a wait has covered it."""
     groups, found = [set()], []
     for line in loop * 2:
-        if product := re.search(r"GMMA\S* R\d+, R(\d+), gdesc\S+, R\w+, (?:!?U?P\w+, )?R(\d+)", line):
-            groups[-1] |= {int(product[1]) + i for i in range(4)} | {int(product[2])}
+        if mma := re.search(r"GMMA\S* R\d+, R(\d+), gdesc\S+, R\w+, (?:!?U?P\w+, )?R(\d+)", line):
+            groups[-1] |= {int(mma[1]) + i for i in range(4)} | {int(mma[2])}
             groups += [set()] if "gsb0" in line else []
         elif wait := re.search(r"DEPBAR.LE gsb0, 0x(\d)", line):
             groups = groups[-1 - int(wait[1]) :]

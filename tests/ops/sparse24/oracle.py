@@ -1,4 +1,4 @@
-"""Random operands, and the product in float64."""
+"""Random operands, and the GEMM in float64."""
 
 import torch
 from torch.nn import functional
@@ -14,14 +14,15 @@ ACTIVATIONS = {
 _PATTERNS = torch.tensor([[n >> i & 1 for i in range(4)] for n in range(16) if n.bit_count() <= 2])
 
 
-def draw(*shape, dtype=F16, device="cpu"):
-    return (torch.randint(-128, 128, shape) if dtype == INT8 else torch.randn(shape)).to(dtype).to(device)
+def draw(*shape, dtype=F16, device="cpu", offset=0):
+    """`offset` is the mean of floats."""
+    return (torch.randint(-128, 128, shape) if dtype == INT8 else torch.randn(shape) + offset).to(dtype).to(device)
 
 
-def draw_2_4(rows, columns, dtype=F16, device="cpu"):
+def draw_2_4(rows, columns, dtype=F16, device="cpu", offset=0):
     """Each group has its own pattern, and some have fewer than two non-zeros."""
     keep = _PATTERNS[torch.randint(len(_PATTERNS), (rows, (columns + 3) // 4))].flatten(1)[:, :columns]
-    return torch.where(keep.bool(), draw(rows, columns, dtype=dtype).float(), 0).to(dtype).to(device)
+    return torch.where(keep.bool(), draw(rows, columns, dtype=dtype, offset=offset).float(), 0).to(dtype).to(device)
 
 
 def same(a, b):

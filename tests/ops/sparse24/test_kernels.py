@@ -1,16 +1,18 @@
-"""Every tiling of both kernels: compiled anywhere, and run where there is a card."""
+"""Every tiling of both kernels: compiled anywhere, and run where there is a GPU."""
 
 import re
 
 import pytest
 import torch
 
-from sparsetile import compress_2_4
+from sparsetile import SparseLinear, compress_2_4
+from sparsetile.ops.sparse24 import hopper, portable
 from sparsetile.ops.sparse24.call import Call
-from sparsetile.ops.sparse24.cuda import hopper, portable, quantizer
+from sparsetile.ops.sparse24.cuda import launch
 from sparsetile.ops.sparse24.cuda.launch import Store, Variant, shape_of
-from sparsetile.ops.sparse24.cuda.tiling import Shape, hopper_tilings, portable_tilings, shared_limit
-from sparsetile.ops.sparse24.quantize import quantize_rows
+from sparsetile.ops.sparse24.cuda.tiling import Shape
+from sparsetile.ops.sparse24.operation import spec_of
+from sparsetile.ops.sparse24.torch import quantize_rows
 from sparsetile.runtime import compiler, driver
 from tests.ops.sparse24 import oracle
 from tests.ops.sparse24.machine_code import main_loop, overwritten_operands
@@ -25,13 +27,16 @@ VARIANTS = [
     Variant(INT8, torch.int32),
     Variant(INT8, BF16, "silu", True),
 ]
-HOPPER = sorted({tiling for tokens in (16, 32, 64, 512) for tiling in hopper_tilings(Shape(1, tokens, 64, 2))})
-DOWN = hopper_tilings(Shape(1, 512, 8, 2, x_down=True))
-PRECISE = hopper_tilings(Shape(1, 512, 16, 1, precise=True))
+H100 = driver.Card((9, 0), 132)
+HOPPER = sorted({tiling for tokens in (16, 32, 64, 512) for tiling in hopper.tilings(Shape(1, tokens, 64, 2), H100)})
+MN_MAJOR = hopper.tilings(Shape(1, 512, 8, 2, mn_major=True), H100)
+LONG_FP8 = Shape(1, 512, 16, 1, fp8=True)
+FOLDING = hopper.tilings(LONG_FP8, H100)
 # The variants take turns, so that each tiling is compiled once.
-BUILDS = [(VARIANTS[at % len(VARIANTS)], tiling, False, False) for at, tiling in enumerate(HOPPER)]
-BUILDS += [(VARIANTS[0], tiling, True, False) for tiling in DOWN]
-BUILDS += [(VARIANTS[1], tiling, False, True) for tiling in PRECISE]
+BUILDS = [(VARIANTS[at % len(VARIANTS)], tiling, hopper.Fold()) for at, tiling in enumerate(HOPPER)]
+BUILDS += [(VARIANTS[0]._replace(mn_major=True), tiling, hopper.Fold()) for tiling in MN_MAJOR]
+BUILDS += [(Variant(FP8, BF16, x_scale=True), tiling, hopper.fold_of(LONG_FP8, tiling)) for tiling in FOLDING]
+BUILDS += [(VARIANTS[1], FOLDING[1], hopper.fold_of(LONG_FP8._replace(fast_accum=False), FOLDING[1]))]
 
 
 def name(value):
@@ -46,11 +51,11 @@ def compiled(kernel, architecture):
     return binary, int(re.search(r"(\d+) bytes spill stores", log)[1])
 
 
-@pytest.mark.parametrize(("variant", "tiling", "x_down", "precise"), BUILDS, ids=name)
-def test_hopper_compiles_to_a_clean_loop(variant, tiling, x_down, precise):
-    lines = Store.ROW_LINES if x_down else Store.TOKEN_LINES
+@pytest.mark.parametrize(("variant", "tiling", "fold"), BUILDS, ids=name)
+def test_hopper_compiles_to_a_clean_loop(variant, tiling, fold):
+    lines = Store.ROW_LINES if variant.mn_major else Store.TOKEN_LINES
     store = lines if tiling.tokens > 64 else Store.DIRECT
-    binary, spilled = compiled(hopper.kernel(variant, tiling, store, x_down, precise), "sm_90a")
+    binary, spilled = compiled(hopper.kernel(variant, tiling, store, fold), "sm_90a")
     loop = main_loop(binary)
     assert not overwritten_operands(loop) and not any(re.search(r"\b(STL|LDL)", line) for line in loop)
     assert spilled <= (320 if tiling.bands * tiling.tokens == 384 else 64)  # once for each tile, in the epilogue
@@ -72,97 +77,99 @@ def test_portable_compiles_and_fits(capability):
         fp8 = variant.dtype == FP8
         if fp8 and capability < (8, 9):
             continue
-        for tiling in portable_tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), card):
+        for tiling in portable.tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), card):
             store = Store.TOKEN_LINES if tiling.tokens > 64 else Store.DIRECT
-            kernel = portable.kernel(variant, tiling, store, False, False, card)
-            assert compiled(kernel, card.architecture)[1] == 0 and kernel.shared_bytes <= shared_limit(card), tiling
+            kernel = portable.kernel(variant, tiling, store, card)
+            assert compiled(kernel, card.architecture)[1] == 0 and kernel.shared_bytes <= portable.shared_limit(card), tiling
 
 
 def test_portable_compiles_for_a_row_major_operand():
     card = driver.Card((8, 0), 100)
-    tiling = portable_tilings(Shape(1, 512, 8, 2, x_down=True), card)[0]
-    assert compiled(portable.kernel(VARIANTS[2], tiling, Store.ROW_LINES, True, False, card), card.architecture)[1] == 0
+    tiling = portable.tilings(Shape(1, 512, 8, 2, mn_major=True), card)[0]
+    assert compiled(portable.kernel(VARIANTS[2]._replace(mn_major=True), tiling, Store.ROW_LINES, card), card.architecture)[1] == 0
 
 
-def test_portable_compiles_with_exact_fp8_sums():
-    card = driver.Card((8, 9), 100)
-    tiling = portable_tilings(Shape(1, 512, 8, 1, precise=True, fp8=True), card)[0]
-    assert (
-        compiled(portable.kernel(VARIANTS[1], tiling, Store.TOKEN_LINES, False, True, card), card.architecture)[1] == 0
-    )
-
-
-def product(dtype, rows, tokens, columns, device, x_down=False):
-    weight, x = draw_2_4(rows, columns, dtype, device), draw(tokens, columns, dtype=dtype, device=device)
-    x, out_dtype = x.T.contiguous().T if x_down else x, torch.int32 if dtype == INT8 else F16
-    call = Call(x, None, None, compress_2_4(weight)._packed, None, None, rows, dtype, out_dtype, transposed=x_down)
+def gemm(dtype, rows, tokens, columns, device, mn_major=False, offset=0):
+    """A call that writes to `out`, and its right result."""
+    weight, x = draw_2_4(rows, columns, dtype, device, offset), draw(tokens, columns, dtype=dtype, offset=offset).to(device)
     expected = oracle.linear(x, weight)
-    return call, expected.T if x_down else expected
+    x, expected = (x.T.contiguous(), expected.T) if mn_major else (x, expected)
+    out = torch.empty(expected.shape, dtype={INT8: torch.int32, FP8: torch.float32}.get(dtype, F16), device=device)
+    tensors = x, compress_2_4(weight)._packed, None, None, None, None, out
+    return Call(*tensors, rows, columns, dtype, transposed=mn_major), expected
+
+
+def run(module, tiling, call):
+    call.out.view(torch.uint8).fill_(0xFF)
+    return module.plan(spec_of(call), tiling)(call)[0]
 
 
 def check_tiling(module, tiling, call, expected):
     """Right, and the same bits in each of many calls."""
-    first, again = call.new_out(), call.new_out()
-    first.view(torch.uint8).fill_(0xFF)
-    module.multiply(call, first, tiling)
+    first = run(module, tiling, call).clone()
     assert_matches(first, expected, summing_error(call.dtype))
-    differences = torch.zeros((), dtype=torch.int64, device=first.device)
-    for _ in range(100):
-        module.multiply(call, again.zero_(), tiling)
-        differences += (again != first).sum()
-    assert differences == 0
+    assert not torch.stack([(run(module, tiling, call) != first).any() for _ in range(100)]).any()
 
 
-RUNS = [((F16, INT8, FP8, BF16)[at % 4], tiling, False) for at, tiling in enumerate(HOPPER)]
+RUNS = [((F16, INT8, BF16)[at % 3], tiling, False) for at, tiling in enumerate(HOPPER)]
+RUNS += [(FP8, tiling, False) for tiling in FOLDING]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper"], indirect=True)
-@pytest.mark.parametrize(("dtype", "tiling", "x_down"), RUNS + [(F16, tiling, True) for tiling in DOWN], ids=name)
-def test_every_hopper_tiling(backend, dtype, tiling, x_down, device):
-    """Large tiles get more tiles than the card has blocks. Every edge is ragged, and the ring wraps."""
+@pytest.mark.parametrize(("dtype", "tiling", "mn_major"), RUNS + [(F16, tiling, True) for tiling in MN_MAJOR], ids=name)
+def test_every_hopper_tiling(backend, dtype, tiling, mn_major, device):
+    """Large tiles get more tiles than the GPU has blocks. Every edge is ragged, and the pipeline wraps."""
     rows, tokens, columns = (2376, 3000, 1040) if tiling.tokens > 64 else (328, 72, 5008)
-    check_tiling(hopper, tiling, *product(dtype, rows, tokens, columns, device, x_down))
+    check_tiling(hopper, tiling, *gemm(dtype, rows, tokens, columns, device, mn_major))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["portable"], indirect=True)
-@pytest.mark.parametrize(("dtype", "x_down"), [(F16, False), (F16, True), (INT8, False), (FP8, False)])
+@pytest.mark.parametrize(("dtype", "mn_major"), [(F16, False), (F16, True), (INT8, False), (FP8, False)])
 @pytest.mark.parametrize(("rows", "tokens"), [(329, 8), (200, 24), (329, 300), (328, 296)])
-def test_every_portable_tiling(backend, dtype, x_down, rows, tokens, device):
-    call, expected = product(dtype, rows, tokens, 2512, device, x_down)
-    for tiling in portable.tilings(shape_of(call), driver.card(device.index)):
+def test_every_portable_tiling(backend, dtype, mn_major, rows, tokens, device):
+    call, expected = gemm(dtype, rows, tokens, 2512, device, mn_major)
+    for tiling in portable.tilings(shape_of(spec_of(call)), driver.card(device.index)):
         check_tiling(portable, tiling, call, expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["portable"], indirect=True)
-@pytest.mark.parametrize("x_down", [False, True])
+@pytest.mark.parametrize("mn_major", [False, True])
 @pytest.mark.parametrize("tokens", [16, 152])
-def test_the_portable_loop_ends_at_every_stage(backend, tokens, x_down, device):
-    """The longest ring holds 24 steps of 64 columns."""
+def test_the_portable_loop_ends_at_every_stage(backend, tokens, mn_major, device):
+    """The longest pipeline holds 24 steps of 64 columns."""
     for columns in range(8, 26 * 64, 56):
-        call, expected = product(F16, 72, tokens, columns, device, x_down)
-        for tiling in portable.tilings(shape_of(call), driver.card(device.index)):
-            out = call.new_out().fill_(torch.nan)
-            portable.multiply(call, out, tiling)
-            assert_matches(out, expected, summing_error(F16))
+        call, expected = gemm(F16, 72, tokens, columns, device, mn_major)
+        for tiling in portable.tilings(shape_of(spec_of(call)), driver.card(device.index)):
+            assert_matches(run(portable, tiling, call), expected, summing_error(F16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("tiling", FOLDING, ids=name)
+def test_every_hopper_tiling_folds_sums_that_only_grow(backend, tiling, device):
+    """The loop ends at each place where it can, and the last length is the longest for packed totals."""
+    for columns in (768, 1024, 1280, 14336, 32768):
+        call, expected = gemm(FP8, 136, 264, columns, device, offset=2)
+        assert (run(hopper, tiling, call) - expected).norm() < 0.004 * expected.norm(), columns
 
 
 @pytest.mark.parametrize(("source", "target", "card"), [(F16, INT8, "sm_80"), (torch.float32, FP8, "sm_89")])
 def test_the_quantizer_compiles(source, target, card):
-    assert compiled(quantizer.kernel(source, target), card)[1] == 0
+    assert compiled(launch.quantizer(source, target), card)[1] == 0
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 @pytest.mark.parametrize(("source", "target"), [(F16, INT8), (BF16, FP8), (torch.float32, INT8)])
 def test_the_quantizer_matches_pytorch(backend, source, target, device):
-    x = torch.randn(70, 9008, device=device).to(source)[:, 8:]
+    """A weight that picks every other column shows the quantised values."""
+    x = torch.randn(70, 4104, device=device).to(source)[:, 8:]
     x[1], x[2, 77] = 0, torch.nan
-    assert quantizer.can_read(x)
-    q, scales = quantizer.prepare(x, target).run(x)
-    expected, expected_scales = quantize_rows(x.cpu(), target)
-    torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-6, atol=0, equal_nan=True)
-    rows = expected_scales.isfinite()
-    assert (q.cpu().float()[rows] == expected.float()[rows]).float().mean() > 0.9999
+    layer, weight = SparseLinear(4096, 2048, False, device, target), compress_2_4(torch.eye(4096)[::2].to(target))
+    layer.packed = weight._packed.to(device)
+    q, scales = quantize_rows(x.cpu(), target)
+    expected, got = (q.float() * scales[:, None])[:, ::2].to(source), layer(x).cpu()
+    assert got[2].isnan().all() and torch.isclose(got, expected, rtol=1e-3, atol=0, equal_nan=True).float().mean() > 0.999

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from sparsetile import SparseLinear, compress_2_4, prune_2_4, sparse_linear, sparse_matmul
 from sparsetile.ops.sparse24.call import Call
@@ -150,11 +151,41 @@ def test_the_functions_compile(device):
     assert same(compiled(weight, b, c), both(weight, b, other)) and same(c, other)
 
 
+@pytest.mark.parametrize("dtype", [None, INT8])
+def test_torch_func_gives_each_samples_gradients(dense, dtype, device):
+    layer, x = SparseLinear.from_dense(dense, dtype=dtype), input_for(dtype, device)
+
+    def loss(x, bias):
+        return torch.func.functional_call(layer, {"bias": bias}, x).float().square().sum()
+
+    expected = [torch.autograd.grad(loss(row, layer.bias), (row, layer.bias)) for row in x.clone().requires_grad_()]
+    gradient = torch.func.grad(loss, (0, 1))
+    torch.testing.assert_close(gradient(x[0], layer.bias), expected[0])
+    mapped = torch.vmap(gradient, (0, None))(x, layer.bias)
+    for got, rows in zip(mapped, zip(*expected, strict=True), strict=True):
+        assert_matches(got, torch.stack(rows).double(), 1e-3)
+
+
+def test_flops_are_those_of_the_dense_layer(dense, device):
+    counts = []
+    for layer in (dense.requires_grad_(False), SparseLinear.from_dense(dense)):
+        with FlopCounterMode(display=False) as counter:
+            layer(draw(2, 3, 100, device=device).requires_grad_()).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts == [2 * (2 * 6 * 100 * 70)] * 2
+
+
+def test_a_parametrised_bias_is_used(dense, device):
+    layer, x = SparseLinear.from_dense(dense), input_for(F16, device)
+    nn.utils.parametrize.register_parametrization(layer, "bias", nn.ReLU())
+    assert_matches(layer(x), oracle.linear(x, dense.weight, dense.bias.relu()))
+
+
 def test_opcheck(device):
     packed = compress_2_4(draw_2_4(24, 40, F16, device))._packed
     x, bias = (draw(*shape, device=device).requires_grad_() for shape in ((3, 40), (24,)))
-    call = Call(x, bias, None, packed, None, None, 24, F16, F16, "silu")
-    for op, arguments in (("sparse_product", tuple(call)), ("sparse_to_dense", (packed, 24, 40, F16))):
+    call = Call(x, packed, bias, None, None, None, None, 24, 40, F16, F16, activation="silu")
+    for op, arguments in (("sparse_gemm", tuple(call)), ("sparse_to_dense", (packed, 24, 40, F16))):
         assert set(torch.library.opcheck(getattr(torch.ops.sparsetile, op).default, arguments).values()) == {"SUCCESS"}
 
 

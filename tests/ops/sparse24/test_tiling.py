@@ -2,32 +2,32 @@ import itertools
 
 import pytest
 
-from sparsetile.ops.sparse24.cuda import tuned
-from sparsetile.ops.sparse24.cuda.tiling import Shape, hopper_tiling, hopper_tilings, portable_tiling, portable_tilings
+from sparsetile.ops.sparse24 import hopper, portable
+from sparsetile.ops.sparse24.cuda.tiling import Shape, recall, remember
 from sparsetile.runtime.driver import Card
 
 H100 = Card((9, 0), 132)
 SHAPES = [
     Shape(rows, tokens, steps, *kind)
-    for rows, tokens, steps in itertools.product((1, 4096, 14336), (1, 17, 64, 65, 600, 10**6), (2, 64))
-    for kind in ((2,), (2, True), (1,), (1, False, True, True))
+    for rows, tokens, steps in itertools.product((1, 4096, 14336), (1, 17, 64, 65, 600, 10**6), (2, 64, 416))
+    for kind in ((2,), (2, True), (1,), (1, False, True), (1, False, True, False))
 ]
 
 
 def test_every_tiling_meets_its_kernels_conditions():
     for shape in SHAPES:
-        assert hopper_tiling(shape, H100) in hopper_tilings(shape)
-        assert len(set(map(str, hopper_tilings(shape)))) == len(hopper_tilings(shape))
-        for tiling in hopper_tilings(shape):
-            assert tiling.tokens % (64 if shape.x_down else 16) == 0 and 2 * tiling.splits <= shape.steps
+        assert hopper.default_tiling(shape, H100) in hopper.tilings(shape, H100)
+        assert len(set(map(str, hopper.tilings(shape, H100)))) == len(hopper.tilings(shape, H100))
+        for tiling in hopper.tilings(shape, H100):
+            assert tiling.tokens % (64 if shape.mn_major else 16) == 0 and 2 * tiling.splits <= shape.steps
             assert tiling.splits == 1 or (tiling.bands == 1 and tiling.tokens <= 64)
         for card in (H100, Card((8, 0), 108), Card((8, 9), 128)):
-            assert portable_tiling(shape, card) in portable_tilings(shape, card)
+            assert portable.default_tiling(shape, card) in portable.tilings(shape, card)
 
 
 @pytest.mark.parametrize("shape", [Shape(4096, 16, 224, 2), Shape(14336, 1, 32, 1), Shape(3072, 3072, 160, 2, True)])
-def test_the_choice_fills_the_card(shape):
-    tiling = hopper_tiling(shape, H100)
+def test_the_choice_fills_the_gpu(shape):
+    tiling = hopper.default_tiling(shape, H100)
     blocks = tiling.tiles(shape) * tiling.splits
     assert blocks / (-(-blocks // 132) * 132) > 0.8
 
@@ -44,19 +44,27 @@ def test_the_choice_fills_the_card(shape):
     ],
 )
 def test_the_choice_is_what_a_search_on_an_h100_finds(size, fastest):
-    assert str(hopper_tiling(Shape(*size, 2), H100)) == fastest
+    assert str(hopper.default_tiling(Shape(*size, 2), H100)) == fastest
 
 
-def test_a_winner_is_kept_for_its_shape_and_card_alone(monkeypatch, tmp_path):
+def test_no_fp8_accumulator_runs_for_more_than_512_columns():
+    for shape in SHAPES:
+        for tiling in hopper.tilings(shape, H100):
+            fold = hopper.fold_of(shape, tiling)
+            assert (fold.steps or shape.steps) <= (4 if shape.fast_accum else 2) if shape.fp8 else not fold.steps
+            assert not fold.packed or (shape.fast_accum and shape.steps <= 256)
+
+
+def test_a_winner_is_kept_for_its_shape_and_gpu_alone(monkeypatch, tmp_path):
     monkeypatch.setenv("SPARSETILE_CACHE_DIR", str(tmp_path))
     shape = Shape(4096, 512, 64, 2)
-    allowed = hopper_tilings(shape)
-    tuned.remember("hopper", shape, H100, allowed[3])
-    assert tuned.recall("hopper", shape, H100, allowed) == allowed[3]
-    assert tuned.recall("hopper", shape, H100, allowed[:3]) is None
-    assert tuned.recall("hopper", shape._replace(tokens=513), H100, allowed) is None
-    assert tuned.recall("hopper", shape, Card((9, 0), 114), allowed) is None
-    assert tuned.recall("portable", shape, H100, allowed) is None
+    allowed = hopper.tilings(shape, H100)
+    remember("hopper", shape, H100, allowed[3])
+    assert recall("hopper", shape, H100, allowed) == allowed[3]
+    assert recall("hopper", shape, H100, allowed[:3]) is None
+    assert recall("hopper", shape._replace(tokens=513), H100, allowed) is None
+    assert recall("hopper", shape, Card((9, 0), 114), allowed) is None
+    assert recall("portable", shape, H100, allowed) is None
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert tuned.recall("hopper", shape, H100, allowed) is None
+    assert recall("hopper", shape, H100, allowed) is None

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from sparsetile import QuantizedExperts
 from sparsetile.integrations.transformers.float_experts import find_experts, read_experts
 from sparsetile.integrations.transformers.registration import register
-from sparsetile.ops.moe.arguments import FLOATS
+from sparsetile.runtime.tensors import FLOATS
 
 Batch = Tensor | Mapping[str, Any]
 Routed = list[tuple[Tensor, Tensor]]

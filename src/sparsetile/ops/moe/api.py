@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from sparsetile.ops.moe import smoothquant
-from sparsetile.ops.moe.arguments import check_quantized_dtype, check_routed, checked_out, smooth_rows
 from sparsetile.ops.moe.call import QuantCall
+from sparsetile.ops.moe.operation import SMOOTHQUANT, SMOOTHQUANT_INTO
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.checks import is_plain
+from sparsetile.runtime.tensors import check_tensor
 
 
 def moe_smoothquant(
@@ -32,9 +33,22 @@ def moe_smoothquant(
     Returns:
         `q (K * T, hidden)` and `scales (K * T,)`. Token `t`'s slot `k` is row `k * T + t`.
     """
-    check_routed(x, topk_ids)
-    check_quantized_dtype(dtype)
-    smooth, rows = smooth_rows(smooth, x), topk_ids.numel()
-    q, scales = smoothquant.allocate(x, rows, dtype) if out is None else checked_out(out, x, rows, dtype)
-    smoothquant.write(QuantCall(x, smooth, topk_ids, q, scales, forced_backend()))
+    if out is None:
+        q, scales = SMOOTHQUANT(QuantCall(x, smooth, topk_ids, None, None, dtype, forced_backend()))
+        return q, scales
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise TypeError(f"out must be a pair (q, scales), got {type(out).__name__}")
+    q, scales = out
+    for name, tensor in (("q", q), ("scales", scales)):
+        check_tensor(f"out's {name}", tensor)
+        if tensor.requires_grad:
+            raise ValueError(f"out's {name} must not require a gradient; pass {name}.detach()")
+    call = QuantCall(x, smooth, topk_ids, q, scales, dtype, forced_backend())
+    if is_plain(q, scales) and (q.is_neg() or scales.is_neg()):  # PyTorch cannot hand those to an operator that writes.
+        for target, result in zip(
+            out, SMOOTHQUANT(SMOOTHQUANT.checked(call)._replace(q=None, scales=None)), strict=True
+        ):
+            target.copy_(result)
+    else:
+        SMOOTHQUANT_INTO(call)
     return q, scales

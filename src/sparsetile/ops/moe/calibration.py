@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.ops.moe.arguments import check_routed
-from sparsetile.ops.moe.call import Projection
-from sparsetile.ops.moe.torch_backend import quantize_rows
+from sparsetile.ops.moe.call import Projection, check_routed
+from sparsetile.ops.moe.torch import quantize_rows
 from sparsetile.runtime.numerics import ACTIVATIONS
 
 _TOKENS_A_STEP = 4096

@@ -5,15 +5,13 @@ The number of blocks depends on the shapes alone, so nothing waits for the GPU.
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsetile.ops.moe.call import Projection
-from sparsetile.ops.moe.torch_backend import quantize_rows
+from sparsetile.ops.moe.call import GradientsCall, Projection
+from sparsetile.ops.moe.torch import quantize_rows
 from sparsetile.runtime.numerics import ACTIVATIONS
-from sparsetile.runtime.registration import register
 
 _VALUES_A_STEP = 2**26  # Of the weights and activations that are widened at a time.
 _DERIVATIVES = {
@@ -71,10 +69,11 @@ def _through_experts(
     return gate_up.backward(d_gate_up) * gate_up.smooth, (d_smoothed * steps * scales).sum(-1)
 
 
-def _gradients(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def gradients(call: GradientsCall) -> tuple[Tensor, Tensor]:
+    grad, x, ids, weights = call[:4]
     if not ids.numel():
         return x.new_zeros(x.shape), weights.new_zeros(weights.shape)
-    projections, activation = (Projection(*rest[:3]), Projection(*rest[3:6])), rest[6]
+    projections, activation = (Projection(*call[4:7]), Projection(*call[7:10])), call.activation
     experts, hidden, intermediate = projections[1].weight.shape
     unused = (ids < 0) | (ids >= experts)
     owners, slots, rows = _sort_into_blocks(ids.masked_fill(unused, 0).flatten().long(), experts)
@@ -92,24 +91,3 @@ def _gradients(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any
     rows = rows.view(ids.shape)
     d_x = d_x.flatten(0, 1)[rows].masked_fill_(unused[..., None], 0).sum(1, dtype=torch.float32)
     return d_x.to(x.dtype), d_weights.flatten()[rows].masked_fill_(unused, 0).to(weights.dtype)
-
-
-_GRADIENTS = register(
-    "quantized_experts_backward(Tensor grad, Tensor x, Tensor ids, Tensor weights, Tensor gate_up_weight, "
-    "Tensor gate_up_scale, Tensor gate_up_smooth, Tensor down_weight, Tensor down_scale, Tensor down_smooth, "
-    "str activation) -> (Tensor, Tensor)",
-    _gradients,
-    lambda grad, x, ids, weights, *rest: (x.new_empty(x.shape), weights.new_empty(weights.shape)),
-)
-
-
-def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    """`inputs` are the forward operator's: x, ids, weights, both projections' tensors, the activation, and any more."""
-    ctx.save_for_backward(*inputs[:9])
-    ctx.activation = inputs[9]
-
-
-@torch.autograd.function.once_differentiable
-def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    d_x, d_weights = _GRADIENTS(grad, *ctx.saved_tensors, ctx.activation)
-    return d_x, None, d_weights, *(None,) * (len(ctx.needs_input_grad) - 3)

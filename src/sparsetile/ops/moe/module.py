@@ -8,16 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sparsetile.ops.moe import experts as operator
 from sparsetile.ops.moe import storage
-from sparsetile.ops.moe.arguments import check_float_weights, check_quantized_dtype, check_routed, check_size
 from sparsetile.ops.moe.calibration import fill_projection, measure_peaks, no_peaks
-from sparsetile.ops.moe.call import ExpertsCall, Projection
+from sparsetile.ops.moe.call import ExpertsCall, Projection, check_float_weights, check_quantized_dtype, check_size
+from sparsetile.ops.moe.operation import EXPERTS
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
 from sparsetile.runtime.numerics import ACTIVATIONS
 from sparsetile.runtime.scalars import check_finite
-from sparsetile.runtime.tensors import FLOATS, check_tensor
 
 Device = torch.device | str | int | None
 
@@ -102,20 +100,8 @@ class QuantizedExperts(torch.nn.Module):
         x is `(T, hidden)` and the others are `(T, K)`. A slot whose id is outside `[0, experts)` adds nothing.
         Gradients pass straight through the rounding, to x and `topk_weights`.
         """
-        return operator.forward(self._call(x, topk_ids, topk_weights))
-
-    def _call(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> ExpertsCall:
-        (x,) = autocast(x)
-        check_routed(x, topk_ids, self.hidden)
-        check_tensor("topk_weights", topk_weights, FLOATS, x.device)
-        if topk_weights.shape != topk_ids.shape:
-            raise ValueError(
-                f"topk_weights must have topk_ids' shape {tuple(topk_ids.shape)}, got {tuple(topk_weights.shape)}"
-            )
-        gate_up, down = self._projections()
-        if x.device != down.weight.device:
-            raise ValueError(f"x must be on {down.weight.device} like the layer, got {x.device}")
-        return ExpertsCall(x, topk_ids, topk_weights, gate_up, down, self.activation, forced_backend())
+        (x,), (gate_up, down) = autocast(x), self._projections()
+        return EXPERTS(ExpertsCall(x, topk_ids, topk_weights, *gate_up, *down, self.activation, forced_backend()))[0]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the state dict as a safetensors file, which appears whole or not at all."""

@@ -59,7 +59,9 @@ def sparse_linear(
         out_dtype = out_dtype or cast
     rows, columns = weight.shape
     tensors = x, weight._packed, bias, None, x_scale, weight_scale, None
-    return GEMM(Call(*tensors, rows, columns, weight.dtype, out_dtype, forced_backend(), False, activation, fast_accum))[0]
+    return GEMM(
+        Call(*tensors, rows, columns, weight.dtype, out_dtype, forced_backend(), False, activation, fast_accum)
+    )[0]
 
 
 def run_layer(

@@ -119,7 +119,9 @@ def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
     x, shape, card = gemm.x, gemm.shape, driver.card(gemm.x.get_device())
     tiling = tiling or recall("hopper", shape, card, tilings(shape, card)) or default_tiling(shape, card)
     outer, size = int(shape.mn_major), shape.item_bytes
-    layout = _x_layout(x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, 64 if outer else tiling.tokens)
+    layout = _x_layout(
+        x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, 64 if outer else tiling.tokens
+    )
     blocks = tiling.tiles(shape) * tiling.splits
     if tiling.tokens > FEW_TOKENS:  # These blocks are persistent, and load the next tile while they store the last.
         blocks = min(blocks, card.multiprocessors)

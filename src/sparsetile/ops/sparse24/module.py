@@ -91,10 +91,10 @@ class SparseLinear(nn.Linear):
         return self.weight_dtype if self.weight_dtype in _HALVES else torch.float32
 
     def forward(self, x: Tensor) -> Tensor:
-        parameters, buffers = self._parameters, self._buffers  # Attributes take longer, but wrappers may set them.
-        packed = parameters["packed"] if "packed" in parameters else self.packed
-        bias = parameters["bias"] if "bias" in parameters else self.bias
-        scale = buffers["weight_scale"] if "weight_scale" in buffers else self.weight_scale
+        try:  # Attributes take longer to read, but a wrapper or a parametrisation may have moved the tensors there.
+            packed, bias, scale = self._parameters["packed"], self._parameters["bias"], self._buffers["weight_scale"]
+        except KeyError:
+            packed, bias, scale = self.packed, self.bias, self.weight_scale
         return run_layer(x, packed, bias, scale, self.out_features, self.in_features, self.weight_dtype)
 
     def extra_repr(self) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsetile.ops.sparse24 import hopper, layout, portable
 from sparsetile.ops.sparse24 import torch as torch_backend
 from sparsetile.ops.sparse24.call import Call, check
+from sparsetile.runtime.form import ALIGNMENT, Form
 from sparsetile.runtime.operation import Operation
 from sparsetile.runtime.plan import Plan
 from sparsetile.runtime.registration import Derivative, register
@@ -123,3 +124,13 @@ GEMM_INTO = Operation(
     writes=("out",),
     flops=_flops,
 )
+
+
+def spec_of(call: Call) -> Call:
+    """The checked spec of a call, for a caller that plans it with a tiling of its own."""
+    tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
+    forms: dict[str, Any] = {
+        name: Form(Call._fields.index(name), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT)
+        for name, x in tensors.items()
+    }
+    return GEMM.checked(call._replace(**forms))

@@ -1,7 +1,7 @@
 // MoE smooth-quant for any number of experts. A block serves one expert within one chunk of the slots (token, k).
 //
 // It keeps the expert's smooth row in registers, so an output byte costs L2 two bytes of x and not four of smooth. The
-// copy engine keeps STAGES rows of x on their way. The blocks of a chunk are neighbours in the grid and run together,
+// TMA keeps STAGES rows of x on their way. The blocks of a chunk are neighbours in the grid and run together,
 // so that a token comes from DRAM once and from L2 for its other experts.
 #include "rows.cuh"
 
@@ -40,7 +40,7 @@ DEV void find_slots(const Params& p, Shared& shared) {
   }
 }
 
-// How many bytes of a ragged row the copy engine takes, from the 16-byte boundary `first`. It moves whole units, so
+// How many bytes of a ragged row TMA takes, from the 16-byte boundary `first`. It moves whole units, so
 // this thread copies a last one that would pass the end of x.
 DEV int whole_units(const Params& p, const u8* first, int length, u8* stage) {
   const int bytes = (length + 15) & ~15;

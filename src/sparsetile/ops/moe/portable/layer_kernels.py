@@ -7,7 +7,9 @@ _BAND = tl.constexpr(8)  # Tiles of rows that run together, so that they share t
 
 
 @triton.jit(do_not_specialize=["slots"])
-def sort_slots(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr) -> None:
+def sparsetile_sort_slots(
+    ids: tl.tensor, order: tl.tensor, counts: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """A program lists one expert's slots, after those of all earlier experts. Invalid ids appear in no list."""
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
@@ -28,11 +30,11 @@ def sort_slots(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, slots: tl.te
 
 
 @triton.jit
-def _find_expert(counts: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr, ACROSS: tl.constexpr) -> tl.tuple:
+def _find_expert(counts: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr, TILES_N: tl.constexpr) -> tl.tuple:
     """This program's expert, its number among that expert's, and where that expert's list starts and its length."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     lengths = tl.load(counts + experts, experts < EXPERTS, 0)
-    programs = tl.cdiv(lengths, ROWS) * ACROSS
+    programs = tl.cdiv(lengths, ROWS) * TILES_N
     earlier = tl.cumsum(programs) <= tl.program_id(0)
     expert = tl.sum(earlier.to(tl.int32))
     number = tl.program_id(0) - tl.sum(tl.where(earlier, programs, 0))
@@ -40,21 +42,27 @@ def _find_expert(counts: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr, A
 
 
 @triton.jit
-def _find_tile(number: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr) -> tl.tuple:
-    """The row and column of a tile among `down` x `ACROSS`."""
-    top, within = number // (_BAND * ACROSS) * _BAND, number % (_BAND * ACROSS)
-    height = tl.minimum(down - top, _BAND)
+def _find_tile(number: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
+    """The row and column of a tile among `tiles_m` x `TILES_N`."""
+    top, within = number // (_BAND * TILES_N) * _BAND, number % (_BAND * TILES_N)
+    height = tl.minimum(tiles_m - top, _BAND)
     return top + within % height, within // height
 
 
 @triton.jit
 def _multiply(
-    left: tl.tensor, right: tl.tensor, live: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr
-) -> tl.tensor:
-    """The fp32 products of the rows that `left` and `right` point to."""
+    left: tl.tensor, right: tl.tensor, live: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr, FOLD: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The GEMM of the rows that `left` and `right` point to, in fp32.
+
+    The tensor cores' fp8 accumulator drops low bits, so it is folded into totals after every FOLD terms. PACKED totals
+    are bf16, and what rounding takes from them stays in the accumulator.
+    """
     terms = tl.arange(0, DEPTH)
     left, right = left[:, None] + terms[None, :], right[None, :] + terms[:, None]
-    sums = tl.zeros((left.shape[0], right.shape[1]), tl.int32 if left.dtype.element_ty == tl.int8 else tl.float32)
+    acc = tl.zeros((left.shape[0], right.shape[1]), tl.int32 if left.dtype.element_ty == tl.int8 else tl.float32)
+    totals = tl.zeros(acc.shape, tl.bfloat16 if PACKED else tl.float32)
     for first in range(0, INPUTS, DEPTH):
         if INPUTS % DEPTH == 0:
             a, b = tl.load(left + first, live[:, None], 0.0), tl.load(right + first)
@@ -62,8 +70,12 @@ def _multiply(
             inside = first + terms < INPUTS
             a = tl.load(left + first, live[:, None] & inside[None, :], 0.0)
             b = tl.load(right + first, inside[:, None], 0.0)
-        sums = tl.dot(a, b, sums, out_dtype=sums.dtype)
-    return sums.to(tl.float32)
+        acc = tl.dot(a, b, acc, out_dtype=acc.dtype)
+        if FOLD is not None and (first + DEPTH) % FOLD == 0:
+            acc += totals.to(tl.float32)
+            totals = acc.to(totals.dtype)
+            acc = acc - totals.to(tl.float32) if PACKED else tl.zeros_like(acc)
+    return acc.to(tl.float32) if FOLD is None else acc + totals.to(tl.float32)
 
 
 @triton.jit
@@ -81,10 +93,11 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["tokens", "topk"])
-def grouped_product(
+def sparsetile_grouped_gemm(
     q: tl.tensor, q_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, out: tl.tensor, order: tl.tensor,
     counts: tl.tensor, tokens: tl.tensor, topk: tl.tensor, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    FOLD: tl.constexpr, PACKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out[slot]` is that slot's row of q, in smooth-quant's order, times its expert's weight.
 
@@ -93,11 +106,11 @@ def grouped_product(
     """
     PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
     WIDTH: tl.constexpr = COLUMNS // PARTS
-    ACROSS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
-    expert, number, start, length = _find_expert(counts, EXPERTS, ROWS, ACROSS)
+    TILES_N: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
+    expert, number, start, length = _find_expert(counts, EXPERTS, ROWS, TILES_N)
     if expert >= EXPERTS:
         return
-    tile_row, tile_column = _find_tile(number, tl.cdiv(length, ROWS), ACROSS)
+    tile_row, tile_column = _find_tile(number, tl.cdiv(length, ROWS), TILES_N)
     places = tile_row * ROWS + tl.arange(0, ROWS)
     live = places < length
     slots = tl.load(order + start + places, live, 0)
@@ -105,7 +118,7 @@ def grouped_product(
     lanes = tl.arange(0, COLUMNS)
     channels = tl.minimum(tile_column * WIDTH + lanes // PARTS, OUTPUTS - 1)
     channels = (expert.to(tl.int64) * PARTS + lanes % PARTS) * OUTPUTS + channels
-    result = _multiply(q + rows * INPUTS, weight + channels * INPUTS, live, INPUTS, DEPTH)
+    result = _multiply(q + rows * INPUTS, weight + channels * INPUTS, live, INPUTS, DEPTH, FOLD, PACKED)
     result = result * tl.load(q_scales + rows)[:, None] * tl.load(weight_scales + channels)[None, :]
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, (ROWS, WIDTH, 2)))
@@ -115,14 +128,14 @@ def grouped_product(
 
 
 @triton.jit
-def weighted_sum(
+def sparsetile_weighted_sum(
     parts: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr, TOPK: tl.constexpr,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds each token's slots in order. Those with invalid ids were never written, and are not read."""
-    ACROSS: tl.constexpr = (HIDDEN + WIDTH - 1) // WIDTH
-    token = (tl.program_id(0) // ACROSS).to(tl.int64)
-    columns = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)
+    TILES_N: tl.constexpr = (HIDDEN + WIDTH - 1) // WIDTH
+    token = (tl.program_id(0) // TILES_N).to(tl.int64)
+    columns = tl.program_id(0) % TILES_N * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
     for k in tl.range(TOPK, loop_unroll_factor=min(TOPK, 8)):
         slot = token * TOPK + k

@@ -123,7 +123,7 @@ struct Totals {
     static_assert(PART % 4 == 0, "a part holds whole pairs of totals");
     UNROLL for (int i = part * PART; i < (part + 1) * PART; i++) {
       if (!PACKED_TOTALS) {
-        words[i] = __float_as_uint(acc[i] + (*this)[i]), acc[i] = 0;
+        words[i] = __float_as_uint(acc[i] + (*this)[i]), acc[i] *= 0;  // After `= 0` ptxas moves the accumulator, and spills.
       } else if (i % 4 < 2) {
         const float low = acc[i] + (*this)[i], high = acc[i + 2] + (*this)[i + 2];
         words[word_of(i)] = pack<bf16>(low, high);

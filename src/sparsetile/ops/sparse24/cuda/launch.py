@@ -131,7 +131,12 @@ def shape_of(spec: Call) -> Shape:
 
 def _k_major(steps: Steps, spec: Call, tokens: int) -> Any:
     """x in aligned lines of one token. If it is not, a copy that is padded with zeros."""
-    x, unit, transposed, columns = _by_token(spec, spec.x), ALIGNMENT // spec.dtype.itemsize, spec.transposed, spec.columns
+    x, unit, transposed, columns = (
+        _by_token(spec, spec.x),
+        ALIGNMENT // spec.dtype.itemsize,
+        spec.transposed,
+        spec.columns,
+    )
     if x is not None and columns % unit == 0 and _has_aligned_lines(x, 1):
         return x
     width = ceil_div(columns, unit) * unit

@@ -1,12 +1,16 @@
 """Smooth-quant in Triton. A program keeps one token in registers and writes a row for each of its experts."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from sparsetile.ops.moe.call import SMALLEST_SCALE, QuantCall
+from sparsetile.ops.moe.call import SMALLEST_SCALE
 from sparsetile.runtime.numerics import LARGEST
-from sparsetile.runtime.triton_launch import launch
+from sparsetile.runtime.plan import Steps
+from sparsetile.runtime.triton_launch import TritonKernel
 from sparsetile.runtime.triton_support import card_of, triton_mode
 
 _MAX_WIDTH = 16384  # Longer rows are read twice, in pieces.
@@ -60,7 +64,7 @@ def _read(row: tl.tensor, columns: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor
 
 
 @triton.jit(do_not_specialize=["tokens", "topk", "experts"])
-def smoothquant(
+def sparsetile_smoothquant(
     x: tl.tensor, smooth: tl.tensor, ids: tl.tensor, q: tl.tensor, scales: tl.tensor, x_stride: tl.tensor,
     q_stride: tl.tensor, tokens: tl.tensor, topk: tl.tensor, experts: tl.tensor, HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr, LARGEST: tl.constexpr, NATIVE_FP8: tl.constexpr,
@@ -88,12 +92,10 @@ def smoothquant(
         slot += 1
 
 
-def run(call: QuantCall) -> None:
-    x, smooth, ids, q, scales, _ = call
+def launch(steps: Steps, x: Tensor, smooth: Tensor, ids: Tensor, q: Any, scales: Tensor) -> None:
     (tokens, topk), (experts, hidden) = ids.shape, smooth.shape
     width = 1 << (hidden - 1).bit_length() if hidden <= _MAX_WIDTH else _MAX_WIDTH // 2
     native_fp8 = triton_mode() == "compiled" and card_of(x.device).sm >= 90
-    launch(
-        smoothquant, x.device, tokens, x, smooth, ids, q.view(torch.int8), scales, x.stride(0), q.stride(0), tokens,
-        topk, experts, hidden, width, LARGEST[q.dtype], native_fp8, warps=min(max(width // 512, 1), 16),
-    )  # fmt: skip
+    kernel = TritonKernel(sparsetile_smoothquant, warps=min(max(width // 512, 1), 16))
+    tensors, sizes = (x, smooth, ids, q.seen_as(dtype=torch.int8), scales), (tokens, topk, experts, hidden, width)
+    steps.launch(kernel, tokens, (*tensors, x.stride(0), q.stride(0), *sizes, LARGEST[q.dtype], native_fp8))

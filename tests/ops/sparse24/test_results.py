@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from sparsetile import compress_2_4, sparse_linear, sparse_matmul
+from sparsetile import SparseLinear, compress_2_4, sparse_linear, sparse_matmul
 from tests.ops.sparse24 import oracle
 from tests.ops.sparse24.oracle import BF16, DTYPES, F16, FP8, INT8, assert_matches, draw, draw_2_4, same, summing_error
 from tests.poison import poison_free_memory
@@ -73,11 +74,66 @@ def test_the_fused_epilogue(tokens, dtype, activation, out_dtype, device):
 
 
 @pytest.mark.parametrize("tokens", [8, 136])
-def test_fp8_with_exact_sums_and_one_scale(tokens, device):
+def test_fp8_with_shorter_sums_and_one_scale(tokens, device):
     weight, x = draw_2_4(64, 8192, FP8, device), draw(tokens, 8192, dtype=FP8, device=device)
     half = torch.tensor(0.5, device=device)
     out = sparse_linear(x, compress_2_4(weight), weight_scale=half, out_dtype=torch.float32, fast_accum=False)
     assert_matches(out, oracle.linear(x, weight) / 2, 4e-4)
+
+
+def of_mean_1(kind, *shape):
+    return (torch.randn(shape) + 1 if kind == "normal" else 2 * torch.rand(shape)).to(FP8)
+
+
+@pytest.mark.parametrize("kind", ["normal", "uniform"])
+@pytest.mark.parametrize("columns", [14336, 53248])
+@pytest.mark.parametrize("tokens", [8, 640])
+def test_long_fp8_sums_of_values_with_mean_1(kind, columns, tokens, device):
+    """On a GPU the many tokens take large tiles, which do not split K."""
+    rows, tokens = (4096, tokens) if device.type == "cuda" else (4, 2)
+    mask = torch.tensor([1, 0, 0, 1], dtype=F16, device=device).repeat(columns // 4)
+    weight = (of_mean_1(kind, 64, columns).to(device).half() * mask).to(FP8)[:rows]
+    x = of_mean_1(kind, tokens, columns).to(device)
+    expected, copies = oracle.linear(x, weight).repeat(1, rows // len(weight)), rows // len(weight)
+    sparse = compress_2_4(weight.view(torch.int8).repeat(copies, 1).view(FP8))
+    layer = SparseLinear(columns, rows, False, device, FP8)
+    layer.packed = sparse._packed
+    loud = x.float()
+    loud[:, 1] = 448  # The layer's scale is then 1, and this column's weights are 0.
+    options = {"out_dtype": torch.float32}
+    for out in (sparse_linear(x, sparse, **options), sparse_matmul(sparse, x.T, **options).T, layer(loud)):
+        assert (out / expected - 1).abs().max() < 0.004
+
+
+def test_the_longest_int8_sum_is_exact_and_a_longer_one_is_refused(device):
+    weight = torch.tensor([[-128, 0, -128, 0]], dtype=INT8, device=device).repeat(1, 2**16 - 1)
+    assert sparse_linear(weight, compress_2_4(weight)).item() == 2**31 - 2**15
+    with pytest.raises(ValueError, match=r"alpha = 2\.0 times .* could wrap"):
+        sparse_matmul(compress_2_4(weight), weight.T, alpha=2)
+    assert sparse_matmul(compress_2_4(weight), weight.T, alpha=2, out_dtype=torch.float32).item() == 2**32 - 2**16
+    with pytest.raises(ValueError, match="at most 262140 columns"):
+        SparseLinear(270336, 1, device=device, dtype=INT8)(torch.ones(1, 270336, device=device))
+
+
+def test_lazy_tensors_and_subclasses_give_their_values(device):
+    weight, x, bias = draw_2_4(24, 40, F16, device), draw(3, 40, device=device), draw(24, device=device)
+    sparse, scale = compress_2_4(weight), torch.rand(3, device=device)
+    out = sparse_linear(torch._neg_view(x), sparse, torch._neg_view(bias), x_scale=torch._neg_view(scale))
+    assert_matches(out, oracle.linear(-x, weight, -bias, -scale))
+    assert same(sparse_linear(torch._efficientzerotensor(3, 40, dtype=F16, device=device), sparse, bias)[2], bias)
+    assert same(sparse_linear(x, sparse, AsyncCollectiveTensor(bias)), sparse_linear(x, sparse, bias))
+    around = torch.zeros(24, 3, dtype=F16, device=device)
+    sparse_matmul(sparse, x.T, out=torch._neg_view(around))
+    assert_matches(around, -oracle.linear(x, weight).T)
+    for activation in (None, "gelu"):
+        (grad,) = torch.autograd.grad(sparse_linear(x.requires_grad_(), sparse, activation=activation).sgn().sum(), x)
+        assert not grad.any()
+
+
+def test_scales_of_any_float_type_and_layout(device):
+    weight, x = draw_2_4(24, 40, F16, device), draw(2, 3, 40, device=device)
+    scales = {"x_scale": torch.rand(3, 2, device=device).T, "weight_scale": draw(24, 2, device=device)[:, :1]}
+    assert_matches(sparse_linear(x, compress_2_4(weight), **scales), oracle.linear(x, weight, **scales))
 
 
 def test_int8_is_exact_past_float32(device):
@@ -106,8 +162,8 @@ def test_matmul_accumulates_in_place(dtype, tokens, row_major, device):
 @pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "portable")], indirect=True
 )
-def test_repeated_large_products(backend, device):
-    """The later ones skip their checks, and all store whole lines."""
+def test_repeated_large_gemms(backend, device):
+    """The later ones reuse a plan, and all store whole lines."""
     held = []  # so that each round has addresses of its own
     for _ in range(3):
         weight, x, bias = draw_2_4(4096, 256, F16, device), draw(2, 500, 256, device=device), draw(4096, device=device)
@@ -122,7 +178,7 @@ def test_repeated_large_products(backend, device):
 @pytest.mark.parametrize(("dtype", "out_dtype"), [(INT8, torch.int32), (F16, torch.float32)])
 @pytest.mark.parametrize("row_major", [True, False])
 def test_32_bit_results_in_whole_lines(dtype, out_dtype, row_major, device):
-    """On a card the size takes large tiles. Both edges end inside a line."""
+    """On a GPU the size takes large tiles. Both edges end inside a line."""
     rows, tokens = (4132, 1004) if device.type == "cuda" else (68, 12)
     a, b = draw_2_4(rows, 256, dtype, device), draw(tokens, 256, dtype=dtype, device=device).T
     around = torch.randint(-9, 9, (rows + 8, tokens + 8), dtype=out_dtype, device=device)
@@ -157,6 +213,12 @@ def test_gradients_of_x_and_bias(activation, device):
     expected = torch.autograd.grad(oracle.linear(x, weight, bias, **options), (x, bias), grad.double())
     for ours, theirs in zip(got, expected, strict=True):
         assert_matches(ours, theirs.double(), 1e-3)
+
+
+def test_gradients_pass_through_out(device):
+    a, b = draw_2_4(24, 40, F16, device), draw(40, 7, device=device).requires_grad_()
+    sparse_matmul(compress_2_4(a), b, out=torch.empty(24, 7, device=device)).sum().backward()
+    assert_matches(b.grad, a.double().sum(0)[:, None].expand(40, 7))
 
 
 def test_gradients_of_b_and_c(device):

@@ -19,9 +19,23 @@ def quantize_rows(y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (steps.round_() if dtype == torch.int8 else steps).to(dtype), scales
 
 
-def smoothquant(call: QuantCall) -> None:
-    x, smooth, ids, q, scales, _ = call
-    tokens, hidden = x.shape
+def smoothquant(call: QuantCall) -> tuple[Tensor, ...]:
+    if call.q is not None and call.scales is not None:
+        _fill(call, call.q, call.scales)
+        return ()
+    x, rows = call.x, call.ids.numel()
+    results = x.new_empty((rows, x.shape[1]), dtype=call.dtype), x.new_empty(rows, dtype=torch.float32)
+    _fill(call, *results)
+    return results
+
+
+def _fill(call: QuantCall, q: Tensor, scales: Tensor) -> None:
+    x, ids, (tokens, hidden) = call.x, call.ids, call.x.shape
+    if not call.smooth.numel():
+        q.zero_()
+        scales.zero_()
+        return
+    smooth = call.smooth.reshape(-1, hidden)
     step = max(1, _VALUES_A_STEP.get(x.device.type, _VALUES_A_STEP_ELSEWHERE) // hidden)
     for first in range(0, tokens, step):
         rows = x[first : first + step].float()
@@ -40,13 +54,13 @@ def _project(x: Tensor, projection: Projection, expert: int) -> Tensor:
 
 def experts(call: ExpertsCall) -> Tensor:
     """Rounds to x's dtype where the kernels do. Reads the ids on the host."""
-    x, topk = call.x, call.ids.shape[1]
+    x, topk, (gate_up, down) = call.x, call.ids.shape[1], call.projections()
     ids, weights = call.ids.flatten(), call.weights.flatten().float()
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     with torch.autocast(x.device.type, enabled=False):
-        for expert in ids[(ids >= 0) & (ids < len(call.down.weight))].unique().tolist():
+        for expert in ids[(ids >= 0) & (ids < len(down.weight))].unique().tolist():
             slots = (ids == expert).nonzero()[:, 0]
-            gate, up = _project(x[slots // topk], call.gate_up, expert).chunk(2, -1)
+            gate, up = _project(x[slots // topk], gate_up, expert).chunk(2, -1)
             inner = (ACTIVATIONS[call.activation](gate) * up).to(x.dtype)
-            out.index_add_(0, slots // topk, _project(inner, call.down, expert).to(x.dtype) * weights[slots, None])
+            out.index_add_(0, slots // topk, _project(inner, down, expert).to(x.dtype) * weights[slots, None])
     return out.to(x.dtype)
