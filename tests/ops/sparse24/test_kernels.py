@@ -80,18 +80,28 @@ def test_portable_compiles_and_fits(capability):
         for tiling in portable.tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), card):
             store = Store.TOKEN_LINES if tiling.tokens > 64 else Store.DIRECT
             kernel = portable.kernel(variant, tiling, store, card)
-            assert compiled(kernel, card.architecture)[1] == 0 and kernel.shared_bytes <= portable.shared_limit(card), tiling
+            assert compiled(kernel, card.architecture)[1] == 0 and kernel.shared_bytes <= portable.shared_limit(card), (
+                tiling
+            )
 
 
 def test_portable_compiles_for_a_row_major_operand():
     card = driver.Card((8, 0), 100)
     tiling = portable.tilings(Shape(1, 512, 8, 2, mn_major=True), card)[0]
-    assert compiled(portable.kernel(VARIANTS[2]._replace(mn_major=True), tiling, Store.ROW_LINES, card), card.architecture)[1] == 0
+    assert (
+        compiled(
+            portable.kernel(VARIANTS[2]._replace(mn_major=True), tiling, Store.ROW_LINES, card), card.architecture
+        )[1]
+        == 0
+    )
 
 
 def gemm(dtype, rows, tokens, columns, device, mn_major=False, offset=0):
     """A call that writes to `out`, and its right result."""
-    weight, x = draw_2_4(rows, columns, dtype, device, offset), draw(tokens, columns, dtype=dtype, offset=offset).to(device)
+    weight, x = (
+        draw_2_4(rows, columns, dtype, device, offset),
+        draw(tokens, columns, dtype=dtype, offset=offset).to(device),
+    )
     expected = oracle.linear(x, weight)
     x, expected = (x.T.contiguous(), expected.T) if mn_major else (x, expected)
     out = torch.empty(expected.shape, dtype={INT8: torch.int32, FP8: torch.float32}.get(dtype, F16), device=device)
@@ -172,4 +182,6 @@ def test_the_quantizer_matches_pytorch(backend, source, target, device):
     layer.packed = weight._packed.to(device)
     q, scales = quantize_rows(x.cpu(), target)
     expected, got = (q.float() * scales[:, None])[:, ::2].to(source), layer(x).cpu()
-    assert got[2].isnan().all() and torch.isclose(got, expected, rtol=1e-3, atol=0, equal_nan=True).float().mean() > 0.999
+    assert (
+        got[2].isnan().all() and torch.isclose(got, expected, rtol=1e-3, atol=0, equal_nan=True).float().mean() > 0.999
+    )

@@ -76,7 +76,11 @@ def test_a_tuned_tiling_is_the_one_launched(last):
 
 def test_leading_dimensions_are_copied_only_if_they_do_not_merge(last):
     weight, wide = compress_2_4(draw_2_4(128, 96)), draw(2, 1, 100, 128)
-    for x, tokens, stride in ((wide[..., :96], 200, 256), (wide[:, :, :1, :96], 2, 25600), (wide[0, 0, 0, :96], 1, 192)):
+    for x, tokens, stride in (
+        (wide[..., :96], 200, 256),
+        (wide[:, :, :1, :96], 2, 25600),
+        (wide[0, 0, 0, :96], 1, 192),
+    ):
         assert sparse_linear(x, weight).shape == (*x.shape[:-1], 128)
         assert last().x is x and (last().tokens, last().x_stride) == (tokens, stride)
     for x in (wide[:, :, :50, :96], wide[..., 1:97], wide[:1, :, :1, :96].expand(3, 1, 1, 96)):
@@ -85,7 +89,12 @@ def test_leading_dimensions_are_copied_only_if_they_do_not_merge(last):
 
 
 def test_scales_reach_the_kernel_as_fp32_with_one_stride(last):
-    weight, x, single, column = compress_2_4(draw_2_4(128, 96)), draw(2, 3, 96), torch.rand(()), torch.rand(128, 4)[:, :1]
+    weight, x, single, column = (
+        compress_2_4(draw_2_4(128, 96)),
+        draw(2, 3, 96),
+        torch.rand(()),
+        torch.rand(128, 4)[:, :1],
+    )
     sparse_linear(x, weight, x_scale=single, weight_scale=column)
     seen = last()
     assert seen.x_scale is single and seen.weight_scale is column
@@ -93,7 +102,9 @@ def test_scales_reach_the_kernel_as_fp32_with_one_stride(last):
     turned, half = torch.rand(3, 2).T, draw(1)
     sparse_linear(x, weight, x_scale=turned, weight_scale=half)
     seen = last()
-    assert seen.x_scale.is_contiguous() and torch.equal(seen.x_scale, turned) and seen.weight_scale.dtype == torch.float32
+    assert (
+        seen.x_scale.is_contiguous() and torch.equal(seen.x_scale, turned) and seen.weight_scale.dtype == torch.float32
+    )
     assert (seen.x_scale_stride, seen.weight_scale_stride) == (1, 0)
 
 
@@ -121,7 +132,11 @@ def test_an_8_bit_layer_is_two_launches(last, launches, columns, width):
 
 def test_fp8_is_folded_by_default_in_every_public_function(last):
     layer, x = SparseLinear(1024, 64, dtype=FP8), draw(3, 1024, dtype=FP8)
-    for run in (lambda: layer(x.half()), lambda: sparse_linear(x, layer.weight), lambda: sparse_matmul(layer.weight, x.T)):
+    for run in (
+        lambda: layer(x.half()),
+        lambda: sparse_linear(x, layer.weight),
+        lambda: sparse_matmul(layer.weight, x.T),
+    ):
         run()
         assert last().FOLD_STEPS == 4
     sparse_linear(x, layer.weight, fast_accum=False)

@@ -17,6 +17,7 @@ Smoothquant = Callable[[Steps, Any, Any, Any, Any, Any], None]
 _MAX_INT8_TERMS = 2**31 // 128**2 - 1
 _SORT_BLOCK, _SUM_WIDTH = 4096, 1024
 _FOLD = 256  # fp8 terms. docs/design/gemm-kernels.md derives it.
+_MOST_PACKED_TERMS = 16384  # Beyond them, what a bf16 total leaves in the accumulator is large enough to matter.
 
 
 class Tiling(NamedTuple):
@@ -30,8 +31,9 @@ class Tiling(NamedTuple):
 
 _RAGGED = Tiling(64, 64, 32, 4, 1)  # Rows that are not aligned are read byte by byte, through registers.
 _FEW_ROWS = Tiling(64, 128, 128, 4, 4)
-_INT8 = Tiling(128, 128, 128, 8, 3)  # Two fit on an SM, so one's start and end hide behind the other.
-_FP8 = Tiling(128, 128, 128, 8, 5)  # Its totals take the registers of a second program.
+_SHARING = Tiling(128, 128, 128, 8, 3)  # Two fit on an SM, so one's start and end hide behind the other.
+_FP8 = Tiling(128, 128, 128, 4, 3, packed=True)  # Two fit on an SM, so one's fold hides behind the other's MMAs.
+_LONG_FP8 = Tiling(128, 128, 128, 8, 5)
 
 
 def choose_tiling(rows_an_expert: float, inputs: int, fp8: bool, capability: int) -> Tiling:
@@ -40,7 +42,9 @@ def choose_tiling(rows_an_expert: float, inputs: int, fp8: bool, capability: int
         return _RAGGED
     if rows_an_expert <= 40:
         return _FEW_ROWS if capability == 90 else _FEW_ROWS._replace(rows=32)
-    return _FP8 if fp8 and capability == 90 else _INT8
+    if fp8 and capability == 90:
+        return _FP8 if inputs <= _MOST_PACKED_TERMS else _LONG_FP8
+    return _SHARING
 
 
 def _with_adjacent_columns(steps: Steps, x: Tensor) -> Tensor:
