@@ -3,7 +3,7 @@
 import os
 import sys
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 _KEYS = {
     name: os.environ.encodekey(name)
@@ -15,7 +15,7 @@ _module = sys.modules[__name__]
 
 def read(name: str) -> str:
     """The variable's value, or "". A compiled function follows it too."""
-    if is_compiling():
+    if is_dynamo_compiling():
         # torch.compile reads a module's attribute again before each call, but puts no guard on an unset variable.
         return getattr(_module, name)
     return os.environ[name] if _KEYS[name] in _SET else ""

@@ -61,10 +61,6 @@ class Form(_Base):
     def is_cpu(self) -> bool:  # type: ignore[override]
         return _device_type(self.device) == "cpu"
 
-    def fields(self) -> tuple[Any, ...]:
-        """The constructor's arguments, which are hashable."""
-        return self.index, self.shape, self._strides, self.dtype, self.device, self._remainder
-
     def get_device(self) -> int:
         return -1 if self.device.index is None else self.device.index
 
@@ -107,7 +103,7 @@ class Form(_Base):
 
 
 class Number(Form):
-    """An integer that a plan is `given` later, so that plans which differ only in lengths can share their making."""
+    """An integer that `Steps.numbers` leaves open, so that one plan can be resized for other lengths."""
 
     __slots__ = ()
 

@@ -12,19 +12,21 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from sparsetile.runtime import backends, faults, private, registration, tracing
 from sparsetile.runtime.checks import checks_values
 from sparsetile.runtime.form import ALIGNMENT, Form
-from sparsetile.runtime.plan import Plan, plan_cache
-from sparsetile.runtime.plan import forget_plans as forget_plans
+from sparsetile.runtime.plan import Plan, Planned
 from sparsetile.runtime.registration import Derivative
 
 C = TypeVar("C", bound=tuple[Any, ...])
 
+_PLANS = 1024  # for each operation
 _ORDINARY_TENSORS = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _ORDINARY_SCALARS = frozenset((int, float, bool, str, torch.dtype, type(None)))
+
+_operations: list["Operation[Any]"] = []
 
 
 class _Kinds(NamedTuple):
@@ -57,6 +59,9 @@ class Operation(Generic[C]):
         writes: The fields that the plans write to.
         check_values: Raises if a tensor holds a bad value. It runs on the CPU, and on a GPU with SPARSETILE_CHECK=1.
         flops: What `FlopCounterMode` counts for a call.
+        alike: Saves planning for a tensor that grows from call to call. It gets the shape, strides, dtype, device and
+            address modulo 16 of each tensor, by field, and returns other shapes and strides for some of them, or None.
+            It promises that both sets pass the same checks, and need the same plan but for its `Steps.numbers`.
     """
 
     def __init__(
@@ -72,6 +77,7 @@ class Operation(Generic[C]):
         writes: Sequence[str] = (),
         check_values: Callable[[C], None] | None = None,
         flops: Callable[[C], int] | None = None,
+        alike: Callable[[dict[int, Any]], dict[int, Any] | None] | None = None,
     ) -> None:
         self.name, self.description, self.results, self.derivative = name.rstrip("_"), description, results, derivative
         self.subclasses: dict[type, Callable[[C], tuple[Tensor, ...]]] = {}
@@ -85,14 +91,15 @@ class Operation(Generic[C]):
             for at, (field, hint) in enumerate(hints.items())
             if typing.get_origin(hint) is typing.Annotated
         )
-        self._check, self._backends, self._check_values = check, backends, check_values
+        self._check, self._backends, self._check_values, self._alike = check, backends, check_values, alike
         self._written = tuple(map(self.fields.index, writes))
         self._kinds: dict[tuple[type, ...], _Kinds] = {}
-        self._entry = plan_cache(self._plan)
+        self._entry = functools.lru_cache(_PLANS)(self._plan)
         self._operator = registration.Operator(name, self, writes, shapes, flops)
+        _operations.append(self)
 
     def __call__(self, call: Any) -> tuple[Tensor, ...]:
-        if is_compiling():
+        if is_dynamo_compiling():  # Other tracers use a dispatch mode or a subclass.
             return self._dispatch(call)
         faults.raise_noted()
         types = tuple(map(type, call))
@@ -153,13 +160,20 @@ class Operation(Generic[C]):
         return self._kinds.setdefault(types, _Kinds(present, ordinary, id(types)))
 
     def _plan(self, number: int, present: tuple[int, ...], scalars: tuple[Any, ...], *forms: Any) -> _Entry:
+        by_field = dict(zip(present, forms, strict=True))
+        if self._alike is not None and (changes := self._alike(by_field)):
+            try:
+                plan, checked, record = self._entry(number, present, scalars, *(by_field | changes).values())
+                if type(plan) is Planned and plan.sizer:
+                    return _Entry(plan.resized(by_field), checked, record)
+            except (TypeError, ValueError):
+                pass  # The error should name the call's own sizes.
         fields: list[Any] = [None] * self.tensor_fields
-        for at, form in zip(present, forms, strict=True):
+        for at, form in by_field.items():
             fields[at] = Form(at, *form)
         spec: Any = self.checked((*fields, *scalars))
         backend, plan, reason = backends.choose(self.name, self._backends, spec, spec.backend)
-        shapes = tuple([tuple(form[0]) for form in forms[:2]])
-        record = tracing.Record(self.name, backend, getattr(spec, "precision", None), reason, shapes)
+        record = tracing.Record(self.name, backend, getattr(spec, "precision", None), reason, ())
         return _Entry(plan, spec[self.tensor_fields :], record)
 
     def _with_scalars(self, call: Any, entry: _Entry) -> C:
@@ -169,9 +183,16 @@ class Operation(Generic[C]):
         if self._check_values is not None and checks_values(call[0]):
             self._check_values(self._with_scalars(call, entry))
         if self._written:
-            torch.autograd.graph.increment_version([call[at] for at in self._written])
+            private.increment_versions([call[at] for at in self._written])
         if tracing.this_thread.traces or private.is_profiling():
-            tracing.record(entry.record)
+            shapes = [tuple(x.shape) for x in call[: self.tensor_fields] if x is not None]
+            tracing.record(entry.record._replace(shapes=tuple(shapes[:2])))
             with private.profiler_range(f"sparsetile::{self.name} ({entry.record.backend})"):
                 return entry.plan(call)
         return entry.plan(call)
+
+
+def forget_plans() -> None:
+    """For when something outside a spec has changed what is best, as tuning does."""
+    for operation in _operations:
+        operation._entry.cache_clear()

@@ -11,15 +11,13 @@ def plan(spec: Call) -> Plan:
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from sparsetile.runtime import driver, private
 from sparsetile.runtime.form import Form, Number, contiguous_strides
-
-T = TypeVar("T")
 
 Plan = Callable[[Any], tuple[Tensor, ...]]
 """Takes a call, reads only its tensors, and returns the results. It holds no tensor, address or stream of any call."""
@@ -60,6 +58,8 @@ class Steps:
         self._allocations: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self._steps: list[Callable[[list[Any]], None]] = []
         self._launches: list[Launch] = []
+        self._numbers: tuple[Word, ...] = ()
+        self._sizer: Any = None
 
     def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Form:
         shape = tuple(shape)
@@ -111,10 +111,16 @@ class Steps:
         self._add(step)
         return made
 
-    def numbers(self, count: int, dtype: torch.dtype) -> tuple[Number, ...]:
-        """Integer arguments that the finished plan is `given`. Call this before any other step."""
+    def numbers(self, function: Callable[..., Sequence[int]], *forms: Any) -> tuple[Number, ...]:
+        """Integer arguments that `function` works out from each form's shape and strides. Call this first.
+
+        A plan that uses these forms' lengths and strides in no other way can be resized: see `Operation`'s `alike`.
+        """
         assert self._count == self._fields
-        self._count += count
+        values = function(*[part for form in forms for part in (form.shape, form.stride())])
+        self._count += len(values)
+        self._numbers, self._sizer = tuple(map(Word, values)), (function, [form.index for form in forms])
+        dtype = torch.int32 if all(-(2**31) <= value < 2**31 for value in values) else torch.int64
         return tuple(Number(index, (), (), dtype, self.device) for index in range(self._fields, self._count))
 
     def launch(self, kernel: Launchable, blocks: int, arguments: Any) -> None:
@@ -129,10 +135,10 @@ class Steps:
 
     def returning(self, *results: Any) -> "Planned":
         self._group_launches()
-        spare = (None,) * (self._count - self._fields) + ((0, 0),)
+        spare = (*self._numbers, *(None,) * (self._count - self._fields - len(self._numbers)), (0, 0))
         context = 0 if self.device.index is None else driver.primary_context(self.device.index)
         pick = _picker([form.index for form in results])
-        return Planned(self.device.index, context, spare, self._allocations, self._steps, pick)
+        return Planned(self.device.index, context, spare, self._allocations, self._steps, pick, self._sizer)
 
     def _add(self, step: Callable[[list[Any]], Any]) -> None:
         self._group_launches()
@@ -179,18 +185,27 @@ class Planned:
     """The plan that `Steps` builds. A run's tensors are the call's fields and then `spare`, the last of which becomes
     its context and stream."""
 
-    __slots__ = ("_allocations", "_context", "_device", "_results", "_spare", "_steps")
+    __slots__ = ("_allocations", "_context", "_device", "_results", "_spare", "_steps", "sizer")
 
     def __init__(
-        self, device: int, context: int, spare: tuple[Any, ...], allocations: list[Any], steps: list[Any], results: Any
+        self,
+        device: int,
+        context: int,
+        spare: tuple[Any, ...],
+        allocations: list[Any],
+        steps: list[Any],
+        results: Callable[[list[Any]], tuple[Tensor, ...]],
+        sizer: Any,
     ) -> None:
         self._device, self._context, self._spare = device, context, spare
-        self._allocations, self._steps, self._results = allocations, steps, results
+        self._allocations, self._steps, self._results, self.sizer = allocations, steps, results, sizer
 
-    def given(self, numbers: Sequence[int]) -> "Planned":
-        """A plan with these values for `Steps.numbers`."""
+    def resized(self, forms: Mapping[int, tuple[Any, ...]]) -> "Planned":
+        """With `Steps.numbers` worked out anew. Each field's form starts with its shape and strides."""
+        function, indices = self.sizer
+        numbers = function(*[part for index in indices for part in forms[index][:2]])
         spare = (*map(Word, numbers), *self._spare[len(numbers) :])
-        return Planned(self._device, self._context, spare, self._allocations, self._steps, self._results)
+        return Planned(self._device, self._context, spare, self._allocations, self._steps, self._results, self.sizer)
 
     def __call__(self, call: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [*call, *self._spare]
@@ -227,18 +242,3 @@ def eagerly(function: Callable[[Any], Any], spec: Any) -> Plan:
         return () if results is None else (results,) if isinstance(results, Tensor) else tuple(results)
 
     return run
-
-
-_caches: list[Any] = []
-
-
-def plan_cache(function: Callable[..., T]) -> Callable[..., T]:
-    """Keeps a function's last 1024 results, until `forget_plans`."""
-    _caches.append(functools.lru_cache(1024)(function))
-    return _caches[-1]
-
-
-def forget_plans() -> None:
-    """For when something outside a spec has changed what is best, as tuning does."""
-    for cache in _caches:
-        cache.cache_clear()

@@ -21,6 +21,9 @@ is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
 """Autograd may pass a gradient of zeros that has no memory."""
 
+increment_versions: Callable[[list[Tensor]], None] = _C._increment_version
+"""Tells autograd that these tensors were written to."""
+
 without_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 profiler_range: Callable[[str], AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
 

@@ -10,7 +10,7 @@ holds None cannot be returned or compared with None, and a plain 1 in a nested t
 and `type` are reserved.
 """
 
-import ctypes
+import array
 import functools
 import inspect
 import re
@@ -67,11 +67,16 @@ class TritonKernel(NamedTuple):
         return TritonLaunch(self, blocks, arguments)
 
 
+class _Packer(NamedTuple):
+    blank: bytes
+    fill: Callable[[Any, int, list[Any]], None]  # takes a copy of `blank`, its address, and every leaf of the arguments
+
+
 class _Binary(NamedTuple):
     kernel: Any
     threads: int
     shared_bytes: int
-    pack: Callable[..., bytes]  # takes every leaf of the arguments
+    pack: _Packer
 
 
 _binaries: dict[tuple[Any, ...], _Binary] = {}
@@ -83,7 +88,7 @@ class TritonLaunch:
     def __init__(self, kernel: TritonKernel, blocks: int, arguments: Sequence[Any]) -> None:
         self.kernel, self.blocks, self._arguments = kernel, blocks, arguments
         self.interpreted = triton_mode() == "interpreted"
-        self._ready: tuple[Callable[..., Any], Callable[..., bytes]] | None = None
+        self._ready: tuple[Callable[..., Any], _Packer] | None = None
         self._leaves: list[Any] = []
         self._late: list[tuple[int, int]] = []  # a leaf, and the form that fills it
         function = kernel.function.fn
@@ -126,15 +131,14 @@ class TritonLaunch:
             key = device, *self._traits
             binary = _binaries.get(key) or _binaries.setdefault(key, self._load(device))
             self._ready = driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes), binary.pack
-        launcher, pack = self._ready
+        launcher, (blank, pack) = self._ready
         leaves = self._leaves.copy()
         for at, index in self._late:
             leaves[at] = addresses[index]
-        packed = pack(*leaves)
-        extra = _Extra(1, packed, 2, 0, 0, len(packed))
-        address = ctypes.addressof(extra)
-        extra.size_address = address + _SIZE_OFFSET
-        return launcher, 0, address, extra
+        memory = array.array("B", blank)
+        address = memory.buffer_info()[0]
+        pack(memory, address, leaves)
+        return launcher, 0, address, memory
 
     def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """By name, with a run's tensors for the forms."""
@@ -150,8 +154,8 @@ class TritonLaunch:
     def interpret(self, tensors: Sequence[Any]) -> None:
         self.kernel.function[(self.blocks,)](*self.arguments(tensors).values())
 
-    def compile(self, sm: int) -> tuple[Any, Callable[..., bytes]]:
-        """Triton's kernel for a compute capability such as 90, and the function that packs its arguments."""
+    def compile(self, sm: int) -> tuple[Any, _Packer]:
+        """Triton's kernel for a compute capability such as 90, and what packs its arguments."""
         function, warps, stages = self.kernel
         types, signature = _Types(), {}
         for at, (parameter, argument) in enumerate(zip(function.params, self._arguments, strict=True)):
@@ -168,22 +172,6 @@ class TritonLaunch:
         about = compiled.metadata
         kernel = _load_cubin(device, compiled.asm["cubin"], about.name, about.shared)
         return _Binary(kernel, 32 * about.num_warps, about.shared, pack)
-
-
-class _Extra(ctypes.Structure):
-    """The last argument of `cuLaunchKernel`: a list that names one buffer of parameters, and then its size."""
-
-    _fields_ = (
-        ("buffer_tag", ctypes.c_size_t),
-        ("buffer", ctypes.c_char_p),
-        ("size_tag", ctypes.c_size_t),
-        ("size_address", ctypes.c_size_t),
-        ("end_tag", ctypes.c_size_t),
-        ("size", ctypes.c_size_t),
-    )
-
-
-_SIZE_OFFSET = _Extra.size.offset
 
 
 @functools.cache
@@ -226,7 +214,7 @@ class _Types:
         return kind
 
 
-def _packer(compiled: Any, kinds: list[str]) -> Callable[..., bytes]:
+def _packer(compiled: Any, kinds: list[str]) -> _Packer:
     """Triton drops the leaves that it specialised on, and adds pointers to scratch memory, which none here uses."""
     passed = [at for at, kind in enumerate(kinds) if kind != "constexpr"]
     codes = ["Q" if kinds[at].startswith("*") else _CODES[kinds[at]] for at in passed]
@@ -237,10 +225,15 @@ def _packer(compiled: Any, kinds: list[str]) -> Callable[..., bytes]:
     about = compiled.metadata
     if sizes != list(map(struct.calcsize, codes)) or about.global_scratch_size or about.profile_scratch_size:
         raise RuntimeError(f"Triton {triton.__version__} passes the arguments of {about.name} in an unknown way")
-    pack = struct.Struct("".join(codes)).pack
-    if len(passed) == len(kinds):
-        return lambda *leaves: pack(*leaves, *scratch)
-    return lambda *leaves: pack(*[leaves[at] for at in passed], *scratch)
+    # The last argument of `cuLaunchKernel` is a list of five words that names the parameters and their size, which
+    # follow it here in reverse order.
+    layout, size = struct.Struct("6Q" + "".join(codes)), struct.calcsize("".join(codes))
+
+    def fill(memory: Any, address: int, leaves: list[Any]) -> None:
+        values = leaves if len(passed) == len(kinds) else [leaves[at] for at in passed]
+        layout.pack_into(memory, 0, 1, address + 48, 2, address + 40, 0, size, *values, *scratch)
+
+    return _Packer(bytes(layout.size), fill)
 
 
 @functools.cache

@@ -24,6 +24,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 Packing = tuple[Tensor, Tensor, int, int]
 """`cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
 
+_DEFAULTS = tuple(Call._field_defaults.values())
+_POSITIONS = {name: at for at, name in enumerate(Call._fields)}
+_RIGHT, _BACKEND, _PRECISION, _DETERMINISTIC = (
+    _POSITIONS[name] for name in ("right", "backend", "precision", "deterministic")
+)
 _NOT_WITH_CACHE = ("bias", "dropout", "generator", "seed_offset", "deterministic")
 
 
@@ -62,9 +67,13 @@ def describe(
         fields["alibi_slopes"] = arguments.slope_rows(alibi_slopes, q)
     if sink_logits is not None:
         fields["sink_logits"] = arguments.sink_scores(sink_logits, q)
-    fields["precision"] = arguments.operand_precision(fields.get("precision"), q)
-    fields["deterministic"] = bool(fields.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
-    call = Call(q, k, v, right=0 if causal else right, backend=forced_backend(), **fields)
+    values: list[Any] = [q, k, v, *_DEFAULTS]  # Filling a list takes a fraction of the time of keywords.
+    for name, value in fields.items():
+        values[_POSITIONS[name]] = value
+    values[_RIGHT], values[_BACKEND] = 0 if causal else right, forced_backend()
+    values[_PRECISION] = arguments.operand_precision(values[_PRECISION], q)
+    values[_DETERMINISTIC] = bool(values[_DETERMINISTIC]) or torch.are_deterministic_algorithms_enabled()
+    call = Call(*values)
     if seed_offset is None and type(call.dropout) in (float, int) and call.dropout == 0:
         return call
     call = operation.FORWARD.checked(call)  # A refused call advances no generator.
@@ -238,11 +247,11 @@ def attention_with_cache(
         options["max_seqlen_q"] = check_int("max_seqlen_q", max_seqlen_q)
     if private.is_any_autocast_enabled():
         q, k, v = _cast_like(k_cache, q, k, v)
-    call = describe(
-        q, k_cache, v_cache, cache_seqlens=cache_seqlens, new_k=k, new_v=v, block_table=block_table,
-        cache_rows=cache_rows, cache_starts=cache_starts, **options,
-    )  # fmt: skip
-    result = operation.attend_to_cache(call)
+    if k is not None or v is not None:
+        options["new_k"], options["new_v"] = k, v
+    if block_table is not None or cache_rows is not None or cache_starts is not None:
+        options.update(block_table=block_table, cache_rows=cache_rows, cache_starts=cache_starts)
+    result = operation.attend_to_cache(describe(q, k_cache, v_cache, cache_seqlens=cache_seqlens, **options))
     return result if return_lse else result[0]
 
 

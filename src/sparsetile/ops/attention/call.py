@@ -1,5 +1,6 @@
 """The description of an attention call, forward or backward, with a KV cache or without, and its checks."""
 
+import math
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -92,7 +93,8 @@ class Call(NamedTuple):
     def longest_k(self) -> int:
         if self.cache_seqlens is None:
             return min(self.max_seqlen_k, self.k.shape[-3])
-        return self.max_seqlen_k if self.k.shape[0] else 0
+        pages, size = self.k.shape[:2]
+        return 0 if not pages else size if self.block_table is None else size * self.block_table.shape[1]
 
     @property
     def has_pairs(self) -> bool:
@@ -146,6 +148,31 @@ def laid_out(steps: Steps, spec: Call) -> Call:
     if table is not None and table.stride(1) != 1:
         spec = spec._replace(block_table=steps.copy(table))
     return spec
+
+
+_SIZED_BY_KEYS = frozenset(map(Call._fields.index, ("bias", "keep", "cu_seqlens_k", "block_table")))
+_LENGTH_CLASS = 256
+
+
+def with_rounded_keys(forms: dict[int, Any]) -> dict[int, Any] | None:
+    """`Operation`'s `alike` for decoding: k and v as if their length were rounded up, and they were contiguous.
+
+    That holds while no other tensor is sized by the keys, and their strides are aligned and fit in 32 bits.
+    """
+    if 0 not in forms or 1 not in forms or 2 not in forms or not _SIZED_BY_KEYS.isdisjoint(forms):
+        return None
+    q_shape, (k_shape, k_strides, *k_rest), (v_shape, v_strides, *v_rest) = forms[0][0], forms[1], forms[2]
+    if len(q_shape) != 4 or q_shape[1] > 16 or len(k_shape) != 4 or len(v_shape) != 4 or k_shape[1] != v_shape[1]:
+        return None
+    (batch, tokens, heads, dim), (v_batch, _, v_heads, v_dim), strides = k_shape, v_shape, k_strides[:3] + v_strides[:3]
+    rounded = tokens + -tokens % _LENGTH_CLASS
+    if k_strides[3] != 1 or v_strides[3] != 1 or math.gcd(dim, v_dim, *strides) % 8 or not min(strides) > 0:
+        return None
+    if max(strides) >= 2**30 or (tokens <= _LENGTH_CLASS and INPUTS not in forms):
+        return None
+    k = (batch, rounded, heads, dim), (rounded * heads * dim, heads * dim, dim, 1), *k_rest
+    v = (v_batch, rounded, v_heads, v_dim), (rounded * v_heads * v_dim, v_heads * v_dim, v_dim, 1), *v_rest
+    return None if k == forms[1] and v == forms[2] else {1: k, 2: v}
 
 
 def check(call: Call) -> Call:

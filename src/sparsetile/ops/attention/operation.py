@@ -9,8 +9,9 @@ from torch import Tensor
 from sparsetile.ops.attention import hopper, portable
 from sparsetile.ops.attention import torch as torch_backend
 from sparsetile.ops.attention.arguments import sum_dtype
-from sparsetile.ops.attention.call import INPUTS, Call, check
+from sparsetile.ops.attention.call import INPUTS, Call, check, with_rounded_keys
 from sparsetile.ops.attention.values import check_values
+from sparsetile.runtime import private
 from sparsetile.runtime.checks import needs_gradient
 from sparsetile.runtime.operation import Operation
 from sparsetile.runtime.registration import Derivative, no_derivative, refuse_tangents, register
@@ -84,6 +85,7 @@ FORWARD: Operation[Call] = Operation(
     derivative=Derivative(("q", "k", "v", "bias", "sink_logits"), _save, _differentiate),
     check_values=check_values,
     flops=_forward_flops,
+    alike=with_rounded_keys,
 )
 
 BACKWARD = Operation(
@@ -110,6 +112,7 @@ _READING, _APPENDING = (
         writes=writes,
         check_values=check_values,
         flops=_forward_flops,
+        alike=with_rounded_keys,
     )
     for name, writes in (("attention_with_cache", ()), ("attention_with_cache_", ("k", "v")))
 )
@@ -117,8 +120,9 @@ _READING, _APPENDING = (
 
 def attend_to_cache(call: Call) -> tuple[Tensor, ...]:
     floats: Any = call.q, call.k, call.v, call.new_k, call.new_v, call.sink_logits
-    refuse_tangents("attention_with_cache", *floats)
-    results = (_READING if call.new_k is None else _APPENDING)(call)
+    if private.in_forward_mode():
+        refuse_tangents("attention_with_cache", *floats)
+    results = (_READING if floats[3] is None else _APPENDING)(call)
     if not needs_gradient(*floats):
         return results
     return _WithoutBackward.apply(*results, *[x for x in floats if x is not None and x.requires_grad])

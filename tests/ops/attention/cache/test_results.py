@@ -141,3 +141,20 @@ def test_a_cache_beyond_32_bit_offsets(backend, device):
     scene.caches = caches
     assert all(map(torch.equal, scene.run(cache_rows=torch.tensor([4199], device=device)), expected))
     assert all(same(large[-1], cache[0]) for large, cache in zip(caches, small, strict=True))
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_a_growing_cache_reuses_its_plan_with_its_own_sizes(device, heads_first):
+    for tokens in (300, 301, 512, 290):
+        scene = Scene(device, [tokens - 1, 7], tokens, heads=(2, 2))
+        if heads_first:
+            scene.caches = [cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in scene.caches]
+        out = scene.check()[0]
+        alone = sparsetile.attention(scene.q[:1], *(cache[:1] for cache in scene.caches))
+        torch.testing.assert_close(alone, out[:1], rtol=0, atol=2e-3)
+    scene.cache_seqlens[0] = 290
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="capacity of 290"):
+        patch.setenv("SPARSETILE_CHECK", "1")
+        scene.run()
+    with pytest.raises(ValueError, match=r"k_cache's sizes \(2, 290, 2\), got \(2, 290, 1, 16\)"):
+        attention_with_cache(scene.q, scene.caches[0], scene.caches[1][:, :, :1], scene.cache_seqlens)

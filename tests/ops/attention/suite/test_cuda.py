@@ -8,6 +8,7 @@ import torch
 import sparsetile
 from sparsetile import BlockMask
 from sparsetile.runtime import kernel
+from tests.faults import noting
 from tests.ops.attention.oracle import check_attention, evaluate, library_attention
 from tests.ops.attention.suite.problems import HOPPER, KERNELS, capture, on
 
@@ -114,17 +115,16 @@ def test_attention_is_a_new_threads_first_use_of_the_gpu(make):
 @on("torch-cuda", *KERNELS)
 @pytest.mark.parametrize("side", [0, 1], ids=["queries", "keys"])
 def test_lengths_out_of_range_stay_within_the_tensors(make, side):
-    """Inputs lie between NaN, so a stray read shows in the results. A stray write may hit the bystanders."""
+    """A stray write may hit the bystanders. The valid call at the end shows that the others left nothing behind."""
     buffers = [torch.full((900, *x.shape[1:]), torch.nan).to(x) for x in make.packed([300])[:3]]
     inputs = [buffer[300:600].copy_(make.randn(300, *buffer.shape[1:])) for buffer in buffers]
     bystanders = [torch.ones_like(inputs[0]) for _ in range(16)][::2]
     mask = make.mask(200, block=64, share=1)
     for name, bad in BAD_BOUNDS.items():
         bounds = [make.ints(bad if index == side else [0, 100, 300]) for index in range(2)]
-        results = evaluate(library_attention, *inputs, *bounds, 200, 200, block_mask=mask, causal=True)
+        with noting("seqlen"):
+            evaluate(library_attention, *inputs, *bounds, 200, 200, block_mask=mask, causal=True)
         assert all((x == 1).all() for x in bystanders), name
-        if name == "past the end":  # Elsewhere some tokens belong to no sequence, and their results mean nothing.
-            assert not results["out"].isnan().any()
     check_attention(*inputs, make.ints([0, 100, 300]), make.ints([0, 100, 300]), 200, 200, block_mask=mask, causal=True)
 
 
@@ -140,7 +140,7 @@ def test_lengths_out_of_range_raise_where_values_are_checked(make, monkeypatch, 
 
 @on("portable-cuda", *HOPPER)
 def test_new_lengths_and_masks_compile_nothing(make, monkeypatch):
-    from triton import knobs
+    import triton
 
     def run(length):
         leaves = [torch.ones(1, length, 2, make.dim, dtype=make.dtype, device=make.device, requires_grad=True)] * 3
@@ -151,7 +151,8 @@ def test_new_lengths_and_masks_compile_nothing(make, monkeypatch):
         run(length)
     built, machine_code = [], kernel.machine_code
     monkeypatch.setattr(kernel, "machine_code", lambda *args: built.append(args) or machine_code(*args))
-    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **details: built.append(details["repr"]))
+    compile_triton = triton.compile
+    monkeypatch.setattr(triton, "compile", lambda *args: built.append(args) or compile_triton(*args))
     for length in torch.randint(1000, 9001, (45,), generator=make.generator).tolist():
         run(length)
     assert not built

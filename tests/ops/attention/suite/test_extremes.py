@@ -28,7 +28,7 @@ def test_the_largest_softcap_is_no_cap(make):
     assert_same(capped, evaluate(library_attention, *inputs, **options))
 
 
-@on()
+@on("torch", "portable", "hopper-128")  # The oracle's plain fp16 would overflow.
 @pytest.mark.parametrize("softcap", [1e6, 1e19])
 def test_a_large_softcap(make, softcap):
     check_attention(*make.qkv(70), softcap=softcap)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ from sparsetile.ops.attention.portable.tiling import (
     is_wide,
 )
 from sparsetile.runtime.form import Form
-from sparsetile.runtime.plan import Plan, Planned, Steps, plan_cache
+from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, conceal
 from sparsetile.runtime.triton_support import card_of
 
@@ -45,15 +46,14 @@ _NO_CACHE = Cache()
 _NO_TOKENS = Side(None, conceal(0, 0))
 
 
-_K, _V, _MAX_SEQLEN_K = (Call._fields.index(name) for name in ("k", "v", "max_seqlen_k"))
-_TENSORS = Call._fields.index("bias_grad")
+def _key_sizes(align: int, given: int | None, k: Any, k_strides: Any, v: Any, v_strides: Any) -> tuple[int, ...]:
+    """All that changes as the keys grow, concealed: three strides of k, those of v, and the two sizes of their Side.
 
-
-def _key_sizes(spec: Call, align: int) -> tuple[int, ...]:
-    """All that changes as the keys grow, concealed: three strides of k, those of v, and the two sizes of their Side."""
-    k, v = (0, *spec.k.stride())[-4:], (0, *spec.v.stride())[-4:]
-    sizes = k[0] // align, k[1] // align, k[2] // align, v[0] // align, v[1] // align, v[2] // align
-    return conceal(*sizes, spec.longest_k, spec.k.shape[-3])
+    `given` is the longest length of the keys where it is not k's own.
+    """
+    (a, b, c), (d, e, f) = (0, *k_strides)[-4:-1], (0, *v_strides)[-4:-1]
+    longest = (k[-3] if k[0] else 0) if given is None else given
+    return conceal(a // align, b // align, c // align, d // align, e // align, f // align, longest, k[-3])
 
 
 def _problem(steps: Steps, spec: Call, align: int, key_sizes: tuple[Any, ...]) -> Problem:
@@ -106,35 +106,24 @@ def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Spec]:
     return tiling, make_spec(dims, tiling, blocks, align, spec.precision, biased)
 
 
+def _sizer(spec: Call, align: int) -> Callable[..., tuple[int, ...]]:
+    own = spec.block_table is None and spec.cu_seqlens_k is None
+    return functools.partial(_key_sizes, align, None if own else spec.longest_k)
+
+
 def forward(spec: Call) -> Plan:
-    """A KV cache that grows has a new shape in every step, so the launches are planned without the keys' length."""
-    align = alignment(spec.q, spec.k, spec.v)
-    if spec.new_k is not None and spec.new_v is not None:
-        align = min(align, alignment(spec.new_k, spec.new_v))
-    if spec.batch and spec.longest_q and spec.q.shape[-2] and (spec.cached or has_few_queries(spec)):
+    """A KV cache that grows has a new shape in every step, so the keys' length and strides stay open in the plan."""
+    new = () if spec.new_k is None or spec.new_v is None else (spec.new_k, spec.new_v)
+    align, heads = alignment(spec.q, spec.k, spec.v, *new), spec.q.shape[-2]
+    if spec.batch and spec.longest_q and heads and (spec.cached or has_few_queries(spec)):
         division = divide_decoding(spec)
     else:
         tiling = _configure(spec, "forward", align)[0]
-        division = Division(tiling, False, 1, False, spec.q.shape[-2], -(-spec.longest_q // tiling.own), 1)
-    fields: list[Any] = [form and form.fields() for form in spec[:_TENSORS]]  # type: ignore[attr-defined]
-    for at in (_K, _V):
-        index, shape, strides, *rest = fields[at]
-        page_size = None if spec.block_table is None else shape[1]
-        fields[at] = index, (*shape[:-3], page_size, *shape[-2:]), strides[-1:], *rest
-    fields += spec[_TENSORS:]
-    fields[_MAX_SEQLEN_K] = None
-    sizes = _key_sizes(spec, align)
-    return _forward_for_any_length(division, align, min(sizes) < -(2**31), *fields).given(sizes)
-
-
-@plan_cache
-def _forward_for_any_length(division: Division, align: int, wide: bool, *fields: Any) -> Planned:
-    """`fields` are a spec's, without the keys' length and the strides that depend on it."""
-    spec = Call(*[form and Form(*form) for form in fields[:_TENSORS]], *fields[_TENSORS:])  # type: ignore[arg-type]
+        division = Division(tiling, False, 1, False, heads, -(-spec.longest_q // tiling.own), 1)
     steps = Steps(spec)
-    key_sizes = steps.numbers(8, torch.int64 if wide else torch.int32)
+    key_sizes = steps.numbers(_sizer(spec, align), spec.k, spec.v)
     spec = laid_out(steps, spec)
-    problem, heads = _problem(steps, spec, align, key_sizes), spec.q.shape[-2]
+    problem = _problem(steps, spec, align, key_sizes)
     if not spec.batch:
         out, lse = steps.full(spec.out_shape, 0, spec.q.dtype), steps.full(spec.lse_shape, -math.inf, torch.float32)
         return steps.returning(out, lse)
@@ -236,7 +225,8 @@ def backward(spec: Call) -> Plan:
     delta = steps.empty(spec.lse_shape, torch.float32)
     float_bias = spec.bias is not None and spec.bias.dtype != torch.bool
     align = alignment(spec.q, spec.k, spec.v, grad_out)
-    problem = _problem(steps, spec, align, _key_sizes(spec, align))
+    key_sizes = _sizer(spec, align)(spec.k.shape, spec.k.stride(), spec.v.shape, spec.v.stride())
+    problem = _problem(steps, spec, align, key_sizes)
     gains = steps.empty(spec.lse_shape, torch.float32) if float_bias else None
     upstream = Upstream(view(grad_out, align), spec.lse, delta, gains)
     if spec.packed:

@@ -35,6 +35,17 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _rounded_product(x: tl.tensor, factor: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The compiler would fuse a plain product into the subtraction of the row's maximum, which is a rounded product.
+    For a huge score that leaves the rounding error in the exponent, and can turn the whole row into zeros."""
+    if spec.emulated:
+        result = x * factor
+    else:
+        result = tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, factor], tl.float32, True, 1)
+    return result
+
+
+@triton.jit
 def score(
     products: tl.tensor,
     rules: Rules,
@@ -47,11 +58,11 @@ def score(
     """The scores, times `spec.unit`, and softcap's derivative. Only a `masked` tile applies the window."""
     window = local.window
     if rules.softcap is None:
-        scores = products * (rules.scale * spec.unit)
+        scores = _rounded_product(products, rules.scale * spec.unit, spec)
         derivative = 1.0
     else:
         capped = _tanh(products * (rules.scale / rules.softcap))
-        scores = capped * (rules.softcap * spec.unit)
+        scores = _rounded_product(capped, rules.softcap * spec.unit, spec)
         derivative = 1 - capped * capped
     if rules.bias.data is not None:
         rows = rules.bias.data + local.bias_offset + i.to(tl.int64) * reveal(rules.bias.strides)[2]
