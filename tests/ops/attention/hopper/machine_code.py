@@ -1,6 +1,6 @@
 """Reads a kernel's machine code for one fault of ptxas before 13.3.
 
-When a loop holds a product's left operand in registers throughout, and builds another of the same size in each pass,
+When a loop holds a GEMM's left operand in registers throughout, and builds another of the same size in each pass,
 ptxas can give both the same registers. The second pass then multiplies garbage, and no log says so.
 """
 
@@ -28,7 +28,7 @@ def held_operands(lines):
     for loop in _loops(lines):
         if any("LDSM" in line for line in loop):
             continue
-        # Only the products with K and V as they lie, without `.tnspB`, have Q or dO on the left.
+        # Only the GEMMs with K and V as they lie, without `.tnspB`, have Q or dO on the left.
         firsts = re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", "\n".join(loop))
         changes = [line for line in loop if not re.match(r"LOP3.LUT (R\d+),.* \1\b", line)]  # but for the workaround
         written = re.findall(r"^(?:@\S+ )?[A-Z][\w.]* R(\d+),", "\n".join(changes), re.MULTILINE)

@@ -1,4 +1,7 @@
-"""Every Hopper kernel compiles, keeps its accumulators in registers, and leaves its matrix products asynchronous."""
+"""Every Hopper kernel compiles, keeps its accumulators in registers, and leaves its GEMMs asynchronous.
+
+`make test-old-nvrtc` also runs this file with NVRTC 12, whose ptxas serialises GEMMs more readily.
+"""
 
 import itertools
 import re
@@ -26,11 +29,12 @@ VARIANTS = [
     for head_dim, tile, options, bf16 in itertools.product((64, 128), (64, 128), OPTIONS, (False, True))
     if not any(options) or bf16 == sum(options) % 2
 ] + [Configuration(DTYPES[bf16], 64, 64, 192) for bf16 in (False, True)]
+VARIANTS.append(Configuration(torch.bfloat16, 192, 128, 128))
 
 
 def kernels(variant):
     yield forward_kernel(variant)
-    if variant.tile_rows == 192:
+    if variant.tile_rows == 192 or variant.qk_dim == 192:  # These have no backward pass.
         return
     yield from (query_gradients_kernel(variant), key_gradients_kernel(variant, False))
     if variant.can_fuse:
@@ -59,3 +63,8 @@ def test_compiles_without_spills_or_remarks(variant):
         tight = "gradients" in kernel.name and (variant.softcap or variant.alibi or variant.dropout)
         spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         assert spilled <= (128 if tight else 0), f"{kernel.program}\n{log}"
+
+
+def test_a_configuration_that_does_not_fit_is_refused_with_the_cause():
+    with pytest.raises(compiler.CompileError, match="a consumer holds a tile's last V with the next tile's Q and K"):
+        compiler.compile_program(forward_kernel(Configuration(torch.bfloat16, 256, 256, 128)).program, "sm_90a")
