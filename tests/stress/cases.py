@@ -25,7 +25,7 @@ def _head_dims(d):
     if d.backend == "hopper":
         widest = d.pick("widest", (64, 128), KERNELS)
         return d.pick("dim", range(widest - 56, widest + 1, 8)), d.pick("dim_v", range(8, widest + 1, 8))
-    return d.pick("dims", ((64, 64), (128, 128), (31, 59), (192, 128), (1, 8), (72, 256)), PORTABLE)
+    return d.pick("dims", ((64, 64), (128, 128), (31, 59), (192, 128), (1, 8), (72, 256), (512, 264)), PORTABLE)
 
 
 def _block_mask(d, batch, heads, queries, keys):
@@ -112,7 +112,7 @@ def attention_with_cache(d):
     for name, value in scene.keywords.items():
         if isinstance(value, torch.Tensor):
             scene.keywords[name] = d.lay_out(name, value) if name in ("k", "v") else d.guards.place(name, value)
-    scene.check(**_attention_options(d, batch, heads[0], most, capacity))
+    scene.check(sparsetile.attention_with_cache, **_attention_options(d, batch, heads[0], most, capacity))
 
 
 def select_blocks(d):

@@ -1,17 +1,18 @@
 """No kernel leaves its tensors, whatever lengths and indices it is given. `make sanitize` runs the `bare` tests."""
 
 import ast
-import ctypes
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
 import sparsetile
-from sparsetile.runtime import compiler, driver
-from sparsetile.runtime.kernel import Kernel
-from sparsetile.runtime.tensor_map import TensorMapLayout
+from sparsetile.runtime import compiler, plan
+from sparsetile.runtime.kernel import Kernel, KernelLaunch
+from sparsetile.runtime.operation import forget_plans
+from tests.faults import ignoring_faults
 from tests.stress.calls import CALLS, DECLINED, FUSED, WITH_INDICES, Inputs, declined_fusing, differs, each_of
 from tests.stress.guards import Guards, poisoning_allocations
 
@@ -28,7 +29,8 @@ def wildness(build):
 
 def run(build, device, wild, guards=None):
     torch.manual_seed(0)
-    return build(Inputs(device, wild=wild, guards=guards))()
+    with nullcontext() if wild is None else ignoring_faults():
+        return build(Inputs(device, wild=wild, guards=guards))()
 
 
 def run_guarded(build, device, wild):
@@ -52,20 +54,19 @@ def test_kernels_stay_within_their_tensors(backend, build, device, runner):
 @each_of(FUSED | DECLINED)
 def test_bad_values_reach_the_fused_kernel(backend, build, device, monkeypatch):
     """With a mask it is launched in any case, and returns at once unless the GPU has chosen it."""
-    enqueue, chosen = Kernel.enqueue, []
+    launch, chosen = plan._Launches.run, []
 
-    def recording(kernel, card, stream, blocks, values):
-        enqueue(kernel, card, stream, blocks, values)
-        if dict(kernel.program.defines).get("FUSED"):
-            choice = ctypes.c_int(1)
-            if values["fuse"]:
-                torch.cuda.synchronize()
-                driver.checked(driver.api().cuMemcpyDtoH(ctypes.addressof(choice), values["fuse"], 4))
-            chosen.append(choice.value)
+    def recording(group, tensors):
+        launch(group, tensors)
+        for one in group.launches:
+            if isinstance(one, KernelLaunch) and dict(one.kernel.program.defines).get("FUSED"):
+                chosen.append(int(choice) if torch.is_tensor(choice := one.arguments(tensors)["fuse"]) else 1)
 
-    monkeypatch.setattr(Kernel, "enqueue", recording)
+    monkeypatch.setattr(plan._Launches, "run", recording)
+    forget_plans()
     for wild in wildness(build):
         run(build, device, wild)
+    forget_plans()
     assert chosen == [int(build is not declined_fusing)] * len(wildness(build))
 
 
@@ -90,35 +91,34 @@ def cuda_kernels():
 
 @pytest.fixture
 def pretended_card(launches, monkeypatch):
-    """Values go unchecked, as on a GPU. Triton's kernels run in its interpreter, and the others are only listed."""
+    """Values go unchecked, as on a GPU. Launches are only listed."""
     if torch.cuda.is_available() or compiler.unavailable():
         pytest.skip("needs NVRTC, and Triton's interpreter, which is off beside a card")
-    monkeypatch.setattr(driver, "is_capturing", lambda stream: False)
-    monkeypatch.setattr(TensorMapLayout, "at", lambda layout, address: b"")
     monkeypatch.setattr(Kernel, "resident_clusters", lambda kernel, device, size: 132 // size)
     return launches
 
 
 @pytest.mark.parametrize("name", [name for name, (backends, _) in CALLS.items() if "hopper" in backends])
 def test_repeated_calls_allocate_where_the_tests_can_intervene(pretended_card, device, name):
-    """A shortcut may allocate with another function. No kernel runs here, so its result stays as it was poisoned."""
+    """No kernel runs here, so a result stays as it was poisoned."""
     call = CALLS[name][1](Inputs(device))
     with sparsetile.use_backend("hopper"), poisoning_allocations():
         results = [call()[0] for _ in range(2)]
     assert all((result.flatten().view(torch.uint8) == 0xFF).all() for result in results)
 
 
-def test_the_calls_launch_every_kernel(pretended_card, device, monkeypatch):
-    interpreter, started = pytest.importorskip("triton.runtime.interpreter"), set()
-    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda self, *_, **__: started.add(self.fn.__name__))
+def test_the_calls_launch_every_kernel(pretended_card, device):
     for backends, build in CALLS.values():
         for backend in backends:
             with sparsetile.use_backend(backend):
                 run(build, device, None)
-    assert started == triton_kernels()
-    assert {(kernel.program.path, kernel.name) for kernel, _, _ in pretended_card} == cuda_kernels()
+    kernels = {launch.kernel for launch in pretended_card}
+    assert {kernel.name for kernel in kernels if not isinstance(kernel, Kernel)} == triton_kernels()
+    assert {(kernel.program.path, kernel.name) for kernel in kernels if isinstance(kernel, Kernel)} == cuda_kernels()
+    assert all(kernel.name.startswith("sparsetile_") for kernel in kernels)
 
 
 @each_of({name: (("portable",), build) for name, (backends, build) in WITH_INDICES.items() if "portable" in backends})
 def test_interpreted_kernels_write_only_their_tensors(pretended_card, backend, build, device):
+    pretended_card.interpreting = True
     run_guarded(build, device, wild=1)

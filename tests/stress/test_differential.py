@@ -10,7 +10,7 @@ import os
 import pytest
 import torch
 
-from tests.stress import cases
+from tests.stress import cases, hostile
 from tests.stress.drawing import Draw
 from tests.stress.guards import Guards
 
@@ -24,6 +24,9 @@ BACKENDS = {
     "attention": ALL,
     "attention_varlen": ALL,
     "attention_with_cache": NO_HOPPER,
+    "huge_scores": ALL,
+    "bad_offsets": ALL,
+    "bad_pages": NO_HOPPER,
     "select_blocks": NO_HOPPER,
     "softmax": ALL,
     "rotary": NO_HOPPER,
@@ -44,8 +47,8 @@ def test_random_cases(operation, backend, device, family):
     for case in range(math.ceil(EACH / FAMILIES)):
         draw = Draw(f"{SEED} {operation}", backend, device, family, case)
         try:
-            with draw.guards.allocating():
-                getattr(cases, operation)(draw)
+            with draw.guards.allocating(), hostile.disguising(draw):
+                (getattr(hostile, operation, None) or getattr(cases, operation))(draw)
             draw.guards.check()
         except Exception as error:
             error.add_note(f"case {case} drew {draw.drawn}")
