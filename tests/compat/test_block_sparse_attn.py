@@ -9,6 +9,7 @@ from sparsetile.compat import block_sparse_attn as bsa
 from sparsetile.compat import flash_attn
 from sparsetile.compat.block_sparse_attn import block_sparse_attn_interface, flash_attn_interface
 from tests.compat import references as ref
+from tests.faults import noting
 
 TYPES = [0, 1, -1, 1, -1, 2]
 PLANES = [None, 0, None, 1, None, 1]
@@ -108,9 +109,8 @@ def test_unused_tensors_may_be_none_and_scale_applies(device):
 
 def test_all_heads_share_one_attention_call(device, calls_run):
     bsa.block_sparse_attn_func(*Problem(device, (130,), (130,)).arguments(), deterministic=True)
-    assert [(call.keep.shape, call.deterministic) for record, call in calls_run if record.operation == "attention"] == [
-        ((1, 6, 2, 2), True)
-    ]
+    assert [record.operation for record, _ in calls_run] == ["head_patterns", "attention"]
+    assert (calls_run[1][1].keep.shape, calls_run[1][1].deterministic) == ((1, 6, 2, 2), True)
 
 
 def test_no_tokens(device):
@@ -133,6 +133,7 @@ def test_no_tokens(device):
         ("streaming", lambda t: -t, ValueError, "streaming_info must be at least 0"),
         ("base", lambda t: None, ValueError, "base_blockmask is None"),
         ("base", lambda t: t[..., :1], ValueError, r"must have shape \(1, block-sparse heads, 2, 2\)"),
+        ("base", lambda t: torch.full(t.shape, -torch.inf, device=t.device), ValueError, "for an additive mask"),
         ("longest", lambda t: (130.0, 130), TypeError, "max_seqlen_q must be an integer"),
     ],
 )
@@ -142,6 +143,41 @@ def test_bad_arguments(device, monkeypatch, field, change, error, message):
     setattr(problem, field, change(getattr(problem, field)))
     with pytest.raises(error, match=message):
         bsa.block_sparse_attn_func(*problem.arguments())
+
+
+BAD_HEADS = {  # Each head's type, the fields that change, the heads that are spoiled, and the argument that is named.
+    "a plane past the last": ([0, 1, -1, 1, -1, 3], {}, [5], "head_mask_type"),
+    "no base": (TYPES, {"base": None}, [1, 3, 5], "head_mask_type"),
+    "no streaming_info": (TYPES, {"streaming": None}, [2, 4], "streaming_info"),
+    "neither": ([0, 0, -1, 0, 0, 0], {"streaming": None, "base": None}, [2], "streaming_info"),
+    "a negative size": ([0, 0, -1, 0, -1, 0], {"sizes": ((1, -1), (0, 2)), "base": None}, [2], "streaming_info"),
+}
+
+
+@pytest.mark.parametrize("in_tokens", [False, True])
+@pytest.mark.parametrize(("types", "changes", "spoiled", "argument"), BAD_HEADS.values(), ids=BAD_HEADS)
+def test_bad_heads_are_nan_and_the_others_right(device, unchecked, types, changes, spoiled, argument, in_tokens):
+    problem = Problem(device, (130, 20), (130, 200), sizes=changes.get("sizes", ((1, 1), (0, 2))))
+    vars(problem).update({name: None for name, value in changes.items() if value is None})
+    problem.types = torch.tensor(types, dtype=torch.int32, device=device)
+    with noting(f"block_sparse_attn_func was given {argument}"):
+        out = bsa.block_sparse_attn_func(*problem.arguments(), is_causal=True, exact_streaming=in_tokens)
+    problem.types[spoiled] = 0
+    expected = bsa.block_sparse_attn_func(*problem.arguments(), is_causal=True, exact_streaming=in_tokens).detach()
+    assert not expected.isnan().any()
+    expected[:, spoiled] = torch.nan
+    torch.testing.assert_close(out.detach(), expected, equal_nan=True, atol=2e-3, rtol=2e-3)
+
+
+def test_an_additive_base_blockmask_spoils_its_rows(device, unchecked):
+    problem = Problem(device, (130,), (130,))
+    expected = bsa.block_sparse_attn_func(*problem.arguments()).detach()
+    problem.base = problem.base.float()
+    problem.base[0, 0, 1, 0], expected[128:, 1] = -torch.inf, torch.nan
+    out = bsa.block_sparse_attn_func(*problem.arguments())  # Its own attention call leaves the note alone.
+    with noting("block_sparse_attn_func was given base_blockmask"):
+        pass
+    torch.testing.assert_close(out.detach(), expected, equal_nan=True, atol=2e-3, rtol=2e-3)
 
 
 def test_exact_streaming_must_be_causal(device):

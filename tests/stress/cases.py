@@ -1,13 +1,18 @@
 """One random case of each operation, held against that operation's oracle."""
 
 from contextlib import nullcontext
+from functools import partial
 from itertools import accumulate
+from unittest import mock
 
 import torch
 
 import sparsetile
 from sparsetile import BlockMask
 from sparsetile.compat.flash_attn.ops.triton.rotary import apply_rotary
+from sparsetile.ops.attention.mask_building.call import Patterns
+from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, mask_backend
+from tests.faults import noting
 from tests.ops.attention.cache.caches import Scene
 from tests.ops.attention.fusing import always_fusing
 from tests.ops.attention.oracle import check_attention
@@ -19,6 +24,11 @@ from tests.ops.softmax import oracle as softmax_oracle
 from tests.ops.sparse24 import oracle as sparse
 from tests.poison import poison_free_memory
 from tests.stress.drawing import KERNELS, PORTABLE
+
+
+def unchecked():
+    """Lets bad values in CPU tensors reach the back ends, as those in a GPU's do."""
+    return mock.patch("sparsetile.runtime.operation.checks_values", lambda tensor: False)
 
 
 def _head_dims(d):
@@ -120,7 +130,7 @@ def select_blocks(d):
     options = {"method": d.pick("method", ("antidiagonal", "pooled"), PORTABLE), "causal": d.flag("causal", PORTABLE)}
     options["block_size"] = d.pick("block_q", sides, PORTABLE), d.pick("block_k", sides, PORTABLE)
     options |= {"stride": d.pick("stride", (8, 16), PORTABLE), "top_k": d.pick("top_k", (None, 1, 6))}
-    options["top_p"] = d.pick("top_p", (None, 0.3, 0.7, 1.0))
+    options |= {"top_p": d.pick("top_p", (None, 0.3, 0.7, 1.0)), "lookahead": d.flag("lookahead", PORTABLE)}
     shape = {"heads": d.pick("heads", ((1, 1), (2, 2), (3, 1))), "dim": d.pick("dim", (8, 64, 111, 128), PORTABLE)}
     shape["dtype"], batch = d.floats(), d.pick("batch", (1, 2))
     if d.flag("packed", PORTABLE):
@@ -129,7 +139,68 @@ def select_blocks(d):
     else:
         lengths = (d.length(side, longest, least=0) for side in ("queries", "keys"))
         (q, k), packing = scenes.draw(d.device, *lengths, batch=batch, **shape), None
-    scenes.check(d.lay_out("q", q), d.lay_out("k", k), packing, **options)
+    q, k = d.lay_out("q", q), d.lay_out("k", k)
+    keep = scenes.check(q, k, packing, **options)
+    if packing and d.flag("bad length"):
+        _select_with_a_bad_length(d, q, k, packing, options, keep)
+
+
+def _select_with_a_bad_length(d, q, k, packing, options, keep):
+    """An entry outside the tokens spoils the two sequences beside it, and may spoil the one beyond either."""
+    name, entry = d.pick("bad side", ("cu_seqlens_q", "cu_seqlens_k")), d.pick("bad entry", range(len(keep) + 1))
+    value = d.pick("bad value", (-1, -(2**31), len(q) + len(k) + 1, 2**31 - 1))
+    packing[name][entry] = value
+    with unchecked(), noting(f"select_blocks was given {name}"):
+        found = sparsetile.select_blocks(q, k, **packing, **options).keep
+    first, last = (entry - 1, entry) if value < 0 else (entry, entry + 1)
+    expected = keep.byte()
+    expected[max(first - 1, 0) : last + 1] = 2
+    assert torch.equal(found, expected)
+
+
+def block_masks(d):
+    """Both constructors, from one pattern. Some rows may hold a bad value."""
+    rows = d.note("rows", [d.random.randint(1, 5) for _ in range(d.pick("rank", (1, 2, 3)))])
+    columns, width = d.length("columns", 600), d.length("width", 100)
+    indices, counts = torch.randint(-1, columns, (*rows, width)), torch.randint(1, width + 1, rows)
+    listed = indices.masked_fill(torch.arange(width) >= counts[..., None], -1)
+    expected = (listed[..., None] == torch.arange(columns)).any(-2).byte()
+    numbers = expected.to(d.pick("dtype", (torch.int8, torch.int64, torch.bfloat16, torch.float32)))
+    bad = torch.rand(rows) < d.pick("share of bad rows", (0, 0.3))
+    numbers[..., d.random.randrange(columns)][bad] = d.pick("bad number", (-1, 2, 100))
+    if d.flag("bad counts"):
+        counts[bad] = d.pick("bad count", (-1, width + 1, 2**31 - 1))
+    else:
+        indices[..., 0][bad] = d.pick("bad index", (-2, columns, 2**31 - 1, -(2**31)))
+    expected[bad], integers = 2, d.pick("index dtype", (torch.int32, torch.int64))
+    lists = [d.lay_out(name, x.to(d.device, integers)) for name, x in (("indices", indices), ("counts", counts))]
+    for build in (
+        partial(BlockMask.from_dense, d.lay_out("keep", numbers.to(d.device))),
+        partial(BlockMask.from_indices, *lists, key_blocks=columns),
+    ):
+        with unchecked(), noting(build.func.__name__) if bad.any() else nullcontext():
+            keep = build().keep
+        assert torch.equal(keep.cpu().view(expected.shape), expected)
+
+
+def head_patterns(d):
+    """Bad heads are marked, and the others are what they are without them."""
+    heads, batch, rows, columns = (d.length(name, 20) for name in ("heads", "batch", "rows", "columns"))
+    starts = [d.ints([0, *accumulate(d.lengths(name, batch, 128 * n))]) for name, n in (("q", rows), ("k", columns))]
+    types = d.note("types", [d.random.choice((-1, 0, 2, 3)) for _ in range(heads)])
+    sizes, base = torch.randint(4, (heads, 2)), d.lay_out("base", d.flags(batch, 3, rows, columns))
+    rest = heads, rows, columns, d.flag("causal"), False
+    expected, _, _ = FROM_PATTERNS(
+        Patterns(d.ints(types), d.ints(sizes.flatten().tolist()), base, *starts, *rest, "torch")
+    )
+    head, argument = d.pick("bad head", range(heads)), d.pick("bad", (None, "head_mask_type", "streaming_info"))
+    if argument:
+        types[head] = d.pick("plane", (4, 2**31 - 1)) if argument == "head_mask_type" else -1
+        sizes[head, d.random.randrange(2)], expected[:, head] = -1, 2
+    tensors = [d.lay_out(name, d.ints(x)) for name, x in (("types", types), ("sizes", sizes.flatten().tolist()))]
+    with unchecked(), noting(argument) if argument else nullcontext():
+        keep, _, _ = FROM_PATTERNS(Patterns(*tensors, base, *starts, *rest, mask_backend()))
+    assert torch.equal(keep, expected)
 
 
 def softmax(d):

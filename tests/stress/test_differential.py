@@ -28,6 +28,8 @@ BACKENDS = {
     "bad_offsets": ALL,
     "bad_pages": NO_HOPPER,
     "select_blocks": NO_HOPPER,
+    "block_masks": NO_HOPPER if GPU else ("torch",),
+    "head_patterns": NO_HOPPER if GPU else ("torch",),
     "softmax": ALL,
     "rotary": NO_HOPPER,
     "moe_smoothquant": ALL,

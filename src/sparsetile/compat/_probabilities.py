@@ -58,7 +58,7 @@ def _visible(ahead: Tensor, b: int, options: dict[str, Any]) -> Tensor:
     elif left >= 0:
         visible = visible & (-ahead <= left)
     if (mask := options.get("block_mask")) is not None:
-        visible = visible & mask.keep[b][:, i[:, None] // mask.block_size[0], j // mask.block_size[1]]
+        visible = visible & (mask.keep[b] == 1)[:, i[:, None] // mask.block_size[0], j // mask.block_size[1]]
     return visible
 
 

@@ -47,7 +47,7 @@ def visible(b, queries, keys, device, *, block_mask=None, causal=False, window=N
         seen = seen & (near | (j < _per_head(sink_tokens, device)))
     if block_mask is not None:
         block_q, block_k = block_mask.block_size
-        seen = seen & _crop(block_mask.keep, b, None, None).to(device)[:, i // block_q, j // block_k]
+        seen = seen & _crop(block_mask.to_dense(), b, None, None).to(device)[:, i // block_q, j // block_k]
     if bias is not None and bias.dtype == torch.bool:
         seen = seen & _crop(bias, b, queries, keys)
     return seen

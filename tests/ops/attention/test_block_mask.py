@@ -56,15 +56,6 @@ def test_from_indices_with_planes(device):
     assert torch.equal(mask.to_dense(), scores >= best.values[..., -1:])
 
 
-@pytest.mark.gpu
-def test_indices_on_a_gpu_are_dropped_when_out_of_range_or_checked_on_request(monkeypatch):
-    indices = torch.tensor([[0, 2], [-7, 2**40]], device="cuda")
-    assert drawn(BlockMask.from_indices(indices, key_blocks=2)) == "#. .."
-    monkeypatch.setenv("SPARSETILE_CHECK", "1")
-    with pytest.raises(ValueError, match="indices must be -1 or from 0 to 1"):
-        BlockMask.from_indices(indices, key_blocks=2)
-
-
 @pytest.mark.parametrize(
     ("lengths", "sinks", "local", "options", "expected"),
     [
@@ -146,6 +137,18 @@ def test_copying_pickling_and_saving(device, trip):
     assert (drawn(mask), mask.block_size, mask.needs_causal, mask.device) == ("#. .#", (16, 64), True, device)
 
 
+def test_a_released_pickle_of_bools_is_still_a_mask(device):
+    old = object.__new__(BlockMask)
+    vars(old).update(keep=torch.eye(2, device=device).bool()[None, None], block_size=(16, 16), needs_causal=False)
+    mask, column = (
+        through_torch_save(old),
+        BlockMask.from_indices(INDICES.new_zeros(2, 1).to(device), key_blocks=2, block_size=16),
+    )
+    assert [drawn(each) for each in (mask & mask, mask & column, column | mask)] == ["#. .#", "#. ..", "#. ##"]
+    q = torch.randn(1, 32, 1, 8, device=device)
+    check_forward(sparsetile.attention(q, q, q, block_mask=mask), None, q, q, q, block_mask=mask)
+
+
 def test_masks_are_built_and_returned_under_torch_compile():
     def function(q, indices, counts, keep):
         tokens = q.shape[1]
@@ -162,6 +165,18 @@ def test_masks_are_built_and_returned_under_torch_compile():
             out, mask = compiled(*inputs)
         assert torch.equal(mask.to_dense(), function(*inputs)[1].to_dense())
         check_forward(out, None, q, q, q, block_mask=mask, causal=True)
+
+
+def test_compiled_constructors_refuse_bad_values_on_a_cpu():
+    def build(keep, indices):
+        return (BlockMask.from_dense(keep) | BlockMask.from_indices(indices, key_blocks=3)).to_dense()
+
+    compiled = torch.compile(build, fullgraph=True, backend="aot_eager")
+    assert compiled(torch.zeros(2, 3), INDICES).tolist() == [[[[True, True, False], [False, False, True]]]]
+    with pytest.raises(ValueError, match="for an additive mask"):
+        compiled(torch.eye(2, 3).log(), INDICES)
+    with pytest.raises(ValueError, match="indices must be -1 or from 0 to 2"):
+        compiled(torch.zeros(2, 3), INDICES + 1)
 
 
 def from_indices(*arguments, key_blocks=3):
@@ -185,7 +200,7 @@ ERRORS = [
     (from_dense(ONES, (64, 64, 64)), TypeError, r"an int or a \(query, key\) pair"),
     (lambda: BlockMask(ONES[None, None], (48, 48)), ValueError, "block_size must be 16, 32"),
     (from_indices(INDICES.float()), TypeError, "indices must be an integer tensor, got torch.float32"),
-    (from_indices(INDICES, [1, 1]), TypeError, "counts must be an integer tensor"),
+    (from_indices(INDICES, [1, 1]), TypeError, "counts must be a tensor, got list"),
     (from_indices(INDICES, torch.tensor([1])), ValueError, r"counts must have shape \(2,\) on cpu, got \(1,\)"),
     (from_indices(INDICES, torch.tensor([1, 3])), ValueError, "counts must be from 0 to 2, got 1 to 3"),
     (from_indices(INDICES, key_blocks=2), ValueError, "indices must be -1 or from 0 to 1, got -1 to 2"),

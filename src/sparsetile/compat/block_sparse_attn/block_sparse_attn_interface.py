@@ -10,9 +10,11 @@ from sparsetile.compat import flash_attn as _flash
 from sparsetile.compat._attend import Result, attend, packing_of
 from sparsetile.compat._probabilities import TILE
 from sparsetile.compat.block_sparse_attn._conventions import convert_results, early_version
-from sparsetile.ops.attention.head_patterns.arguments import checked_patterns
-from sparsetile.ops.attention.head_patterns.call import BLOCK
-from sparsetile.ops.attention.head_patterns.operators import head_patterns
+from sparsetile.ops.attention.mask_building.call import BLOCK, Patterns
+from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, mask_backend
+from sparsetile.runtime import faults
+from sparsetile.runtime.scalars import check_count
+from sparsetile.runtime.tensors import check_tensor
 
 flash_attn_func = early_version(_flash.flash_attn_func)
 flash_attn_kvpacked_func = early_version(_flash.flash_attn_kvpacked_func)
@@ -60,21 +62,27 @@ def block_sparse_attn_func(
     """
     causal = bool(is_causal)
     packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q_, max_seqlen_k_)
-    patterns = checked_patterns(
-        q, *packing, head_mask_type, streaming_info, base_blockmask, causal, bool(exact_streaming)
-    )
-    keep, lefts, sinks = head_patterns(patterns)
+    check_tensor("q", q)
+    if q.dim() != 3:
+        raise ValueError(f"q must be (tokens, heads, dim), got shape {tuple(q.shape)}")
+    check_tensor("head_mask_type", head_mask_type, device=q.device)
+    rows = (check_count("max_seqlen_q_", packing.max_seqlen_q) + BLOCK - 1) // BLOCK
+    cols = (check_count("max_seqlen_k_", packing.max_seqlen_k) + BLOCK - 1) // BLOCK
+    tensors = head_mask_type, streaming_info, base_blockmask, cu_seqlens_q, cu_seqlens_k
+    patterns = Patterns(*tensors, q.shape[1], rows, cols, causal, bool(exact_streaming), mask_backend())
+    keep, lefts, sinks = FROM_PATTERNS(patterns)
     options: dict[str, Any] = {
         "causal": causal,
         "scale": None if softmax_scale is None else float(softmax_scale),
         "dropout": float(p_dropout),
         "deterministic": bool(deterministic),
     }
-    if keep is not None:
+    if patterns.has_blocks:
         options["block_mask"] = BlockMask(keep, (BLOCK, BLOCK))
-    if lefts is not None:
-        options["window"], options["sink_tokens"] = (lefts, 0), sinks
-    results = attend(q, k, v, packing, options, return_attn_probs)
+    if patterns.has_windows:
+        options["window"], options["sink_tokens"] = (lefts, None), sinks
+    with faults.postponed():
+        results = attend(q, k, v, packing, options, return_attn_probs)
     return convert_results(results, cu_seqlens_q, packing.max_seqlen_q) if isinstance(results, tuple) else results
 
 

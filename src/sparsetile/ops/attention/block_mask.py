@@ -11,10 +11,11 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 
 from sparsetile.ops.attention import flex
-from sparsetile.ops.attention.call import MAX_TOKENS
-from sparsetile.runtime.checks import checks_values, is_plain
+from sparsetile.ops.attention.arguments import MAX_TOKENS
+from sparsetile.ops.attention.mask_building.call import BAD_ROW, check_rows
+from sparsetile.ops.attention.mask_building.operation import FROM_INDICES, FROM_NUMBERS, mask_backend
+from sparsetile.runtime.checks import is_plain
 from sparsetile.runtime.scalars import check_count, check_int
-from sparsetile.runtime.tensors import check_tensor, is_integer
 
 _SHADES = "·░▒▓█"
 _DRAWN_BLOCKS = 32
@@ -38,16 +39,6 @@ def has_later_keys(causal: bool, queries: int) -> bool:
     return bool(causal and queries > 1)
 
 
-def _as_planes(name: str, tensor: Tensor, last: str) -> Tensor:
-    """Adds the batch and head dimensions that were left out."""
-    check_tensor(name, tensor)
-    if not 2 <= tensor.dim() <= 4:
-        raise ValueError(
-            f"{name} must be (rows, {last}), (H, rows, {last}) or (B, H, rows, {last}), got shape {tuple(tensor.shape)}"
-        )
-    return tensor[(None,) * (4 - tensor.dim())]
-
-
 def _distinct_planes(planes: Tensor) -> Tensor:
     """Undoes `expand` over batch and heads, so that a shared pattern is stored once."""
     for dim in (0, 1):
@@ -56,11 +47,17 @@ def _distinct_planes(planes: Tensor) -> Tensor:
     return planes
 
 
+def _intersect(a: Tensor, b: Tensor) -> Tensor:
+    return (a | b).to(torch.uint8).bitwise_and_(BAD_ROW).bitwise_or_(a & b)
+
+
 class BlockMask:
     """A pattern of kept blocks, for each batch entry and head or shared by them.
 
     It holds one byte for each pair of blocks, which the kernels read as it is, forward and backward. Building one is
     a few small operations on the pattern's device, and never waits for it. Use the constructors below.
+
+    A row that was built from bad values on a GPU is marked, and attention gives NaN for its queries.
 
     Attributes:
         block_size: Tokens in a block of queries and in a block of keys.
@@ -74,7 +71,7 @@ class BlockMask:
     def __init__(
         self, keep: Tensor, block_size: int | tuple[int, int], needs_causal: bool = False, fixes_causal: bool = False
     ) -> None:
-        self.keep = keep  # bool (B or 1, H or 1, rows, cols), each plane contiguous
+        self.keep = keep  # uint8 (B or 1, H or 1, rows, cols) of 0, 1 and BAD_ROW, each plane contiguous; or bool
         self.block_size = block_pair(block_size)
         self.needs_causal = needs_causal
         self._fixes_causal = fixes_causal
@@ -82,12 +79,13 @@ class BlockMask:
     @staticmethod
     def from_dense(keep: Tensor, block_size: int | tuple[int, int] = 128) -> BlockMask:
         """From a bool or 0/1 tensor `(rows, cols)`, `(H, rows, cols)` or `(B, H, rows, cols)`, which is copied."""
-        planes = _as_planes("keep", keep, "cols")
+        check_rows("keep", keep, "cols")
+        planes = keep[(None,) * (4 - keep.dim())]
         distinct = _distinct_planes(planes)
-        numbers = keep.dtype != torch.bool and is_plain(keep) and checks_values(keep)
-        if numbers and ((distinct != 0) & (distinct != 1)).any():
-            raise ValueError("keep must be bool or hold only 0 and 1; for an additive mask, pass `mask == 0`")
-        copy = distinct.to(torch.bool, copy=True, memory_format=torch.contiguous_format)
+        if keep.dtype == torch.bool:
+            copy = distinct.to(torch.uint8, memory_format=torch.contiguous_format)
+        else:
+            (copy,) = FROM_NUMBERS((distinct, mask_backend()))
         return BlockMask(copy.expand(planes.shape), block_size)
 
     @staticmethod
@@ -98,30 +96,7 @@ class BlockMask:
 
         `counts (..., rows)` says how many of a row's entries to read; by default all are.
         """
-        planes = _as_planes("indices", indices, "n")
-        key_blocks = check_count("key_blocks", key_blocks, MAX_TOKENS // 16)
-        for name, tensor in (("indices", indices), ("counts", indices if counts is None else counts)):
-            if not isinstance(tensor, Tensor) or not is_integer(tensor):
-                raise TypeError(f"{name} must be an integer tensor, got {getattr(tensor, 'dtype', type(tensor))}")
-        checking = is_plain(indices) and checks_values(indices)
-        columns, width = planes.long(), planes.shape[-1]
-        if counts is not None:
-            if counts.shape != indices.shape[:-1] or counts.device != indices.device:
-                raise ValueError(
-                    f"counts must have shape {tuple(indices.shape[:-1])} on {indices.device}, "
-                    f"got {tuple(counts.shape)} on {counts.device}"
-                )
-            if checking and ((counts < 0) | (counts.long() > width)).any():
-                raise ValueError(f"counts must be from 0 to {width}, got {counts.min()} to {counts.max()}")
-            columns = columns.masked_fill(torch.arange(width, device=indices.device) >= counts[..., None], -1)
-        if checking and ((columns < -1) | (columns >= key_blocks)).any():
-            raise ValueError(
-                f"indices must be -1 or from 0 to {key_blocks - 1}, got {columns.min()} to {columns.max()}"
-            )
-        # Ignored entries land in one more column, which is then cut off.
-        columns = columns.masked_fill((columns < 0) | (columns >= key_blocks), key_blocks)
-        keep = torch.zeros((*planes.shape[:-1], key_blocks + 1), dtype=torch.bool, device=indices.device)
-        return BlockMask(keep.scatter_(-1, columns, True)[..., :key_blocks].contiguous(), block_size)
+        return BlockMask(FROM_INDICES((indices, counts, key_blocks, mask_backend()))[0], block_size)
 
     @staticmethod
     def streaming(
@@ -151,13 +126,13 @@ class BlockMask:
         keep = (columns < sink_blocks) | ((columns <= last) & (columns > last - local_blocks))
         if causal:
             keep = keep & (columns <= diagonal)
-        return BlockMask(keep[None, None], (block_q, block_k), has_later_keys(causal, seqlen_q))
+        return BlockMask(keep.to(torch.uint8)[None, None], (block_q, block_k), has_later_keys(causal, seqlen_q))
 
     @staticmethod
     def from_flex(flex_block_mask: Any) -> BlockMask:
         """From a FlexAttention mask that whole blocks express, alone or with `causal`. Waits for the GPU."""
         keep, plain, causal = flex.read_blocks(flex_block_mask)
-        return BlockMask(keep, flex_block_mask.BLOCK_SIZE, not plain, plain != causal)
+        return BlockMask(keep.to(torch.uint8), flex_block_mask.BLOCK_SIZE, not plain, plain != causal)
 
     @property
     def shape(self) -> torch.Size:
@@ -172,11 +147,11 @@ class BlockMask:
     def density(self) -> float:
         """The share of all blocks that is kept. Waits for the GPU."""
         distinct = _distinct_planes(self.keep)
-        return int(distinct.count_nonzero()) / max(distinct.numel(), 1)
+        return int((distinct == 1).count_nonzero()) / max(distinct.numel(), 1)
 
     def to_dense(self) -> Tensor:
-        """A new bool tensor `(B or 1, H or 1, rows, cols)`."""
-        return self.keep.clone(memory_format=torch.contiguous_format)
+        """A new bool tensor `(B or 1, H or 1, rows, cols)`. A row that was built from bad values keeps nothing."""
+        return (self.keep == 1).contiguous()
 
     def to(self, device: torch.device | str | int) -> BlockMask:
         moved = _distinct_planes(self.keep).to(torch.device(device))
@@ -185,7 +160,7 @@ class BlockMask:
     def __and__(self, other: BlockMask) -> BlockMask:
         if not isinstance(other, BlockMask):
             return NotImplemented
-        return self._combine(other, torch.logical_and)
+        return self._combine(other, _intersect)
 
     def __or__(self, other: BlockMask) -> BlockMask:
         if not isinstance(other, BlockMask):
@@ -196,7 +171,7 @@ class BlockMask:
                 "causal=True, which would hide those keys. If they are meant to be hidden, make both masks causal; "
                 "if not, pass the union to attention as a bool `bias`"
             )
-        return self._combine(other, torch.logical_or)
+        return self._combine(other, torch.maximum)
 
     def _combine(self, other: BlockMask, operation: Callable[[Tensor, Tensor], Tensor]) -> BlockMask:
         if self.block_size != other.block_size:
@@ -222,9 +197,13 @@ class BlockMask:
             return title + ")"
         plane = self.keep[0, 0].cpu()
         step = math.ceil(max(plane.shape) / _DRAWN_BLOCKS)
-        shares = torch.nn.functional.avg_pool2d(plane[None].float(), step, ceil_mode=True)[0]
+        shares = torch.nn.functional.avg_pool2d((plane[None] == 1).float(), step, ceil_mode=True)[0]
         levels = torch.where(shares == 1, len(_SHADES) - 1, (shares * (len(_SHADES) - 2)).ceil().long())
-        rows = ("".join(_SHADES[level] * 2 for level in row) for row in levels.tolist())
+        bad = [BAD_ROW in firsts for firsts in plane[:, 0].split(step)]
+        rows = [
+            "".join("!!" if marked else _SHADES[level] * 2 for level in row)
+            for row, marked in zip(levels.tolist(), bad, strict=True)
+        ]
         return "\n".join((f"{title}, density={self.density:.3f})", *rows))
 
 

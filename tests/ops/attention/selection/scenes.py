@@ -44,9 +44,10 @@ def check(q, k, packing=None, *, slack=oracle.SLACK, select=sparsetile.select_bl
     assert len(mask.keep) == len(q) and list(mask.shape[2:]) == blocks
     if isinstance(options.get("top_p"), torch.Tensor):
         options["top_p"] = options["top_p"].tolist()
-    for sequence in zip(mask.keep, q, k, strict=True):
+    assert (mask.keep <= 1).all()
+    for sequence in zip(mask.to_dense(), q, k, strict=True):
         oracle.check_sequence(*sequence, slack=slack, **options)
-    return mask.keep
+    return mask.to_dense()
 
 
 def planted(device, masses, queries=16):

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetile
 from sparsetile import select_blocks
-from sparsetile.ops.attention.selection.api import make_call
-from tests.ops.attention.selection.scenes import both_methods, check, draw, draw_packed
+from sparsetile.ops.attention.selection.call import Call
+from tests.faults import noting
+from tests.ops.attention.selection.scenes import check, draw, draw_packed
 
 
 @pytest.mark.parametrize(
@@ -58,16 +60,46 @@ def test_bad_packing_is_named(change, message):
         select_blocks(q, k, **packing | change)
 
 
+STARTS = [0, 20, 30, 50, 70, 100]
+BAD_PACKINGS = {  # The argument, its value, and the sequences that it spoils.
+    "a fall": ("cu_seqlens_q", [0, 20, 60, 50, 70, 100], [1, 2, 3]),
+    "past the end": ("cu_seqlens_k", [0, 20, 30, 50, 70, 101], [4]),
+    "negative": ("cu_seqlens_k", [-(10**6), 20, 30, 50, 70, 100], [0]),
+    "two, far apart": ("cu_seqlens_q", [0, -1, 30, 50, 70, 2**40], [0, 1, 2, 3, 4]),
+    "runs that overlap": ("cu_seqlens_q", [0, 40, 45, 5, 10, 30], [0, 1, 2, 3, 4]),
+    "extremes": ("cu_seqlens_k", [2**31 - 1, -(2**31), 2**31 - 1, 50, 70, 100], [0, 1, 2, 3]),
+    "too many queries": ("max_seqlen_q", 29, [4]),
+    "too many keys": ("max_seqlen_k", 17, [0, 2, 3, 4]),
+}
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@both_methods
-@pytest.mark.parametrize("bounds", [[-(10**6), 20, 10**6], [2**31 - 1, -(2**31), 2**31 - 1], [50, 20, 0]], ids=str)
-def test_unchecked_lengths_are_clamped(backend, device, method, bounds, monkeypatch):
-    monkeypatch.setattr("sparsetile.ops.attention.selection.operators.checks_values", lambda tensor: False)
-    q, k, packing = draw_packed(device, [20, 40], [20, 40])
-    packing["cu_seqlens_q"] = packing["cu_seqlens_k"] = torch.tensor(bounds, device=device)
-    keep = select_blocks(q, k, **packing, method=method, block_size=(64, 16), top_p=1.0).keep
-    blocks = {-(10**6): [2, 3], 2**31 - 1: [0, 3], 50: [0, 0]}[bounds[0]]
-    assert keep.sum((1, 2, 3)).tolist() == blocks
+@pytest.mark.parametrize(("name", "value", "spoiled"), BAD_PACKINGS.values(), ids=BAD_PACKINGS)
+def test_bad_lengths_mark_their_sequences_and_no_others(backend, device, unchecked, name, value, spoiled):
+    lengths = torch.tensor(STARTS).diff().tolist()
+    q, k, packing = draw_packed(device, lengths, lengths)
+    options = {"method": "pooled" if len(spoiled) % 2 else "antidiagonal", "block_size": 16, "top_k": 1}
+    expected = check(q, k, packing, **options).byte()
+    expected[spoiled] = 2
+    packing[name] = torch.tensor(value, device=device) if isinstance(value, list) else value
+    with noting(f"call, select_blocks was given (a )?{name} [^;]*$"):
+        keep = select_blocks(q, k, **packing, **options).keep
+    assert torch.equal(keep, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("share", [0, 1.5, torch.nan])
+def test_a_bad_top_p_marks_its_head(backend, device, unchecked, share):
+    q, k = draw(device, 20, 40, batch=2, heads=(2, 1))
+    with noting("select_blocks was given a top_p"):
+        keep = select_blocks(q, k, top_p=torch.tensor([share, 1], dtype=torch.float16, device=device)).keep
+    assert keep.flatten().tolist() == [2, 1, 2, 1]
+
+
+def test_flops_count_the_scores():
+    with FlopCounterMode(display=False) as counter:
+        select_blocks(*draw("meta", 64, 160, heads=(4, 2), dim=32))
+    assert counter.get_total_flops() == 2 * 4 * (64 // 16) * (160 // 16) * 16 * 32
 
 
 def test_a_forced_back_end_names_what_it_lacks(device):
@@ -77,7 +109,8 @@ def test_a_forced_back_end_names_what_it_lacks(device):
 
 def test_opcheck(device):
     q, k, packing = draw_packed(device, [40, 7], [90, 7], heads=(2, 1))
-    call = make_call(q, k, top_p=[0.5, 0.9], causal=True, block_size=16, **packing)
+    starts, shares = [packing[f"cu_seqlens_{side}"].int() for side in "qk"], torch.tensor([0.5, 0.9], device=device)
+    call = Call(q, k, *starts, shares, 40, 90, 3, 1.0, "antidiagonal", True, True, 16, 16, 16, 0.25, "fp16", "")
     assert set(torch.library.opcheck(torch.ops.sparsetile.select_blocks.default, tuple(call)).values()) == {"SUCCESS"}
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import sparsetile
-from sparsetile.ops.attention.selection import torch_backend
-from sparsetile.ops.attention.selection.portable import plan
+from sparsetile.ops.attention.selection import torch as torch_backend
+from sparsetile.ops.attention.selection.portable import tiling
+from sparsetile.runtime.operation import forget_plans
 from tests.ops.attention.selection.scenes import both_methods, check, draw, draw_packed, planted
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
@@ -22,6 +23,7 @@ CASES = {
     "blocks of 192": (400, 1500, {"dtype": torch.float32}, {"block_size": 192, "top_p": 0.5, "scale": -0.4}),
     "wide blocks": (20, 9000, {}, {"block_size": (16, 2048), "stride": 8, "top_k": 2}),
     "a cap": (64, 600, {"dim": 256}, {"block_size": 32, "top_p": 0.8, "top_k": 5}),
+    "the widest heads": (20, 100, {"dim": 512}, {"block_size": 16, "top_k": 3}),
     "one query": (1, 333, {}, {"causal": True, "block_size": 16, "top_p": 0.7}),
     "no lookahead": (321, 321, {}, {"causal": True, "block_size": (64, 16), "top_k": 9, "lookahead": False}),
     "none in a chunk": (70, 500, {}, {"causal": True, "block_size": 32, "top_p": 0.7, "lookahead": False}),
@@ -52,11 +54,13 @@ def test_packed_sequences(backend, device, method, causal, lookahead):
 
 
 @both_methods
-def test_work_in_many_pieces(backend, device, method, monkeypatch):
+def test_work_in_many_pieces(backend, device, method, monkeypatch, request):
     monkeypatch.setattr(torch_backend, "_CHUNK", 1)
-    monkeypatch.setitem(plan.WORKSPACE_VALUES, method, 1)
+    monkeypatch.setitem(tiling.WORKSPACE_VALUES, method, 1)
     for name in ("hopper", "large", "small", "modest"):
-        monkeypatch.setitem(plan._TILINGS, name, (plan.Tiling(16, 16, 4, 1), 16))
+        monkeypatch.setitem(tiling._TILINGS, name, (tiling.Tiling(16, 16, 4, 1), 16))
+    forget_plans()
+    request.addfinalizer(forget_plans)
     queries, block = (500, 192) if method == "antidiagonal" else (270, 16)
     check(*draw(device, queries, 900, heads=(2, 1)), method=method, causal=True, block_size=(block, 64), top_p=0.6)
 

@@ -1,18 +1,21 @@
 """`select_blocks`. docs/guides/select-blocks.md gives each argument's meaning."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import arguments as common
+from sparsetile.ops.attention import arguments
 from sparsetile.ops.attention.block_mask import BlockMask, block_pair, has_later_keys
-from sparsetile.ops.attention.call import MAX_TOKENS
-from sparsetile.ops.attention.selection import arguments, operators
-from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, SelectionCall
+from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, Call, check_share
+from sparsetile.ops.attention.selection.operation import SELECT
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
-from sparsetile.runtime.scalars import check_count
+from sparsetile.runtime.scalars import check_int
+from sparsetile.runtime.tensors import check_tensor
+
+_DEFAULT_TOP_P = 0.9
+_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 
 
 def select_blocks(
@@ -54,48 +57,46 @@ def select_blocks(
     Returns:
         A mask `(B, H, rows, cols)` on q's device. No gradient flows through it.
     """
-    call = make_call(
-        q, k, method, top_p, top_k, causal, block_size, stride, scale, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
-        max_seqlen_k, lookahead,
-    )  # fmt: skip
-    needs_causal = has_later_keys(call.causal, call.max_seqlen_q)
-    return BlockMask(operators.select(call), (call.block_q, call.block_k), needs_causal)
-
-
-def make_call(
-    q: Tensor,
-    k: Tensor,
-    method: str = "antidiagonal",
-    top_p: float | Sequence[float] | Tensor | None = None,
-    top_k: int | None = None,
-    causal: bool = False,
-    block_size: int | tuple[int, int] = 128,
-    stride: int = 16,
-    scale: float | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-    lookahead: bool = True,
-) -> SelectionCall:
-    packed = arguments.is_packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    check_tensor("q", q)
     q, k = autocast(q, k)
-    common.check_qkv(q, k, k, packed)
-    q, k = q.detach(), k.detach()
-    if packed:
-        sequences = common.packing(q.device, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)  # type: ignore[arg-type]
-    starts_q, starts_k, queries, keys = sequences if packed else (None, None, q.shape[1], k.shape[1])
-    for name, length in (("max_seqlen_q", queries), ("max_seqlen_k", keys)):  # They size the mask.
-        check_count(name, length, MAX_TOKENS)
-    top_ps, share = arguments.shares(top_p, top_k, q)
-    return SelectionCall(
-        q, k, starts_q, starts_k, top_ps, queries, keys, arguments.cap(top_k), share, arguments.estimator(method),
-        common.check_causal(causal), arguments.looks_ahead(lookahead), *block_pair(block_size, LARGEST_BLOCK),
-        arguments.group_size(stride), common.score_scale(scale, q.shape[-1]), common.default_precision(q),
-        forced_backend(),
-    )  # fmt: skip
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    missing = [name for name, value in zip(_PACKING, packing, strict=True) if value is None]
+    if 0 < len(missing) < len(_PACKING):
+        raise ValueError(f"packed sequences need all of {', '.join(_PACKING)}; got no {' and no '.join(missing)}")
+    if isinstance(top_p, (list, tuple)):
+        arguments.check_qkv(q, k, k, packed=not missing)
+        top_p = _as_tensor(top_p, q)
+    elif top_p is None:
+        top_p = _DEFAULT_TOP_P if top_k is None else 1.0
+    blocks = block_pair(block_size, LARGEST_BLOCK)
+    call = Call(
+        q=q,
+        k=k,
+        cu_seqlens_q=arguments.as_int32(cu_seqlens_q),
+        cu_seqlens_k=arguments.as_int32(cu_seqlens_k),
+        top_ps=top_p if isinstance(top_p, Tensor) else None,
+        max_seqlen_q=0 if max_seqlen_q is None else check_int("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=0 if max_seqlen_k is None else check_int("max_seqlen_k", max_seqlen_k),
+        top_k=top_k,  # type: ignore[arg-type]
+        top_p=1.0 if isinstance(top_p, Tensor) else top_p,  # type: ignore[arg-type]
+        method=method,
+        causal=arguments.check_causal(causal),
+        lookahead=lookahead,
+        block_q=blocks[0],
+        block_k=blocks[1],
+        stride=stride,
+        scale=scale,  # type: ignore[arg-type]
+        precision=arguments.default_precision(q),
+        backend=forced_backend(),
+    )
+    (keep,) = SELECT(call)
+    return BlockMask(keep, blocks, has_later_keys(call.causal, q.shape[1] if missing else call.max_seqlen_q))
 
 
-def backend_of(q: Tensor, k: Tensor, **keywords: Any) -> str:
-    """The back end that `select_blocks` runs these arguments on."""
-    return operators.backend_name(make_call(q, k, **keywords))
+def _as_tensor(shares: Sequence[float], q: Tensor) -> Tensor:
+    """Filled in on the device: a copy from the host would wait for it, and could not be captured in a graph."""
+    heads, dtype = q.shape[-2], arguments.sum_dtype(q)
+    if len(shares) != heads:
+        raise ValueError(f"top_p must be a number or hold one for each of the {heads} heads, got {len(shares)}")
+    values = [q.new_full((), check_share("top_p", share), dtype=dtype) for share in shares]
+    return torch.stack(values) if values else q.new_ones((), dtype=dtype)

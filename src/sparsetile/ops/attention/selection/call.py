@@ -1,8 +1,13 @@
-"""What the back ends of `select_blocks` receive."""
+"""The description of a call of `select_blocks`, and its checks."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from torch import Tensor
+
+from sparsetile.ops.attention import arguments
+from sparsetile.runtime.faults import Fault
+from sparsetile.runtime.scalars import check_count, check_finite, check_int
+from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor
 
 METHODS = ("antidiagonal", "pooled")
 STRIDES = (8, 16)
@@ -16,28 +21,71 @@ offset that all keys share, which attention ignores, and copies of single keys w
 NO_CAP = 2**29
 """A `top_k` above the number of blocks in any row."""
 
+BAD_CU_SEQLENS = tuple(
+    Fault("select_blocks", f"cu_seqlens_{side}", f"that decrease, or that lie outside {side}'s tokens") for side in "qk"
+)
+BAD_MAX_SEQLEN = tuple(
+    Fault("select_blocks", f"a max_seqlen_{side}", "below the length of a sequence") for side in "qk"
+)
+BAD_TOP_P = Fault("select_blocks", "a top_p", "that is not above 0 and at most 1")
 
-class SelectionCall(NamedTuple):
-    """One call whose shapes are valid. The fields are the registered operator's arguments, in order.
 
-    Values that live on a GPU are unchecked, so back ends clamp the starts of sequences.
+def check_share(name: str, share: float) -> float:
+    share = check_finite(name, share)
+    if not 0 < share <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, got {share}")
+    return share
+
+
+def _check_cap(name: str, cap: int | None) -> int:
+    cap = NO_CAP if cap is None else check_int(name, cap)
+    if cap < 1:
+        raise ValueError(f"{name} must be at least 1, or None for no cap; got {cap}")
+    return min(cap, NO_CAP)
+
+
+def _check_method(name: str, method: str) -> str:
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"{name} must be 'antidiagonal' or 'pooled', got {method!r}")
+    return method
+
+
+def _check_flag(name: str, flag: bool) -> bool:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be True or False, got {flag!r}")
+    return flag
+
+
+def _check_stride(name: str, stride: int) -> int:
+    stride = check_int(name, stride)
+    for allowed in STRIDES:
+        if stride == allowed:
+            return allowed
+    raise ValueError(f"{name} must be 8 or 16, got {stride}")
+
+
+class Call(NamedTuple):
+    """The comments hold once the call is checked.
+
+    Values that live on a GPU are unchecked. Back ends stay inside the tensors whatever those are, and then mark the
+    rows of a head with a bad `top_p`, and of the sequences that attention would not take as sound.
     """
 
     q: Tensor  # (B, Sq, H, D), or (total_q, H, D) when packed
     k: Tensor
-    cu_seqlens_q: Tensor | None  # int32, contiguous
+    cu_seqlens_q: Tensor | None  # (B + 1,) int32
     cu_seqlens_k: Tensor | None
-    top_ps: Tensor | None  # (H,), contiguous, in the dtype of the sums; replaces `top_p`
+    top_ps: Tensor | None  # (H,) or (), of any float type; replaces `top_p`
     max_seqlen_q: int  # Sq itself unless packed
     max_seqlen_k: int
-    top_k: int
-    top_p: float  # 1 sets no limit
-    method: str
+    top_k: Annotated[int, _check_cap]
+    top_p: Annotated[float, check_share]  # 1 sets no limit
+    method: Annotated[str, _check_method]
     causal: bool
-    lookahead: bool
+    lookahead: Annotated[bool, _check_flag]
     block_q: int
     block_k: int
-    stride: int
+    stride: Annotated[int, _check_stride]
     scale: float
     precision: str
     backend: str
@@ -69,3 +117,41 @@ class SelectionCall(NamedTuple):
         rows = (self.max_seqlen_q + self.block_q - 1) // self.block_q
         columns = (self.max_seqlen_k + self.block_k - 1) // self.block_k
         return self.batch, self.q.shape[-2], rows, columns
+
+    @property
+    def has_pairs(self) -> bool:
+        return 0 not in (self.batch, self.q.shape[-2], self.longest_q, self.longest_k)
+
+
+_LENGTHS = Call._fields.index("max_seqlen_q")
+_SCALE = Call._fields.index("scale")
+
+
+def check(call: Call) -> Call:
+    """Fills in the lengths and the default scale."""
+    q, k, top_ps = call.q, call.k, call.top_ps
+    arguments.check_qkv(q, k, k, packed=call.cu_seqlens_q is not None)
+    lengths = q.shape[1], k.shape[1]
+    if call.cu_seqlens_q is not None:
+        packing = call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k
+        lengths = arguments.check_packing(q.device, *packing)
+        for name, length in zip(("max_seqlen_q", "max_seqlen_k"), lengths, strict=True):  # They size the mask.
+            check_count(name, length, arguments.MAX_TOKENS)
+    if top_ps is not None:
+        check_tensor("top_p", top_ps, ALL_FLOATS, q.device)
+        if top_ps.dim() and top_ps.shape != (q.shape[-2],):
+            raise ValueError(f"top_p must be a number or have shape ({q.shape[-2]},), got {tuple(top_ps.shape)}")
+    fields = list(call)
+    fields[_LENGTHS], fields[_LENGTHS + 1] = lengths
+    fields[_SCALE] = arguments.score_scale(call.scale, q.shape[-1])
+    return Call(*fields)  # type: ignore[arg-type]
+
+
+def check_values(call: Call) -> None:
+    """Reads the values, and so waits for the GPU."""
+    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
+        arguments.check_sequence_starts("q", call.cu_seqlens_q, call.q.shape[0], call.max_seqlen_q)
+        arguments.check_sequence_starts("k", call.cu_seqlens_k, call.k.shape[0], call.max_seqlen_k)
+    for head, share in enumerate([] if call.top_ps is None else call.top_ps.flatten().tolist()):
+        if not 0 < share <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {share} for head {head}")

@@ -1,4 +1,4 @@
-"""Tiles and bands, as pure functions of shape and card.
+"""Tiles and bands, as pure functions of shape and GPU.
 
 A block's mass needs the softmax denominator of each of its query groups, which is known only at the end of the row. So
 the score kernel leaves one value for each query group and key block in a workspace, and the next kernel reads whole
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sparsetile.ops.attention.portable.tiling import Tiling, family, padded
-from sparsetile.ops.attention.selection.call import SelectionCall
+from sparsetile.ops.attention.selection.call import Call
 
 WORKSPACE_VALUES = {"antidiagonal": 2**23, "pooled": 2**22}
 """Exceeded only where a single row of tiles needs more."""
@@ -31,11 +31,11 @@ _TILINGS = {
 
 
 class Geometry(NamedTuple):
-    """What the kernels are compiled for, beyond a `Spec`. Nothing in it depends on a length."""
+    """What the kernels are compiled for, beyond attention's `Spec`. Nothing in it depends on a length."""
 
     pooled: bool
     causal: bool
-    lag: int  # `SelectionCall.lag`
+    lag: int  # `Call.lag`
     block_q: int
     block_k: int
     group_q: int  # tokens that share a score
@@ -54,7 +54,7 @@ class Band(NamedTuple):
     key_tiles: int  # enough for the keys that its last row sees
 
 
-class Plan(NamedTuple):
+class Layout(NamedTuple):
     tiling: Tiling
     geometry: Geometry
 
@@ -66,34 +66,34 @@ class Plan(NamedTuple):
         return band.planes * self.groups(band) * band.key_tiles * self.tiling.step // self.geometry.cell
 
 
-def make_plan(call: SelectionCall, capability: int, streamed: bool) -> Plan:
+def choose_layout(call: Call, capability: int, streamed: bool) -> Layout:
     """`streamed` says that operands have 16 bits and rows of aligned 16-byte pieces, which large tiles need."""
     tiling, channels = _TILINGS[family(capability) if streamed else "modest"]
     group_q, group_k = call.groups
     cell, channels = math.gcd(call.block_k // group_k, tiling.step), min(channels, padded(call.q.shape[-1]))
     pooled = call.method == "pooled"
     geometry = Geometry(pooled, call.causal, call.lag, call.block_q, call.block_k, group_q, group_k, cell, channels)
-    return Plan(tiling, geometry)
+    return Layout(tiling, geometry)
 
 
-def _key_tiles(call: SelectionCall, plan: Plan, end_row: int) -> int:
+def _key_tiles(call: Call, layout: Layout, end_row: int) -> int:
     keys = call.longest_k
     if call.causal and call.cu_seqlens_q is None:  # Only the device knows where packed diagonals lie.
         keys -= max(call.longest_q - end_row * call.block_q, 0)
-    return max(1, math.ceil(keys / (plan.geometry.group_k * plan.tiling.step)))
+    return max(1, math.ceil(keys / (layout.geometry.group_k * layout.tiling.step)))
 
 
-def bands(call: SelectionCall, plan: Plan) -> Iterator[Band]:
-    """Few and large, because each ends in a wave of tiles that leaves part of the card idle."""
+def bands(call: Call, layout: Layout) -> Iterator[Band]:
+    """Few and large, because each ends in a wave of tiles that leaves part of the GPU idle."""
     room, all_planes = WORKSPACE_VALUES[call.method], call.batch * call.q.shape[-2]
     all_rows = math.ceil(call.longest_q / call.block_q)
-    step = min(all_rows, max(1, plan.tiling.own * plan.geometry.group_q // call.block_q))
-    lowest = Band(0, 1, 0, min(all_rows, _TILES_THAT_SHARE_KEYS * step), _key_tiles(call, plan, all_rows))
-    planes = max(1, room // plan.values(lowest))
+    step = min(all_rows, max(1, layout.tiling.own * layout.geometry.group_q // call.block_q))
+    lowest = Band(0, 1, 0, min(all_rows, _TILES_THAT_SHARE_KEYS * step), _key_tiles(call, layout, all_rows))
+    planes = max(1, room // layout.values(lowest))
 
     def band(first_plane: int, first_row: int, rows: int) -> Band:
         rows = min(rows, all_rows - first_row)
-        key_tiles = _key_tiles(call, plan, first_row + rows)
+        key_tiles = _key_tiles(call, layout, first_row + rows)
         return Band(first_plane, min(planes, all_planes - first_plane), first_row, rows, key_tiles)
 
     for first_plane in range(0, all_planes, planes):
@@ -102,7 +102,7 @@ def bands(call: SelectionCall, plan: Plan) -> Iterator[Band]:
             fitting = band(first_plane, row, step)
             while row + fitting.rows < all_rows:
                 taller = band(first_plane, row, fitting.rows + step)
-                if plan.values(taller) > room:
+                if layout.values(taller) > room:
                     break
                 fitting = taller
             yield fitting

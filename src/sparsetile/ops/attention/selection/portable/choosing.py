@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.mask_building.call import BAD_ROW
 from sparsetile.ops.attention.portable.problem import find_span
-from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, key_groups_seen, keys_seen
+from sparsetile.ops.attention.selection.portable.scoring import Work, finite_peak, group_row, key_groups_seen, keys_seen
 from sparsetile.runtime.triton_launch import reveal
 
 _CHUNK = tl.constexpr(512)
+_BAD_ROW = tl.constexpr(BAD_ROW)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
@@ -119,7 +121,7 @@ def _keep_all(keep: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
 
 
 @triton.jit
-def choose_blocks(
+def sparsetile_choose_blocks(
     work: Work,
     keep: tl.tensor,
     top_ps: tl.tensor,
@@ -170,3 +172,22 @@ def choose_blocks(
     goal = Amount(tl.where(top_p < 1, top_p * total, float("inf")), top_k)
     candidates = Candidates(masses + begin, end - begin, _load_chunk(masses + begin, 0, end - begin))
     _keep_heaviest(keep + begin, candidates, Amount(forced_mass, blocks - (end - begin)), goal)
+
+
+@triton.jit
+def sparsetile_mark_bad_rows(
+    keep: tl.tensor, sound: tl.tensor, top_ps: tl.tensor, bad_top_p: tl.tensor, sizes: tl.tuple
+) -> None:
+    """One program for each plane, after the other kernels. `sizes` are the mask's heads, rows and columns."""
+    heads, rows, columns = reveal(sizes)
+    plane, entries = tl.program_id(0), rows.to(tl.int64) * columns
+    bad = plane < 0
+    if top_ps is not None:
+        share = tl.load(top_ps + plane % heads)
+        bad = (share <= 0) | (share > 1) | (share != share)
+        tl.store(bad_top_p, 1, bad)
+    if sound is not None:
+        bad |= tl.load(sound + plane // heads) == 0
+    for first in range(0, tl.where(bad, entries, 0), _CHUNK):
+        at = first + tl.arange(0, _CHUNK).to(tl.int64)
+        tl.store(keep + plane * entries + at, _BAD_ROW, at < entries)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sum_dtype
-from sparsetile.ops.attention.selection.call import FILLER_KEYS, SelectionCall
+from sparsetile.ops.attention.mask_building.call import BAD_ROW
+from sparsetile.ops.attention.mask_building.torch import note_if
+from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, FILLER_KEYS, Call
 
 _CHUNK = 2**22
 """About how many values a temporary tensor holds, unless one sequence's keys or one row of blocks needs more."""
@@ -23,7 +25,42 @@ class _Sequences(NamedTuple):
     longest: int
 
 
-def select(call: SelectionCall, keep: Tensor) -> None:
+def select(call: Call) -> Tensor:
+    keep = call.q.new_zeros(call.mask_shape, dtype=torch.uint8)
+    if call.top_ps is not None:
+        call = call._replace(top_ps=call.top_ps.to(sum_dtype(call.q)).expand(keep.shape[1]))
+    if call.has_pairs:
+        _select_batch(call, keep)
+    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
+        bad = _bad_sequences(call, torch.stack((call.cu_seqlens_q, call.cu_seqlens_k)).long())
+        keep.masked_fill_(bad[:, None, None, None], BAD_ROW)
+    if call.top_ps is not None:
+        bad = ~((call.top_ps > 0) & (call.top_ps <= 1))
+        note_if(BAD_TOP_P, bad)
+        keep.masked_fill_(bad[:, None, None], BAD_ROW)
+    return keep
+
+
+def _bad_sequences(call: Call, starts: Tensor) -> Tensor:
+    """Bool `(B,)` from both sides' `starts (2, B + 1)`, by the rule of ../values.py but without waiting for a GPU."""
+    tokens, longest = (
+        torch.stack([starts.new_full((1,), size) for size in sizes])
+        for sizes in ((len(call.q), len(call.k)), (call.longest_q, call.longest_k))
+    )
+    falls = torch.nn.functional.pad(starts.diff() < 0, (1, 1))
+    suspect = (starts < 0) | (starts > tokens) | falls[:, 1:] | falls[:, :-1]
+    suspects = suspect.any(0)
+    before, after = suspects.cumsum(0) == 0, suspects.flip(0).cumsum(0).flip(0) == 0
+    overlap = torch.where(before, starts, 0).amax(1) > torch.where(after, starts, tokens).amin(1)
+    sound = (before[1:] | after[:-1]) & ~(suspects.any() & overlap.any())
+    too_long = sound & (starts.diff() > longest)
+    for side in range(2):
+        note_if(BAD_CU_SEQLENS[side], suspect[side])
+        note_if(BAD_MAX_SEQLEN[side], too_long[side])
+    return ~sound | too_long.any(0)
+
+
+def _select_batch(call: Call, keep: Tensor) -> None:
     """Sets the chosen entries of `keep`, which holds zeros."""
     heads, dim = call.q.shape[-2:]
     count = max(1, _CHUNK // (heads * dim * max(call.longest_q, call.longest_k, call.block_q, call.block_k)))
@@ -45,7 +82,7 @@ def _sequences(tokens: Tensor, cu_seqlens: Tensor | None, longest: int, first: i
     return _Sequences(tokens, bounds[:-1], lengths, *known)
 
 
-def _select_sequences(call: SelectionCall, queries: _Sequences, keys: _Sequences, keep: Tensor) -> None:
+def _select_sequences(call: Call, queries: _Sequences, keys: _Sequences, keep: Tensor) -> None:
     (group_q, group_k), (count, heads) = call.groups, keep.shape[:2]
     rows = math.ceil(queries.longest / call.block_q)
     columns = math.ceil((keys.longest + (call.lag if call.causal else 0)) / call.block_k)  # See `_standing`.
@@ -89,7 +126,7 @@ def _means(side: _Sequences, firsts: Tensor, counts: Tensor, group: int) -> Tens
     return tokens.sum(2, dtype=sum_dtype(tokens)) / counts.clamp(min=1)[..., None, None]
 
 
-def _query_groups(call: SelectionCall, queries: _Sequences, firsts: Tensor, counts: Tensor) -> Tensor:
+def _query_groups(call: Call, queries: _Sequences, firsts: Tensor, counts: Tensor) -> Tensor:
     """`(n, H, groups, width)`: each group's mean, or its queries in reverse, which a short group repeats evenly."""
     if call.method == "pooled":
         return _means(queries, firsts, counts, call.block_q).transpose(1, 2)
@@ -98,7 +135,7 @@ def _query_groups(call: SelectionCall, queries: _Sequences, firsts: Tensor, coun
     return groups.to(sum_dtype(groups)).permute(0, 3, 1, 2, 4).flatten(3)
 
 
-def _key_groups(call: SelectionCall, keys: _Sequences, end: int) -> Tensor:
+def _key_groups(call: Call, keys: _Sequences, end: int) -> Tensor:
     """`(n, Hkv, groups, width)`: each group's mean, or its keys, which a short group fills up with the filler."""
     if call.method == "pooled":
         return _means(keys, *_group_spans(keys, 0, end, call.block_k), call.block_k).transpose(1, 2).contiguous()
@@ -110,9 +147,7 @@ def _key_groups(call: SelectionCall, keys: _Sequences, end: int) -> Tensor:
     return tokens.to(sum_dtype(tokens)).unflatten(1, (-1, call.stride)).permute(0, 3, 1, 2, 4).flatten(3).contiguous()
 
 
-def _key_groups_seen(
-    call: SelectionCall, queries: _Sequences, keys: _Sequences, firsts: Tensor, counts: Tensor
-) -> Tensor:
+def _key_groups_seen(call: Call, queries: _Sequences, keys: _Sequences, firsts: Tensor, counts: Tensor) -> Tensor:
     """`(n, groups)`. Without lookahead, a causal query group sees only key groups that end by its last query."""
     group_k, seen = call.groups[1], keys.lengths[:, None]
     if call.causal:
@@ -122,14 +157,14 @@ def _key_groups_seen(
     return torch.where(counts > 0, seen // group_k, 0)
 
 
-def _scores(call: SelectionCall, query_groups: Tensor, key_groups: Tensor, columns: int) -> Tensor:
+def _scores(call: Call, query_groups: Tensor, key_groups: Tensor, columns: int) -> Tensor:
     """`(n, H, query groups, columns)`, for the first `columns` key groups."""
     count, heads, groups, width = query_groups.shape
     products = query_groups.reshape(count, key_groups.shape[1], -1, width) @ key_groups[:, :, :columns].mT
     return products.view(count, heads, groups, -1).mul_(call.scale / (width // call.q.shape[-1]))
 
 
-def _masses(call: SelectionCall, scores: Tensor, keys: _Sequences, seen: Tensor) -> Tensor:
+def _masses(call: Call, scores: Tensor, keys: _Sequences, seen: Tensor) -> Tensor:
     """`(n, H, rows, cols)`. Overwrites `scores`."""
     (group_q, group_k), columns = call.groups, scores.shape[-1]
     if call.method == "pooled":  # A short block counts for the keys that it has.
@@ -141,7 +176,7 @@ def _masses(call: SelectionCall, scores: Tensor, keys: _Sequences, seen: Tensor)
 
 
 def _standing(
-    call: SelectionCall, queries: _Sequences, keys: _Sequences, begin: int, end: int, columns: int
+    call: Call, queries: _Sequences, keys: _Sequences, begin: int, end: int, columns: int
 ) -> tuple[Tensor, Tensor]:
     """The blocks that are visible, and those that count first and are kept if visible: `(n, 1, rows, cols)`."""
     first_keys = torch.arange(columns, device=call.q.device) * call.block_k
@@ -156,7 +191,7 @@ def _standing(
     return visible, reached & ((first_keys == 0) | (first_keys + call.block_k > diagonal))
 
 
-def _choose(call: SelectionCall, masses: Tensor, visible: Tensor, forced: Tensor) -> Tensor:
+def _choose(call: Call, masses: Tensor, visible: Tensor, forced: Tensor) -> Tensor:
     order = masses.masked_fill(forced, math.inf).argsort(dim=-1, descending=True, stable=True)
     sums = torch.nn.functional.pad(masses.gather(-1, order), (1, 0)).cumsum(-1)
     before, total = sums[..., :-1], sums[..., -1:]

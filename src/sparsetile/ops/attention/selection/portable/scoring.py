@@ -1,21 +1,93 @@
 """Scores groups of queries against groups of keys, and keeps one value for each query group and cell.
 
-It is a matrix product whose inner dimension runs over a group's tokens and their channels, with the queries' tokens in
+It is a GEMM whose inner dimension runs over a group's tokens and their channels, with the queries' tokens in
 reverse. The operands are read where they lie. For the pooled estimator they are the means, one to a group.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.portable.launch import View
-from sparsetile.ops.attention.portable.problem import Span, find_span
-from sparsetile.ops.attention.portable.tiles import Plane, operand, product, select_plane
+from sparsetile.ops.attention.portable.problem import Side, Span, find_span
+from sparsetile.ops.attention.portable.tiles import Plane, load_tile, operand, product, select_plane
 from sparsetile.ops.attention.selection.call import FILLER_KEYS
-from sparsetile.ops.attention.selection.portable.work import Work, finite_peak, group_row, key_groups_seen, query_span
 from sparsetile.runtime.triton_launch import reveal
 
 _STRIP = tl.constexpr(16)
 _FILLER_KEYS = tl.constexpr(FILLER_KEYS)
+
+
+class Work(NamedTuple):
+    queries: Any
+    keys: Any
+    heads: Any  # concealed: query heads, and those to each key head
+    band: Any  # concealed: a `tiling.Band`
+    space: Any  # fp32 (planes, query groups, cells): log2 of the sum of exp(score) over each visible cell
+
+
+@triton.jit
+def group_row(work: Work, plane: tl.tensor, group: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """The start of a query group's cells in the workspace. The plane and the group count from the band's first."""
+    _, _, _, rows, key_tiles = reveal(work.band)
+    row = plane.to(tl.int64) * rows * (geometry.block_q // geometry.group_q) + group
+    return work.space + row * key_tiles * (spec.step // geometry.cell)
+
+
+@triton.jit
+def keys_seen(queries: Span, keys: Span, first: tl.tensor, count: tl.constexpr, causal: tl.constexpr) -> tl.tensor:
+    """How many keys the `count` queries from `first` on see between them."""
+    seen = keys.length
+    if causal:
+        seen = tl.maximum(seen - tl.maximum(queries.length - first - count, 0), 0)
+    return tl.where(first < queries.length, seen, 0)
+
+
+@triton.jit
+def query_span(queries: Span, first: tl.tensor, count: tl.constexpr, geometry: tl.constexpr) -> Span:
+    """The queries that choose blocks for the `count` queries from `first` on. Its length may be negative."""
+    start = tl.maximum(first - geometry.lag, 0)
+    return Span(start, tl.minimum(first - geometry.lag + count, queries.length) - start)
+
+
+@triton.jit
+def key_groups_seen(
+    queries: Span, keys: Span, first: tl.tensor, count: tl.constexpr, geometry: tl.constexpr
+) -> tl.tensor:
+    """By that span. Without lookahead, causal queries see only the key groups that end by the last of them."""
+    span, seen = query_span(queries, first, count, geometry), keys.length
+    if geometry.causal:
+        seen = tl.maximum(seen - (queries.length - span.start - span.length), 0)
+    if geometry.lag == 0 or not geometry.causal:
+        seen += geometry.group_k - 1
+    return tl.where(span.length > 0, seen // geometry.group_k, 0)
+
+
+@triton.jit
+def finite_peak(peak: tl.tensor) -> tl.tensor:
+    """What to subtract before exponentiating. Where nothing is visible, -inf would give NaN."""
+    return tl.where(peak == float("-inf"), 0.0, peak)
+
+
+@triton.jit
+def sparsetile_pool_blocks(
+    tokens: View, side: Side, means: tl.tensor, sizes: tl.tuple, lag: tl.constexpr, spec: tl.constexpr
+) -> None:
+    """Fills `means (B, blocks, heads, D)`. Neighbouring programs take neighbouring heads, which lie side by side."""
+    blocks, heads = reveal(sizes)
+    program = tl.program_id(0)
+    batch, first = program // heads // blocks, program // heads % blocks * spec.own - lag
+    span = find_span(side, batch)
+    plane = select_plane(tokens, batch, span.start, program % heads, spec)
+    first, end = tl.maximum(first, 0), tl.minimum(first + spec.own, span.length)
+    sums = tl.full((spec.step, spec.width), 0.0, tl.float32)
+    for token in range(first, end, spec.step):
+        valid = token + tl.arange(0, spec.step) < end
+        sums += load_tile(plane, token, valid, spec.step, spec.dim, spec.width).to(tl.float32)
+    channels = tl.arange(0, spec.width)
+    mean = tl.sum(sums, 0) / tl.maximum(end - first, 1).to(tl.float32)
+    tl.store(means + program.to(tl.int64) * spec.dim + channels, mean, channels < spec.dim)
 
 
 @triton.jit
@@ -83,7 +155,7 @@ def _products(
 
 
 @triton.jit
-def score_groups(
+def sparsetile_score_groups(
     q: View, k: View, fillers: tl.tensor, work: Work, scale: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr
 ) -> None:
     """One tile of one plane. `scale` turns a product into a score in base 2. Tiles that nothing sees are left unset."""

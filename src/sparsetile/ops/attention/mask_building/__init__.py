@@ -1,0 +1,1 @@
+"""Builds a block mask from values that may live on the GPU: numbers, indices, or a pattern for each head."""

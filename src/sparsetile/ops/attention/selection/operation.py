@@ -1,0 +1,30 @@
+"""`select_blocks` as an operation."""
+
+import torch
+
+from sparsetile.ops.attention.selection import portable
+from sparsetile.ops.attention.selection import torch as torch_backend
+from sparsetile.ops.attention.selection.call import Call, check, check_values
+from sparsetile.runtime.operation import Operation
+from sparsetile.runtime.plan import eagerly
+
+
+def _flops(call: Call) -> int:
+    """Of the scores. As in attention's count, `causal` saves nothing, and packed sequences count as the longest."""
+    groups_q, groups_k = (
+        -(-n // group) for n, group in zip((call.longest_q, call.longest_k), call.groups, strict=True)
+    )
+    depth = call.q.shape[-1] * (1 if call.method == "pooled" else call.stride)
+    return 2 * call.batch * call.q.shape[-2] * groups_q * groups_k * depth
+
+
+SELECT = Operation(
+    "select_blocks",
+    Call,
+    check=check,
+    backends={"portable": portable.plan, "torch": lambda spec: eagerly(torch_backend.select, spec)},
+    results=1,
+    shapes=lambda call: [call.q.new_empty(call.mask_shape, dtype=torch.uint8)],
+    check_values=check_values,
+    flops=_flops,
+)

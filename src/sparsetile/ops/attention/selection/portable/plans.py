@@ -1,0 +1,78 @@
+"""The launches: pool if the estimator does, score and choose for each band, and then mark the rows of bad values."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention.portable.launch import LOG2_E, alignment, make_spec, view
+from sparsetile.ops.attention.portable.problem import Side
+from sparsetile.ops.attention.portable.screen import sparsetile_attention_screen
+from sparsetile.ops.attention.portable.tiling import Tiling
+from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, Call
+from sparsetile.ops.attention.selection.portable.choosing import sparsetile_choose_blocks, sparsetile_mark_bad_rows
+from sparsetile.ops.attention.selection.portable.scoring import Work, sparsetile_pool_blocks, sparsetile_score_groups
+from sparsetile.ops.attention.selection.portable.tiling import bands, choose_layout
+from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.triton_launch import TritonKernel, conceal
+from sparsetile.runtime.triton_support import card_of
+
+
+def plan(call: Call) -> Plan:
+    steps, heads = Steps(call), call.q.shape[-2]
+    keep = steps.full(call.mask_shape, 0, torch.uint8)
+    queries = Side(steps.contiguous(call.cu_seqlens_q), conceal(call.longest_q, call.q.shape[-3]))
+    keys = Side(steps.contiguous(call.cu_seqlens_k), conceal(call.longest_k, call.k.shape[-3]))
+    top_ps = call.top_ps
+    if top_ps is not None and (top_ps.dtype != torch.float32 or top_ps.stride() != (1,)):
+        top_ps = steps.empty((heads,), torch.float32)
+        steps.do(Tensor.copy_, top_ps, call.top_ps)
+    if call.has_pairs:
+        _select(steps, call, keep, queries, keys, top_ps)
+    sound = None if call.cu_seqlens_q is None else _screen(steps, queries, keys, call.batch)
+    if sound is not None or top_ps is not None:
+        arguments = keep, sound, top_ps, BAD_TOP_P.flag(steps.device), conceal(*keep.shape[1:])
+        steps.launch(TritonKernel(sparsetile_mark_bad_rows, warps=1), call.batch * heads, arguments)
+    return steps.returning(keep)
+
+
+def _screen(steps: Steps, queries: Side, keys: Side, batch: int) -> Tensor:
+    """A byte for each sequence that says whether it is sound. Attention's own kernel decides that."""
+    sound = steps.empty((batch,), torch.int8)
+    flags = tuple([(BAD_CU_SEQLENS[s].flag(steps.device), BAD_MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)])
+    steps.launch(TritonKernel(sparsetile_attention_screen), 1, ((queries, keys), conceal(batch), sound, flags, (), ()))
+    return sound
+
+
+def _select(steps: Steps, call: Call, keep: Tensor, queries: Side, keys: Side, top_ps: Tensor | None) -> None:
+    q, k, precision, scale = call.q, call.k, call.precision, call.scale * LOG2_E
+    if call.method == "pooled":
+        q = _means(steps, q, queries, call.batch, call.longest_q, call.block_q, call.lag)
+        k = _means(steps, k, keys, call.batch, call.longest_k, call.block_k, 0)
+        precision = "ieee"
+    else:
+        scale /= call.stride
+    align, (heads, dim) = alignment(q, k), q.shape[-2:]
+    aligned = align == 8 and all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k))
+    layout = choose_layout(call, card_of(steps.device).sm, streamed=aligned and q.element_size() == 2)
+    (tiling, geometry), all_bands = layout, list(bands(call, layout))
+    spec = make_spec((dim, dim), tiling, (0, 0), align, precision)
+    space = steps.empty((max(map(layout.values, all_bands)),), torch.float32)
+    fillers = None if geometry.pooled else steps.empty((all_bands[0].planes, spec.width), k.dtype)
+    score = TritonKernel(sparsetile_score_groups, tiling.warps, tiling.stages)
+    choose, sizes = TritonKernel(sparsetile_choose_blocks, warps=1), conceal(*keep.shape[2:], call.top_k)
+    for band in all_bands:
+        work = Work(queries, keys, conceal(heads, heads // k.shape[-2]), conceal(*band), space)
+        tiles = band.planes * math.ceil(layout.groups(band) / tiling.own) * band.key_tiles
+        steps.launch(score, tiles, (view(q, align), view(k, align), fillers, work, scale, geometry, spec))
+        steps.launch(choose, band.planes * band.rows, (work, keep, top_ps, call.top_p, sizes, geometry, spec))
+
+
+def _means(steps: Steps, tokens: Tensor, side: Side, batch: int, longest: int, block: int, lag: int) -> Tensor:
+    """fp32 `(B, blocks, heads, D)`, for blocks that begin `lag` tokens early."""
+    (heads, dim), blocks, align = tokens.shape[-2:], math.ceil(longest / block), alignment(tokens)
+    means = steps.empty((batch, blocks, heads, dim), torch.float32)
+    spec = make_spec((dim, dim), Tiling(block, min(block, 32 if dim <= 128 else 16), 4, 1), (0, 0), align, "ieee")
+    arguments = view(tokens, align), side, means, conceal(blocks, heads), lag, spec
+    steps.launch(TritonKernel(sparsetile_pool_blocks), batch * blocks * heads, arguments)
+    return means
