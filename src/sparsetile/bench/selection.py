@@ -21,6 +21,7 @@ from sparsetile.bench.timing import Call
 
 METHODS = ("pooled", "antidiagonal")
 _SAMPLED_ROWS = 10
+_FILLER_KEYS = 128  # The mean of this many last keys fills a short group of keys.
 _SLACK = 2e-4  # by which fp32 may move a mass, or a share of the row
 _SHAPE = ("batch", "length", "heads", "kv_heads", "head_dim", "dtype", "causal")
 
@@ -59,7 +60,7 @@ def check(selection: Selection, q: Tensor, k: Tensor, keep: Tensor) -> None:
     for sequence, head, row in sorted(places | {(0, 0, 0), tuple(size - 1 for size in keep.shape[:3])}):
         first, end = row * selection.block, (row + 1) * selection.block
         keys = k[sequence, : end if selection.case.causal else None, head // sharing]
-        masses = _masses(selection, q[sequence, first:end, head].double(), keys.double(), first)
+        masses = _masses(selection, q[sequence, first:end, head], keys, first)
         fault = _fault(selection, masses.cpu(), keep[sequence, head, row].cpu())
         if fault:
             raise CheckFailedError(f"row {row} of sequence {sequence}, head {head} {fault}")
@@ -73,9 +74,14 @@ def _cut(x: Tensor, size: int) -> Tensor:
 def _masses(selection: Selection, q: Tensor, k: Tensor, first: int) -> Tensor:
     """The shares of the visible blocks, for a block of queries that starts at token `first`."""
     scale, stride = q.shape[1] ** -0.5, selection.stride
+    filler = k[-_FILLER_KEYS:].double().mean(0).to(k.dtype).double()
+    q, k = q.double(), k.double()
     if stride is None:
-        means = _cut(k, selection.block).sum(1) / _cut(torch.ones_like(k[:, :1]), selection.block).sum(1)
-        return (means @ q.mean(0) * scale).softmax(0)
+        counts = _cut(torch.ones_like(k[:, :1]), selection.block).sum(1)
+        return (_cut(k, selection.block).sum(1) / counts @ q.mean(0) * scale + counts[:, 0].log()).softmax(0)
+    if short := len(q) % stride:  # A short group of queries repeats them evenly.
+        q = torch.cat((q[:-short], q[-short:][torch.arange(stride, device=q.device) * short // stride]))
+    k = torch.cat((k, filler.expand(-len(k) % stride, -1)))
     scores = torch.einsum("iud,jud->ij", _cut(q, stride).flip(1), _cut(k, stride)) * scale / stride
     if selection.case.causal:
         scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(first // stride + 1), -math.inf)
