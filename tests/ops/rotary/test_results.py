@@ -26,6 +26,7 @@ def test_rotation_and_its_gradient(backend, device, interleaved, inplace, width,
     with sparsetile.trace() as calls:
         out = rotary(x, *tables, offsets, starts, interleaved=interleaved, inplace=inplace)
         upstream = torch.randn_like(x)
+        offsets += 1
         (gradient,) = torch.autograd.grad(out, leaf, upstream)
     assert [(call.operation, call.backend) for call in calls] == [("rotary", backend)] * 2
     assert (out is x) == inplace and (inplace or torch.equal(x, leaf))

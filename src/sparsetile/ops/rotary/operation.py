@@ -14,7 +14,8 @@ from sparsetile.runtime.registration import Derivative
 
 
 def _save(call: Call, *results: Tensor) -> tuple[Sequence[Tensor | None], Any]:
-    return call[1:5], call._replace(conjugate=not call.conjugate)[5:]
+    offsets = None if call.offsets is None else call.offsets.clone()  # Callers advance theirs in place.
+    return (call.cos, call.sin, offsets, call.cu_seqlens), call._replace(conjugate=not call.conjugate)[5:]
 
 
 def _differentiate(tensors: Any, scalars: Any, needed: Sequence[bool], grad: Tensor) -> tuple[Tensor, ...]:
