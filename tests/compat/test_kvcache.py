@@ -138,6 +138,38 @@ def test_appending_to_a_full_cache_raises_at_the_call(device, compiled, table):
         assert cache.is_meta or not cache.any()
 
 
+def test_compiled_code_refuses_backward_over_pages_as_eager_code_does(device):
+    q, pages = ref.random(3, 2, 64, device=device), [ref.random(2, 16, 2, 64, device=device) for _ in "kv"]
+    packing, table = (ref.starts((3,), device), ref.starts((20,), device), 3, 20), integers([[1, 0]], device)
+
+    def attend(q):
+        return q + flash_attn_varlen_func(q, *pages, *packing, block_table=table)
+
+    outs = [function(q) for function in (attend, torch.compile(attend, fullgraph=True, backend="aot_eager"))]
+    torch.testing.assert_close(*outs)
+    for out in outs:
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            out.sum().backward()
+
+
+def test_a_rotary_position_past_the_tables_spoils_only_its_sequence(device, unchecked):
+    cache, new = torch.zeros(2, 2, 16, 1, 64, device=device).half(), torch.ones(2, 1, 1, 64, device=device).half()
+    out = flash_attn_with_kvcache(new, *cache, new, new, *rotary.tables(8, 64, device), integers([0, 8], device))
+    assert (out[0] == 1).all() and out[1].isnan().all()
+    with pytest.raises(ValueError, match="rotary was given seqlen_offsets"):
+        flash_attn_with_kvcache(new, *cache)
+
+
+@pytest.mark.xfail(strict=True, raises=(ValueError, AssertionError), reason="a negative length is always a fault")
+def test_the_padding_of_continuous_batching_is_no_fault(device, monkeypatch):
+    """transformers fills a CUDA graph's batch with sequences whose length is -1 before their one new token."""
+    monkeypatch.setenv("SPARSETILE_CHECK", "1")
+    pages, new = torch.zeros(2, 2, 16, 1, 64, device=device).half(), torch.ones(2, 1, 1, 64, device=device).half()
+    lengths, table = integers([0, -1], device), integers([[1], [-1]], device)
+    out = flash_attn_with_kvcache(new, *pages, new, new, cache_seqlens=lengths, block_table=table, causal=True)
+    assert out[:, 0, 0, 0].tolist() == [1, 0] and pages.sum() == pages[:, 1, 0].sum() == 2 * 64
+
+
 class Decoder:
     def __init__(self, device):
         torch.manual_seed(1)

@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsetile.compat._attend import Packing, Result, as_int
 from sparsetile.compat.flash_attn.layers.rotary import apply_rotary_emb
 from sparsetile.integrations._flash import attend_used_keys, original_lse
+from sparsetile.runtime import faults
 from sparsetile.runtime.tensors import check_tensor
 
 
@@ -17,9 +18,9 @@ def cached_lengths(
     """One length for each sequence. None stands for the whole cache. An int is checked here, where the host has it."""
     if isinstance(cache_seqlens, Tensor):
         return cache_seqlens
-    for name, tensor, rank in (("q", q, 4), ("k_cache", k_cache, 4), ("k", k, 4), ("block_table", block_table, 2)):
-        if tensor is not None or name in ("q", "k_cache"):
-            check_tensor(name, tensor)
+    optional = [entry for entry in (("k", k, 4), ("block_table", block_table, 2)) if entry[1] is not None]
+    for name, tensor, rank in (("q", q, 4), ("k_cache", k_cache, 4), *optional):
+        check_tensor(name, tensor)
         if tensor is not None and tensor.dim() != rank:
             raise ValueError(f"{name} must have {rank} dimensions, got shape {tuple(tensor.shape)}")
     capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
@@ -48,8 +49,9 @@ def rotate_new_tokens(
     if k is None:
         raise ValueError("rotary_cos and rotary_sin need new k and v to append")
     queries = q if ordered else q.flatten(1, 2).unsqueeze(1)
-    queries, k = (apply_rotary_emb(x, cos, sin, interleaved, seqlen_offsets=lengths) for x in (queries, k))
-    return queries.reshape(q.shape), k
+    queries = apply_rotary_emb(queries, cos, sin, interleaved, seqlen_offsets=lengths)
+    with faults.postponed():
+        return queries.reshape(q.shape), apply_rotary_emb(k, cos, sin, interleaved, seqlen_offsets=lengths)
 
 
 def attend_cached_keys(

@@ -6,6 +6,7 @@ and +inf on an empty row. `S_dmask` is empty without dropout.
 
 import numbers
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from torch import Tensor
 import sparsetile
 from sparsetile.compat._attend import Result, as_int, attend, packing_of
 from sparsetile.compat.flash_attn._cache import attend_cached_keys, cached_lengths, rotate_new_tokens
+from sparsetile.compat.flash_attn._passes import Forward, backward_pass, forward_pass
 from sparsetile.integrations._flash import original_lse
+from sparsetile.runtime import faults
 
 USE_TRITON_ROCM = False
 
@@ -220,11 +223,13 @@ def flash_attn_with_kvcache(
         raise ValueError("new k and v need cache_seqlens, which says where in the cache they go")
     options = _cache_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     lengths = cached_lengths(cache_seqlens, q, k_cache, k, block_table)
-    with torch.no_grad():
-        if rotary_cos is not None or rotary_sin is not None:
+    rotates = rotary_cos is not None or rotary_sin is not None
+    if rotates:
+        with torch.no_grad():
             ordered = causal or max(options["window"]) >= 0
             positions = lengths if cache_seqlens is None else cache_seqlens  # The host checks an int.
             q, k = rotate_new_tokens(q, k, rotary_cos, rotary_sin, positions, rotary_interleaved, ordered)
+    with torch.no_grad(), faults.postponed() if rotates else nullcontext():
         out, lse = sparsetile.attention_with_cache(
             q,
             k_cache,
@@ -239,3 +244,125 @@ def flash_attn_with_kvcache(
             **options,
         )
     return (out, original_lse(lse)) if return_softmax_lse else out
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> Forward:
+    """`(out, lse, S_dmask, rng_state)`. Callers read these four signatures, so no parameter is keyword-only."""
+    window = window_size_left, window_size_right
+    options = _options(softmax_scale, causal, window, softcap, alibi_slopes, dropout_p, False)
+    return forward_pass(q, k, v, None, options, return_softmax)
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+    num_splits: int = 0,
+) -> Forward:
+    """The same for packed sequences. Each sees its keys from `leftpad_k` up to `seqused_k`.
+
+    Tokens outside every sequence always give zeros, as `zero_tensors` asks.
+    """
+    window = window_size_left, window_size_right
+    options = _options(softmax_scale, causal, window, softcap, alibi_slopes, dropout_p, False)
+    packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if block_table is None and leftpad_k is None and seqused_k is None:
+        return forward_pass(q, k, v, packing, options, return_softmax)
+    out, lse, s_dmask = attend_cached_keys(q, k, v, packing, options, True, block_table, seqused_k, leftpad_k)
+    return out, lse, s_dmask, out.new_zeros(2, dtype=torch.int64)
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    """Fill dq, dk and dv, and return `softmax_d`, each row's sum of `dout * out`.
+
+    `out` and `softmax_lse` may belong to more keys than k holds, as in ring attention. The gradients are then the share
+    of these keys.
+    """
+    window = window_size_left, window_size_right
+    options = _options(softmax_scale, causal, window, softcap, alibi_slopes, dropout_p, deterministic)
+    return backward_pass((dout, q, k, v, out, softmax_lse), (dq, dk, dv), None, options, rng_state)
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    """The same for packed sequences."""
+    window = window_size_left, window_size_right
+    options = _options(softmax_scale, causal, window, softcap, alibi_slopes, dropout_p, deterministic)
+    packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return backward_pass((dout, q, k, v, out, softmax_lse), (dq, dk, dv), packing, options, rng_state)
+
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from sparsetile.compat._attend import as_int
 from sparsetile.compat.flash_attn.ops.triton.rotary import _overwrite, apply_rotary
+from sparsetile.runtime import faults
 from sparsetile.runtime.tensors import check_tensor
 
 
@@ -89,8 +90,10 @@ def apply_rotary_emb_qkv_(
             parts = [(x[:, :, : heads_q + heads_k], cos, sin)]
         else:
             parts = [(x[:, :, :heads_q], cos, sin), (x[:, :, heads_q : heads_q + heads_k], *tables_k)]
-        for part in parts:
-            apply_rotary(*part, seqlen_offsets, interleaved=interleaved, inplace=True)
+        apply_rotary(*parts[0], seqlen_offsets, interleaved=interleaved, inplace=True)
+        if len(parts) == 2:
+            with faults.postponed():
+                apply_rotary(*parts[1], seqlen_offsets, interleaved=interleaved, inplace=True)
 
     return _overwrite("qkv", qkv, rotate)
 
@@ -201,4 +204,5 @@ class RotaryEmbedding(nn.Module):
             return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
         tables_k = (cos, sin) if cos_k is None or sin_k is None else (cos_k, sin_k)
         kv = apply_rotary_emb_kv_(kv, *tables_k, self.interleaved, seqlen_offset)
-        return apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset), kv
+        with faults.postponed():
+            return apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset), kv
