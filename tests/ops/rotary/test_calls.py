@@ -5,8 +5,7 @@ import torch
 
 import sparsetile
 from sparsetile.ops.rotary.api import rotary
-from sparsetile.runtime.operation import forget_plans
-from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
+from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess
 from tests.ops.rotary import oracle
 
 
@@ -56,22 +55,18 @@ def launch(shape, width=128, dtype=torch.float16, offsets=0, starts=None, **opti
         rotary(torch.zeros(shape, dtype=dtype), *oracle.tables(64, width, "cpu", dtype), offsets, starts, **options)
 
 
-def launches_to_compile(capabilities):
-    from sparsetile.ops.rotary import portable
-
-    portable.unsupported_tensor = lambda tensor, forced: None  # These CPU tensors stand for a GPU's.
+def launches_to_compile():
     for shape, offset in ((2, 16, 32, 128), 0), ((1, 1, 8, 128), 1), ((3, 5, 40, 128), 16):
         launch(shape, offsets=offset)
-    for capability in capabilities:
-        forget_plans()
-        with compiling_for(capability):
-            starts = torch.tensor([0, 4, 9], dtype=torch.int32)
-            launch((9, 3, 80), 48, torch.bfloat16, starts[:2].long(), starts, interleaved=True, inplace=True)
+    starts = torch.tensor([0, 4, 9], dtype=torch.int32)
+    launch((9, 3, 80), 48, torch.bfloat16, starts[:2].long(), starts, interleaved=True, inplace=True)
 
 
-@pytest.mark.parametrize("capabilities", [[90], pytest.param(list(SHARED_BYTES), marks=pytest.mark.exhaustive)])
-def test_the_kernel_compiles_once_for_all_lengths(capabilities):
+@pytest.mark.parametrize(
+    "capability", [sm if sm == 90 else pytest.param(sm, marks=pytest.mark.exhaustive) for sm in SHARED_BYTES]
+)
+def test_the_kernel_compiles_once_for_all_lengths(capability):
     pytest.importorskip("triton")
-    kernels = compile_in_subprocess(launches_to_compile, 90, capabilities)
-    assert len(kernels) == 3 + len(capabilities) and len({kernel["hash"] for kernel in kernels}) == len(kernels) - 2
-    assert_fit(kernels, min(SHARED_BYTES, key=SHARED_BYTES.get))
+    kernels = compile_in_subprocess(launches_to_compile, capability)
+    assert len(kernels) == 4 and len({kernel["hash"] for kernel in kernels}) == 2
+    assert_fit(kernels, capability)
