@@ -11,17 +11,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from evaluation import load_model, losses, positive, read_windows
-from torch import Tensor
-from transformers import PreTrainedModel
+from evaluation import load_model, perplexity, positive, read_windows
 
 from sparsetile.integrations.transformers import quantize_experts
-
-
-@torch.no_grad()
-def perplexity(model: PreTrainedModel, windows: Tensor) -> float:
-    each = [losses(model(ids[None], use_cache=False).logits[0], ids) for ids in windows]
-    return torch.cat(each).mean().exp().item()
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The examples of docs/guides/transformers.md, on tiny random models."""
+"""The examples that run transformers models, on tiny random models."""
 
 import random
 import runpy
@@ -55,6 +55,17 @@ def test_quantize_moe(run, inputs):
     _, *rows = run("quantize_moe.py", *inputs, "--tokens", 200, "--windows", 1)
     assert [row[0] for row in rows] == ["bf16", "int8", "fp8"]
     assert all(0 < abs(float(row[3]) / float(rows[0][3]) - 1) < 0.05 for row in rows[1:])
+
+
+def test_distilling_wins_quality_back(run, inputs, tmp_path):
+    teacher = tiny("llama", "cpu")
+    teacher.save_pretrained(tmp_path)
+    own = teacher.generate(torch.ones(40, 1, dtype=torch.long), do_sample=True, top_k=3, max_new_tokens=31)
+    inputs[0].write_text(" ".join(f"w{token}" for token in own.flatten().tolist()))
+    options = "--tokens", 32, "--steps", 40, "--rate", 3e-3, "--out", tmp_path / "out"
+    dense, pruned, distilled = (float(row[1]) for row in run("distill_2_4.py", *inputs, *options)[1:])
+    assert dense < distilled < pruned
+    assert isinstance(sparsetile.load_sparse(tmp_path / "out").model.layers[0].mlp.up_proj, sparsetile.SparseLinear)
 
 
 def test_a_text_that_is_short_or_missing_is_named(run, inputs):

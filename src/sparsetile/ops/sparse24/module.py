@@ -142,8 +142,8 @@ class SparseLinear(nn.Linear):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the weight in its saved format too, among the buffers."""
         state = super().__getstate__()
-        parameters, buffers = {"bias": self.bias}, state["_buffers"] | {"packed": self.weight}
-        return state | {"_parameters": parameters, "_buffers": buffers}
+        parameters = {name: parameter for name, parameter in self._parameters.items() if name != "packed"}
+        return state | {"_parameters": parameters, "_buffers": state["_buffers"] | {"packed": self.weight}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         packed = state["_buffers"].pop("packed")._packed

@@ -72,10 +72,8 @@ def _settings(model: nn.Module) -> dict[str, Any]:
 def _noting_for_transformers(model: Any, options: dict[str, Any]) -> Iterator[None]:
     entries, settings = vars(model.config), _settings(model)
     before = {key: entries[key] for key in ("quantization_config", "experts_implementation") if key in entries}
-    if isinstance(old := before.get("quantization_config"), dict) and old.get("quant_method") in (
-        METHOD,
-        EXPERTS_METHOD,
-    ):
+    old = before.get("quantization_config")
+    if isinstance(old, dict) and old.get("quant_method") in (METHOD, EXPERTS_METHOD):
         del entries["quantization_config"]  # The model was built from a compressed one's configuration.
     if settings and getattr(model, "hf_quantizer", None) is not None:  # Another library's, whose entry has to stay.
         entries["experts_implementation"] = _UNLOADABLE
