@@ -18,7 +18,6 @@ OPTIONAL = ("diffusers", "safetensors", "transformers")
 
 MARKS = {
     "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
-    "moe.md": {", *, ": "signature"},
     "pruning.md": {'"smol-2-4"': "file"},
     "transformers.md": {"sparse_prefill(model": "download", "book.txt": "file"},
 }

@@ -145,7 +145,7 @@ def test_empty_sizes(backend, device, dtype, sizes):
 @pytest.mark.parametrize("hidden", [1096, 1095])
 @pytest.mark.parametrize("experts", [1, 300])
 def test_long_runs_of_rows_match_and_repeat(backend, device, hidden, experts):
-    """Half of the slots go to one expert, so that a block's ring of rows wraps many times."""
+    """Half of the slots go to one expert, so that a block's pipeline of rows wraps many times."""
     x, smooth, ids = routed(3001, hidden, experts, 4, device)
     ids[:, ::2], ids[::7, 1] = 0, experts
     first = moe_smoothquant(x, smooth, ids)

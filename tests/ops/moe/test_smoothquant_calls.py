@@ -98,6 +98,12 @@ def test_autograd_notices_that_saved_scales_were_overwritten(backend, device):
         loss.backward()
 
 
+def test_out_may_overlap_the_tokens(backend, device):
+    x, smooth, ids = routed(3, 72, 4, 2, device)
+    before, out = x.clone(), (x.view(INT8).view(6, 72), smooth.new_zeros(6))
+    assert_quantized(moe_smoothquant(x, smooth, ids, out=out), before, smooth, ids)
+
+
 def test_meta_tensors_give_shapes():
     q, scales = moe_smoothquant(X.to("meta"), SMOOTH.to("meta"), IDS.to("meta"))
     assert (q.shape, scales.shape, q.is_meta) == (Q.shape, SCALES.shape, True)

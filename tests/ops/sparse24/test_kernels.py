@@ -62,12 +62,12 @@ def test_hopper_compiles_to_a_clean_loop(variant, tiling, fold):
 
 
 def test_the_search_for_overwritten_operands_finds_one():
-    product, wait = (
+    mma, wait = (
         "HGMMA.SP.64x16x32.F32 R24, R8, gdesc[UR4], R24, R12, 0x0, gsb0 ;",
         "WARPGROUP.DEPBAR.LE gsb0, 0x{} ;",
     )
-    assert overwritten_operands(["LDS R12, [R2] ;", product, wait.format(1)]) == ["LDS R12, [R2] ;"]
-    assert not overwritten_operands(["LDS R12, [R2] ;", product, wait.format(0)])
+    assert overwritten_operands(["LDS R12, [R2] ;", mma, wait.format(1)]) == ["LDS R12, [R2] ;"]
+    assert not overwritten_operands(["LDS R12, [R2] ;", mma, wait.format(0)])
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)], ids=str)

@@ -7,7 +7,13 @@ from sparsetile.ops.moe.call import QuantCall
 from sparsetile.ops.moe.operation import SMOOTHQUANT, SMOOTHQUANT_INTO
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import is_plain
+from sparsetile.runtime.private import is_alias_of
 from sparsetile.runtime.tensors import check_tensor
+
+
+def _can_write_directly(targets: tuple[Tensor, ...], inputs: tuple[Tensor | None, ...]) -> bool:
+    """A kernel could overwrite an input before it has read it, and PyTorch cannot hand it a lazily negated target."""
+    return not any(t.is_neg() or any(x is not None and is_alias_of(t, x) for x in inputs) for t in targets)
 
 
 def moe_smoothquant(
@@ -28,7 +34,7 @@ def moe_smoothquant(
         smooth: `(E, hidden)` or flat, in fp32. It multiplies, so it is the reciprocal of SmoothQuant's factor.
         topk_ids: `(T, K)`, int32 or int64.
         dtype: `torch.int8` or `torch.float8_e4m3fn`.
-        out: `(q, scales)` to write into. They must share no memory with the inputs.
+        out: `(q, scales)` to write into.
 
     Returns:
         `q (K * T, hidden)` and `scales (K * T,)`. Token `t`'s slot `k` is row `k * T + t`.
@@ -44,7 +50,7 @@ def moe_smoothquant(
         if tensor.requires_grad:
             raise ValueError(f"out's {name} must not require a gradient; pass {name}.detach()")
     call = QuantCall(x, smooth, topk_ids, q, scales, dtype, forced_backend())
-    if is_plain(q, scales) and (q.is_neg() or scales.is_neg()):  # PyTorch cannot hand those to an operator that writes.
+    if is_plain(x, smooth, topk_ids, q, scales) and not _can_write_directly((q, scales), (x, smooth, topk_ids)):
         for target, result in zip(
             out, SMOOTHQUANT(SMOOTHQUANT.checked(call)._replace(q=None, scales=None)), strict=True
         ):

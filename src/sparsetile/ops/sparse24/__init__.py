@@ -1,1 +1,1 @@
-"""Matrices with at most two non-zeros in every four columns, and their products."""
+"""Matrices with at most two non-zeros in every four columns, and their GEMMs."""

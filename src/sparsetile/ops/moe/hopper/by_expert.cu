@@ -1,6 +1,6 @@
 // MoE smooth-quant for any number of experts. A block serves one expert within one chunk of the slots (token, k).
 //
-// It keeps the expert's smooth row in registers, so an output byte costs L2 two bytes of x and not four of smooth. The
+// It keeps the expert's smooth row in registers, so an output byte costs L2 two bytes of x and not four of smooth.
 // TMA keeps STAGES rows of x on their way. The blocks of a chunk are neighbours in the grid and run together,
 // so that a token comes from DRAM once and from L2 for its other experts.
 #include "rows.cuh"

@@ -1,6 +1,7 @@
 // From the accumulator to results: scales, bias, c and the activation.
 //
-// Lane l of warp w holds element i of a band's accumulator at row 16 w + l / 4 + 8 (i / 2 % 2) and token 8 (i / 4) + 2 (l % 4) + i % 2.
+// Lane l of warp w holds element i of a band's accumulator at row 16 w + l / 4 + 8 (i / 2 % 2)
+// and token 8 (i / 4) + 2 (l % 4) + i % 2.
 #pragma once
 #include "element.cuh"
 #include "problem.cuh"

@@ -1,8 +1,8 @@
-// The 2:4 GEMM on wgmma.sp. One producer thread fills a pipeline of STAGES steps, and each of GROUPS warpgroups multiplies BANDS
-// bands of the weight by TILE_TOKENS tokens.
+// The 2:4 GEMM on wgmma.sp. One producer thread fills a pipeline of STAGES steps, and each of GROUPS warpgroups
+// multiplies BANDS bands of the weight by TILE_TOKENS tokens.
 //
-// With split-K, the SPLITS blocks of a cluster take the same tile and a part of the steps each, and the first adds the parts in
-// a fixed order.
+// With split-K, the SPLITS blocks of a cluster take the same tile and a part of the steps each, and the first adds the
+// parts in a fixed order.
 #include "cluster.cuh"
 #include "epilogue.cuh"
 #include "wgmma.cuh"
@@ -77,11 +77,13 @@ DEV void pin_bands(Acc (&acc)[BANDS][ACC_SIZE]) {
 // Starts one band's step, and returns when the MMA before it has finished.
 DEV void start_mma(Acc (&acc)[ACC_SIZE], const Fragment& a, const char* x) {
   // In a cluster an address has the block's rank in its high bits, where a descriptor keeps the panels' distance.
-  const Tile<Input, X_MN_MAJOR ? 64 : TILE_TOKENS, X_MN_MAJOR ? TILE_TOKENS : STEP_BYTES / sizeof(Input)> tile{shared_address(x) & 0x3ffff};
+  const Tile<Input, X_MN_MAJOR ? 64 : TILE_TOKENS, X_MN_MAJOR ? TILE_TOKENS : STEP_BYTES / sizeof(Input)> tile{
+      shared_address(x) & 0x3ffff};
   wgmma_fence();
-  Wgmma<TILE_TOKENS>::sparse<Input, X_MN_MAJOR, 0>(acc, a.values[0], a.positions[0], X_MN_MAJOR ? tile.mn_major(0) : tile.k_major(0));
+  Wgmma<TILE_TOKENS>::sparse<Input, X_MN_MAJOR, 0>(acc, a.values[0], a.positions[0],
+                                                   X_MN_MAJOR ? tile.mn_major(0) : tile.k_major(0));
   Wgmma<TILE_TOKENS>::sparse<Input, X_MN_MAJOR, SECOND_SELECTOR>(acc, a.values[1], a.positions[1],
-                                                             X_MN_MAJOR ? tile.mn_major(2) : tile.k_major(2));
+                                                                 X_MN_MAJOR ? tile.mn_major(2) : tile.k_major(2));
   wgmma_commit();
   wgmma_wait<1>();
 }
@@ -106,7 +108,7 @@ DEV void multiply(Acc (&acc)[BANDS][ACC_SIZE], Shared& shared, Pipeline<STAGES>&
   if (steps) pipeline.release(held);
 }
 
-// The tensor core cuts every fp8 product to 14 bits below the accumulator's leading one, so the accumulator must stay
+// The tensor core cuts every fp8 product off 13 bits below the accumulator's leading one, so the accumulator must stay
 // small. Every FOLD_STEPS steps it is folded into totals in other registers, in FOLD_PARTS parts that take turns.
 //
 // With PACKED_TOTALS two bf16 totals share a register, and what rounding takes from each stays in the accumulator. The
@@ -123,7 +125,8 @@ struct Totals {
     static_assert(PART % 4 == 0, "a part holds whole pairs of totals");
     UNROLL for (int i = part * PART; i < (part + 1) * PART; i++) {
       if (!PACKED_TOTALS) {
-        words[i] = __float_as_uint(acc[i] + (*this)[i]), acc[i] *= 0;  // After `= 0` ptxas moves the accumulator, and spills.
+        words[i] = __float_as_uint(acc[i] + (*this)[i]);
+        acc[i] *= 0;  // After `= 0`, ptxas moves the accumulator and spills.
       } else if (i % 4 < 2) {
         const float low = acc[i] + (*this)[i], high = acc[i + 2] + (*this)[i + 2];
         words[word_of(i)] = pack<bf16>(low, high);
@@ -134,7 +137,8 @@ struct Totals {
 };
 
 // `multiply` for fp8. While one warpgroup folds, the other's MMA keeps the tensor cores busy.
-template <int PERIOD> DEV void multiply_and_fold(Acc (&acc)[ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
+template <int PERIOD>
+DEV void multiply_and_fold(Acc (&acc)[ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
   static_assert(BANDS == 1 && PERIOD % 2 == 0 && PERIOD % FOLD_PARTS == 0, "the loop is unrolled over whole pairs and parts");
   constexpr int STEPS_A_PART = PERIOD / FOLD_PARTS;
   Totals totals;
