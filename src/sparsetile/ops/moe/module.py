@@ -19,6 +19,7 @@ from sparsetile.runtime.scalars import check_finite
 
 Device = torch.device | str | int | None
 
+_TENSORS = tuple(name for name in ExpertsCall._fields if name.startswith(("gate_up_", "down_")))
 _SAME_SIZE_INTEGERS = {1: torch.int8, 4: torch.int32}
 
 
@@ -100,8 +101,12 @@ class QuantizedExperts(torch.nn.Module):
         x is `(T, hidden)` and the others are `(T, K)`. A slot whose id is outside `[0, experts)` adds nothing.
         Gradients pass straight through the rounding, to x and `topk_weights`.
         """
-        (x,), (gate_up, down) = autocast(x), self._projections()
-        return EXPERTS(ExpertsCall(x, topk_ids, topk_weights, *gate_up, *down, self.activation, forced_backend()))[0]
+        held = {**self._parameters, **self._buffers}
+        try:  # Attributes take longer to read, but a wrapper may have moved the tensors there.
+            tensors = [held[name] for name in _TENSORS]
+        except KeyError:
+            tensors = [getattr(self, name) for name in _TENSORS]
+        return EXPERTS((*autocast(x), topk_ids, topk_weights, *tensors, self.activation, forced_backend()))[0]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the state dict as a safetensors file, which appears whole or not at all."""
