@@ -21,27 +21,23 @@ from sparsetile.runtime.triton_support import card_of
 def plan(call: Call) -> Plan:
     steps, heads = Steps(call), call.q.shape[-2]
     keep = steps.full(call.mask_shape, 0, torch.uint8)
-    queries = Side(steps.contiguous(call.cu_seqlens_q), conceal(call.longest_q, call.q.shape[-3]))
-    keys = Side(steps.contiguous(call.cu_seqlens_k), conceal(call.longest_k, call.k.shape[-3]))
+    sound = None if call.cu_seqlens_q is None else steps.empty((call.batch,), torch.int8)
+    queries = Side(steps.contiguous(call.cu_seqlens_q), conceal(call.longest_q, call.q.shape[-3]), sound)
+    keys = Side(steps.contiguous(call.cu_seqlens_k), conceal(call.longest_k, call.k.shape[-3]), sound)
+    if sound is not None:  # Attention's own kernel decides which sequences are sound.
+        flags = tuple([(BAD_CU_SEQLENS[s].flag(steps.device), BAD_MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)])
+        screening = (queries, keys), conceal(call.batch), sound, flags, (), ()
+        steps.launch(TritonKernel(sparsetile_attention_screen), 1, screening)
     top_ps = call.top_ps
     if top_ps is not None and (top_ps.dtype != torch.float32 or top_ps.stride() != (1,)):
         top_ps = steps.empty((heads,), torch.float32)
         steps.do(Tensor.copy_, top_ps, call.top_ps)
     if call.has_pairs:
         _select(steps, call, keep, queries, keys, top_ps)
-    sound = None if call.cu_seqlens_q is None else _screen(steps, queries, keys, call.batch)
     if sound is not None or top_ps is not None:
         arguments = keep, sound, top_ps, BAD_TOP_P.flag(steps.device), conceal(*keep.shape[1:])
         steps.launch(TritonKernel(sparsetile_mark_bad_rows, warps=1), call.batch * heads, arguments)
     return steps.returning(keep)
-
-
-def _screen(steps: Steps, queries: Side, keys: Side, batch: int) -> Tensor:
-    """A byte for each sequence that says whether it is sound. Attention's own kernel decides that."""
-    sound = steps.empty((batch,), torch.int8)
-    flags = tuple([(BAD_CU_SEQLENS[s].flag(steps.device), BAD_MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)])
-    steps.launch(TritonKernel(sparsetile_attention_screen), 1, ((queries, keys), conceal(batch), sound, flags, (), ()))
-    return sound
 
 
 def _select(steps: Steps, call: Call, keep: Tensor, queries: Side, keys: Side, top_ps: Tensor | None) -> None:
