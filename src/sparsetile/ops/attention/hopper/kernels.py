@@ -89,19 +89,8 @@ class Configuration(NamedTuple):
 
 
 def _program(source: str, configuration: Configuration, **more: int) -> Program:
-    fields = [
-        "qk_dim",
-        "v_dim",
-        "tile_rows",
-        "softcap",
-        "alibi",
-        "dropout",
-        "teams",
-        "threads",
-        "key_step",
-        "query_step",
-    ]
-    macros = {name: getattr(configuration, name) for name in fields}
+    names = (*Configuration._fields[1:], "teams", "threads", "key_step", "query_step")
+    macros = {name: getattr(configuration, name) for name in names}
     macros |= {"bf16": configuration.dtype == torch.bfloat16, "shared_bytes": _SHARED_BYTES, "streams": STREAMS}
     defines = tuple((name.upper(), value) for name, value in (macros | more).items())
     return Program(Path(__file__).with_name(source), defines)

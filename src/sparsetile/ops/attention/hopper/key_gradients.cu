@@ -354,8 +354,8 @@ class Consumer {
   }
 
 #if FUSED
-  // Starts the dQ of the step before. That is two squares of 64: halves of the head dim at 128, and of the queries at 64. Each
-  // warpgroup takes one.
+  // Starts the dQ of the step before. That is two squares of 64: halves of the head dim at 128, and of the queries at 64.
+  // Each warpgroup takes one.
   DEV void start_dq(Accumulator<64>& dq) {
     shared.wait_for_ds(count - 1);
     start_gemm_tn(dq, shared.ds[(count - 1) % 2].tile().panel(QK_DIM == 64 ? warp / 4 : 0),

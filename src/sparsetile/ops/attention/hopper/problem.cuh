@@ -1,6 +1,6 @@
 // What all the attention kernels are given, and the step, which is their unit of work.
 //
-// `Configuration` in kernels.py sets the macros and says what each means.
+// kernels.py sets the macros, and its `Configuration` says what each means.
 #pragma once
 #include "element.cuh"
 #include "scheduler.cuh"
@@ -107,8 +107,8 @@ struct alignas(16) Step {
   int left, sink_tokens;
 
   // A packed tensor's map has 2^30 tokens, an outer stride of one token, and a wrap stride that takes 2^30 tokens off
-  // the address again. So a sequence ends where the token dimension does, and TMA stops there. (Moving the
-  // map's address back would save a dimension, but loads then fault whenever that address is not mapped.)
+  // the address again. So a sequence ends where the token dimension does, and TMA stops there. (Moving the map's
+  // address back would save a dimension, but loads then fault whenever that address is not mapped.)
   DEV Box query_box(const Params& p, int token) const { return {0, max(p.wrap - queries, 0) + token, head, outer_q, p.wrap}; }
   DEV Box key_box(const Params& p, int token) const { return {0, max(p.wrap - keys, 0) + token, kv_head, outer_k, p.wrap}; }
 
