@@ -60,9 +60,9 @@ def backward_pass(
         raise ValueError("dropout_p needs the rng_state that the forward pass returned, to drop the same entries")
     seed_offset = rng_state if options["dropout"] else None
     with torch.no_grad():
-        inputs = [x.to(out.dtype) for x in (dout, q, k, v)]  # Autocast may have cast the forward pass's.
+        dout, q, k, v = (x.to(out.dtype) for x in (dout, q, k, v))  # Autocast may have cast the forward pass's.
         gradients = attention_backward(
-            *inputs, out, native_lse(lse), packing=packing, seed_offset=seed_offset, **options
+            dout, q, k, v, out, native_lse(lse), packing=packing, seed_offset=seed_offset, **options
         )
         for target, gradient in zip(targets, gradients[:3], strict=True):
             if target is not None:
