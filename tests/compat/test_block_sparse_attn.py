@@ -107,6 +107,13 @@ def test_unused_tensors_may_be_none_and_scale_applies(device):
     )
 
 
+def test_dense_heads_alone_return_their_probabilities(device):
+    problem = Problem(device, (70, 9), (70, 30))
+    problem.types, problem.streaming, problem.base = torch.zeros_like(problem.types), None, None
+    results = bsa.block_sparse_attn_func(*problem.arguments(), 0.17, return_attn_probs=True)
+    problem.check(results, problem.seen(causal=False), 0.17)
+
+
 def test_all_heads_share_one_attention_call(device, calls_run):
     bsa.block_sparse_attn_func(*Problem(device, (130,), (130,)).arguments(), deterministic=True)
     assert [record.operation for record, _ in calls_run] == ["head_patterns", "attention"]

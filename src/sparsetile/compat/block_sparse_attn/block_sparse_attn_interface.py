@@ -7,13 +7,16 @@ from torch import Tensor
 
 from sparsetile import BlockMask
 from sparsetile.compat import flash_attn as _flash
-from sparsetile.compat._attend import Result, attend, packing_of
+from sparsetile.compat._attend import Packing, Result, as_int, attend_with_state
 from sparsetile.compat._probabilities import TILE
 from sparsetile.compat.block_sparse_attn._conventions import convert_results, early_version
-from sparsetile.ops.attention.mask_building.call import BLOCK, Patterns
+from sparsetile.ops.attention.api import describe
+from sparsetile.ops.attention.arguments import as_int32
+from sparsetile.ops.attention.mask_building.call import BLOCK
 from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, mask_backend
+from sparsetile.ops.attention.operation import FORWARD
 from sparsetile.runtime import faults
-from sparsetile.runtime.scalars import check_count
+from sparsetile.runtime.checks import autocast
 from sparsetile.runtime.tensors import check_tensor
 
 flash_attn_func = early_version(_flash.flash_attn_func)
@@ -60,30 +63,41 @@ def block_sparse_attn_func(
 
     With `return_attn_probs`, returns `(out, lse, S_dmask)`, where lse is `(B, H, max_q)`.
     """
-    causal = bool(is_causal)
-    packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q_, max_seqlen_k_)
     check_tensor("q", q)
     if q.dim() != 3:
         raise ValueError(f"q must be (tokens, heads, dim), got shape {tuple(q.shape)}")
     check_tensor("head_mask_type", head_mask_type, device=q.device)
-    rows = (check_count("max_seqlen_q_", packing.max_seqlen_q) + BLOCK - 1) // BLOCK
-    cols = (check_count("max_seqlen_k_", packing.max_seqlen_k) + BLOCK - 1) // BLOCK
+    causal, queries, keys = (
+        bool(is_causal),
+        as_int("max_seqlen_q", max_seqlen_q_),
+        as_int("max_seqlen_k", max_seqlen_k_),
+    )
+    rows, cols = (queries + BLOCK - 1) // BLOCK, (keys + BLOCK - 1) // BLOCK
+    if queries < 0 or keys < 0:
+        raise ValueError(f"max_seqlen_q_ and max_seqlen_k_ must be at least 0, got {queries} and {keys}")
     tensors = head_mask_type, streaming_info, base_blockmask, cu_seqlens_q, cu_seqlens_k
-    patterns = Patterns(*tensors, q.shape[1], rows, cols, causal, bool(exact_streaming), mask_backend())
-    keep, lefts, sinks = FROM_PATTERNS(patterns)
+    keep, lefts, sinks = FROM_PATTERNS(
+        (*tensors, q.shape[1], rows, cols, causal, bool(exact_streaming), mask_backend())
+    )
+    has_blocks = keep.dim() == 4
     options: dict[str, Any] = {
         "causal": causal,
         "scale": None if softmax_scale is None else float(softmax_scale),
         "dropout": float(p_dropout),
         "deterministic": bool(deterministic),
     }
-    if patterns.has_blocks:
-        options["block_mask"] = BlockMask(keep, (BLOCK, BLOCK))
-    if patterns.has_windows:
-        options["window"], options["sink_tokens"] = (lefts, None), sinks
-    with faults.postponed():
-        results = attend(q, k, v, packing, options, return_attn_probs)
-    return convert_results(results, cu_seqlens_q, packing.max_seqlen_q) if isinstance(results, tuple) else results
+    if not has_blocks or (exact_streaming and streaming_info is not None):
+        options["window"], options["sink_tokens"] = (lefts, -1), sinks
+    with faults.postponed():  # A fault in the patterns is for a later call to raise.
+        if return_attn_probs:
+            options["block_mask"] = BlockMask(keep, BLOCK) if has_blocks else None
+            packing = Packing(cu_seqlens_q, cu_seqlens_k, queries, keys)
+            return convert_results(attend_with_state(q, k, v, packing, options, True)[:3], cu_seqlens_q, queries)
+        # These are the fields of attention's call. Going through a BlockMask would only check them again.
+        if has_blocks:
+            options["keep"], options["block_q"], options["block_k"] = keep, BLOCK, BLOCK
+        options["cu_seqlens_q"], options["cu_seqlens_k"] = as_int32(cu_seqlens_q), as_int32(cu_seqlens_k)
+        return FORWARD(describe(*autocast(q, k, v), max_seqlen_q=queries, max_seqlen_k=keys, **options))[0]
 
 
 def block_streaming_attn_func(

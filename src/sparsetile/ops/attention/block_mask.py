@@ -123,9 +123,8 @@ class BlockMask:
         diagonal = (ends.clamp(max=seqlen_q) + (seqlen_k - seqlen_q - 1)) // block_k
         columns = torch.arange((seqlen_k + block_k - 1) // block_k, device=device)
         last = diagonal if causal else diagonal + (local_blocks - 1) // 2
-        keep = (columns < sink_blocks) | ((columns <= last) & (columns > last - local_blocks))
-        if causal:
-            keep = keep & (columns <= diagonal)
+        sinks, reached, near = columns < sink_blocks, columns <= last, columns > last - local_blocks
+        keep = reached & (sinks | near) if causal else sinks | (reached & near)
         return BlockMask(keep.to(torch.uint8)[None, None], (block_q, block_k), has_later_keys(causal, seqlen_q))
 
     @staticmethod
