@@ -120,6 +120,11 @@ def head_patterns(make):
     return lambda: (block_sparse_attn_func(*tensors, *bounds, types, streaming, base, 150, 200, is_causal=True),)
 
 
+def mask_from_numbers(make):
+    numbers = make.indices(torch.randint(2, (2 * make.copies, 5, 301)), 2)
+    return lambda: (BlockMask.from_dense(numbers).keep,)
+
+
 def paged_decoding(make):
     """Few sequences of a large capacity, so that the keys are split."""
     heads, pages = make.copies, 64
@@ -197,6 +202,7 @@ WITH_INDICES = {
     "packed-attention": (BOTH, packed_attention),
     "attention-with-options": (BOTH, attention_with_options),
     "head-patterns": (HOPPER, head_patterns),
+    "mask-from-numbers": (HOPPER, mask_from_numbers),
     "paged-decoding": (PORTABLE, paged_decoding),
     "packed-prefill": (PORTABLE, packed_prefill),
     "antidiagonal-selection": (PORTABLE, partial(selection, method="antidiagonal")),

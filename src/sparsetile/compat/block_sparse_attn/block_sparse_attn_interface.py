@@ -63,22 +63,17 @@ def block_sparse_attn_func(
 
     With `return_attn_probs`, returns `(out, lse, S_dmask)`, where lse is `(B, H, max_q)`.
     """
-    check_tensor("q", q)
+    if not (isinstance(q, Tensor) and isinstance(head_mask_type, Tensor) and q.device == head_mask_type.device):
+        check_tensor("q", q)
+        check_tensor("head_mask_type", head_mask_type, device=q.device)
     if q.dim() != 3:
         raise ValueError(f"q must be (tokens, heads, dim), got shape {tuple(q.shape)}")
-    check_tensor("head_mask_type", head_mask_type, device=q.device)
-    causal, queries, keys = (
-        bool(is_causal),
-        as_int("max_seqlen_q", max_seqlen_q_),
-        as_int("max_seqlen_k", max_seqlen_k_),
-    )
-    rows, cols = (queries + BLOCK - 1) // BLOCK, (keys + BLOCK - 1) // BLOCK
+    queries, keys = as_int("max_seqlen_q", max_seqlen_q_), as_int("max_seqlen_k", max_seqlen_k_)
     if queries < 0 or keys < 0:
         raise ValueError(f"max_seqlen_q_ and max_seqlen_k_ must be at least 0, got {queries} and {keys}")
-    tensors = head_mask_type, streaming_info, base_blockmask, cu_seqlens_q, cu_seqlens_k
-    keep, lefts, sinks = FROM_PATTERNS(
-        (*tensors, q.shape[1], rows, cols, causal, bool(exact_streaming), mask_backend())
-    )
+    causal, tensors = bool(is_causal), (head_mask_type, streaming_info, base_blockmask, cu_seqlens_q, cu_seqlens_k)
+    sizes = q.shape[1], (queries + BLOCK - 1) // BLOCK, (keys + BLOCK - 1) // BLOCK
+    keep, lefts, sinks = FROM_PATTERNS((*tensors, *sizes, causal, bool(exact_streaming), mask_backend()))
     has_blocks = keep.dim() == 4
     options: dict[str, Any] = {
         "causal": causal,
