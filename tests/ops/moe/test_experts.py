@@ -186,7 +186,7 @@ def test_one_compiled_graph_serves_every_length(device):
 
 def test_the_operator_is_well_formed(device):
     layer = build(device)
-    arguments = (*inputs(layer, 5), *layer._projections()[0], *layer._projections()[1], "silu", "")
+    arguments = (*inputs(layer, 5), *layer._projections()[0], *layer._projections()[1], None, "silu", "")
     assert set(torch.library.opcheck(torch.ops.sparsetile.quantized_experts.default, arguments).values()) == {"SUCCESS"}
 
 

@@ -49,29 +49,13 @@ class ExpertsCall(NamedTuple):
     down_weight: Tensor
     down_scale: Tensor
     down_smooth: Tensor
+    grad: Tensor | None  # of the result, in the backward pass
     activation: str
     backend: str
 
     def projections(self) -> tuple[Projection, Projection]:
         gate_up = Projection(self.gate_up_weight, self.gate_up_scale, self.gate_up_smooth)
         return gate_up, Projection(self.down_weight, self.down_scale, self.down_smooth)
-
-
-class GradientsCall(NamedTuple):
-    """The gradient of the layer's result, and then the fields of its `ExpertsCall`."""
-
-    grad: Tensor
-    x: Tensor
-    ids: Tensor
-    weights: Tensor
-    gate_up_weight: Tensor
-    gate_up_scale: Tensor
-    gate_up_smooth: Tensor
-    down_weight: Tensor
-    down_scale: Tensor
-    down_smooth: Tensor
-    activation: str
-    backend: str
 
 
 def check_quantized_dtype(dtype: torch.dtype) -> None:

@@ -4,17 +4,18 @@ Slots are sorted by expert into blocks of one size, and a batched GEMM multiplie
 The number of blocks depends on the shapes alone, so nothing waits for the GPU.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from sparsetile.ops.moe.call import GradientsCall, Projection
+from sparsetile.ops.moe.call import ExpertsCall, Projection
 from sparsetile.ops.moe.torch import quantize_rows
 from sparsetile.runtime.numerics import ACTIVATIONS
 
 _VALUES_A_STEP = 2**26  # Of the weights and activations that are widened at a time.
-_DERIVATIVES = {
+_DERIVATIVES: dict[str, Callable[..., Tensor]] = {
     "silu": torch.ops.aten.silu_backward,
     "gelu": torch.ops.aten.gelu_backward,
     "gelu_tanh": partial(torch.ops.aten.gelu_backward, approximate="tanh"),
@@ -69,11 +70,12 @@ def _through_experts(
     return gate_up.backward(d_gate_up) * gate_up.smooth, (d_smoothed * steps * scales).sum(-1)
 
 
-def gradients(call: GradientsCall) -> tuple[Tensor, Tensor]:
-    grad, x, ids, weights = call[:4]
+def gradients(call: ExpertsCall) -> tuple[Tensor, Tensor]:
+    grad, x, ids, weights = call.grad, call.x, call.ids, call.weights
+    assert grad is not None
     if not ids.numel():
         return x.new_zeros(x.shape), weights.new_zeros(weights.shape)
-    projections, activation = (Projection(*call[4:7]), Projection(*call[7:10])), call.activation
+    projections, activation = call.projections(), call.activation
     experts, hidden, intermediate = projections[1].weight.shape
     unused = (ids < 0) | (ids >= experts)
     owners, slots, rows = _sort_into_blocks(ids.masked_fill(unused, 0).flatten().long(), experts)

@@ -106,7 +106,7 @@ class QuantizedExperts(torch.nn.Module):
             tensors = [held[name] for name in _TENSORS]
         except KeyError:
             tensors = [getattr(self, name) for name in _TENSORS]
-        return EXPERTS((*autocast(x), topk_ids, topk_weights, *tensors, self.activation, forced_backend()))[0]
+        return EXPERTS((*autocast(x), topk_ids, topk_weights, *tensors, None, self.activation, forced_backend()))[0]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the state dict as a safetensors file, which appears whole or not at all."""

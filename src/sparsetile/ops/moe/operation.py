@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsetile.ops.moe import gradient, hopper, portable
 from sparsetile.ops.moe import torch as torch_backend
-from sparsetile.ops.moe.call import ExpertsCall, GradientsCall, QuantCall, check_experts, check_smoothquant
+from sparsetile.ops.moe.call import ExpertsCall, QuantCall, check_experts, check_smoothquant
 from sparsetile.runtime.operation import Operation
 from sparsetile.runtime.plan import eagerly
 from sparsetile.runtime.registration import Derivative, no_derivative
@@ -25,7 +25,7 @@ def _smoothquant_shapes(call: QuantCall) -> Sequence[Tensor]:
     return x.new_empty((rows, x.shape[1]), dtype=call.dtype), x.new_empty(rows, dtype=torch.float32)
 
 
-def _forward_flops(call: ExpertsCall | GradientsCall) -> int:
+def _forward_flops(call: ExpertsCall) -> int:
     """Every slot counts, since only the GPU knows which ids are padding."""
     _, hidden, intermediate = call.down_weight.shape
     return 6 * call.ids.numel() * hidden * intermediate
@@ -36,7 +36,7 @@ def _save(call: ExpertsCall, out: Tensor) -> tuple[Sequence[Tensor], str]:
 
 
 def _differentiate(saved: Any, activation: str, needed: Sequence[bool], grad: Tensor) -> Sequence[Tensor]:
-    return _GRADIENTS(GradientsCall(grad, *saved, activation, ""))
+    return _GRADIENTS((*saved, grad, activation, ""))
 
 
 SMOOTHQUANT = Operation(
@@ -71,8 +71,8 @@ EXPERTS = Operation(
 )
 _GRADIENTS = Operation(
     "quantized_experts_backward",
-    GradientsCall,
-    check=lambda call: call,
+    ExpertsCall,
+    check=check_experts,
     backends={"torch": lambda spec: eagerly(gradient.gradients, spec)},
     results=2,
     shapes=lambda call: [call.x.new_empty(call.x.shape), call.weights.new_empty(call.weights.shape)],

@@ -91,6 +91,7 @@ class SparseLinear(nn.Linear):
         return self.weight_dtype if self.weight_dtype in _HALVES else torch.float32
 
     def forward(self, x: Tensor) -> Tensor:
+        packed: Any
         try:  # Attributes take longer to read, but a wrapper or a parametrisation may have moved the tensors there.
             packed, bias, scale = self._parameters["packed"], self._parameters["bias"], self._buffers["weight_scale"]
         except KeyError:
