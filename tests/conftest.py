@@ -1,7 +1,5 @@
 """Fixtures and markers for the whole suite. Without a GPU, Triton's kernels run in its interpreter."""
 
-import contextlib
-import functools
 import gc
 import importlib.util
 import os
@@ -21,7 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
 import sparsetile  # noqa: E402
 from sparsetile.runtime import driver, faults, operation, triton_support  # noqa: E402
 from sparsetile.runtime.form import Form  # noqa: E402
-from sparsetile.runtime.kernel import Kernel, KernelLaunch  # noqa: E402
+from sparsetile.runtime.kernel import KernelLaunch  # noqa: E402
 from sparsetile.runtime.operation import forget_plans  # noqa: E402
 from tests import interpreter  # noqa: E402
 
@@ -93,10 +91,6 @@ def launches(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(driver, "card", lambda device: driver.Card((9, 0), 132))
-    monkeypatch.setattr(driver, "on_device", contextlib.nullcontext)
-    monkeypatch.setattr(driver, "current_stream", lambda device: 0)
-    monkeypatch.setattr(Kernel, "enqueue", lambda kernel, _, __, blocks, v: found.append((kernel, blocks, dict(v))))
-    monkeypatch.setattr(Kernel, "bind", lambda kernel, *arguments: functools.partial(kernel.launch, *arguments))
     monkeypatch.setattr(triton_support, "_INTERPRETER", driver.Card((9, 0), 132))
     monkeypatch.setattr(Form, "is_cuda", True)
     monkeypatch.setattr(Form, "is_cpu", False)

@@ -19,40 +19,28 @@ import torch
 from sparsetile.runtime import triton_support as support
 from sparsetile.runtime.driver import Card
 from sparsetile.runtime.form import Form
+from sparsetile.runtime.operation import forget_plans
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TENSOR_MEMORY_COLUMNS = 512
 CARDS = [card if card in (80, 90) else pytest.param(card, marks=pytest.mark.exhaustive) for card in SHARED_BYTES]
 
+_compiled = []
+
 
 @contextmanager
 def compiling_for(capability):
-    """Launches on CPU tensors compile for this card and do not run. Yields the list of their kernels."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
+    """Launches on CPU tensors compile for this card and do not run. Yields every kernel so compiled in this process."""
     from sparsetile.runtime.triton_launch import TritonLaunch
 
-    kernels, run = [], triton.JITFunction.run
-
-    def compile_only(self, *arguments, warmup, **options):
-        kernels.append(run(self, *arguments, warmup=True, **options))
-        return kernels[-1]
-
-    driver = mock.Mock()
-    driver.get_current_device.return_value = capability
-    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(driver)
+    forget_plans()
     with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(
-            TritonLaunch, "interpret", lambda launch, tensors: kernels.append(launch.compile(capability)[0])
-        ),
+        mock.patch.object(TritonLaunch, "interpret", lambda launch, _: _compiled.append(launch.compile(capability)[0])),
         mock.patch.object(Form, "is_cpu", False),
         mock.patch.object(Form, "is_cuda", True),
         mock.patch.object(support, "_INTERPRETER", Card(divmod(capability, 10), 132)),
     ):
-        yield kernels
+        yield _compiled
 
 
 def compile_in_subprocess(function, capability, *arguments):

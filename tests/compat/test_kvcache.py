@@ -160,7 +160,6 @@ def test_a_rotary_position_past_the_tables_spoils_only_its_sequence(device, unch
         flash_attn_with_kvcache(new, *cache)
 
 
-@pytest.mark.xfail(strict=True, raises=(ValueError, AssertionError), reason="a negative length is always a fault")
 def test_the_padding_of_continuous_batching_is_no_fault(device, monkeypatch):
     """transformers fills a CUDA graph's batch with sequences whose length is -1 before their one new token."""
     monkeypatch.setenv("SPARSETILE_CHECK", "1")

@@ -12,6 +12,7 @@ static int retain(long* context, int gpu) { return *context = PRIMARY + gpu, 0; 
 static int current(long* context) { return *context = stack[depth], 0; }
 static int current_device(int* gpu) { return *gpu = stack[depth] % 100, stack[depth] ? 0 : INVALID_CONTEXT; }
 static int push(long context) { return stack[++depth] = context, 0; }
+static int set(long context) { return stack[depth] = context, 0; }
 static int pop(long* context) { return *context = stack[depth--], 0; }
 static int load(long* handle) { return *handle = 1, 0; }
 
@@ -28,7 +29,7 @@ int cuGetProcAddress_v2(const char* name, void** function) {
       {"cuInit", succeed},          {"cuDeviceGet", device},      {"cuDevicePrimaryCtxRetain", retain},
       {"cuCtxGetCurrent", current}, {"cuCtxPushCurrent", push},   {"cuCtxPopCurrent", pop},
       {"cuLibraryLoadData", load},  {"cuLibraryGetKernel", load}, {"cuKernelSetAttribute", succeed},
-      {"cuLaunchKernel", launch},   {"cuCtxGetDevice", current_device},
+      {"cuLaunchKernel", launch},   {"cuCtxGetDevice", current_device}, {"cuCtxSetCurrent", set},
   };
   *function = NULL;
   for (size_t i = 0; i < sizeof table / sizeof *table; i++)

@@ -40,6 +40,8 @@ from storing import store
 streams = iter(range(1, 100))
 driver.card, private.current_stream = lambda device: driver.Card((9, 0), 132), lambda device: next(streams)
 
+private.current_device = lambda: driver.current_context() % 100  # As in CUDA, it follows the context.
+
 def plan(gpu, kernel, blocks, arguments):
     x = Form(0, (1,), (1,), torch.float32, torch.device("cuda", gpu))
     steps = Steps([x])
@@ -58,7 +60,7 @@ first(), second()
 driver.api().cuCtxPopCurrent()
 for value, size in ((9, 3), (10, 4), (11, 2**40)):
     plan(0, TritonKernel(store, warps=2), 3, lambda x: (value, 1, (x, 0.5, conceal(size), None), 1))()
-assert not driver.current_context()
+assert driver.current_context() == 100  # The thread has kept the context of its own GPU.
 """
 
 

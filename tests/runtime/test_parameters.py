@@ -28,9 +28,13 @@ AWKWARD = """struct Params {
 };"""
 
 
+def pack(layout, values):
+    return layout.struct.pack(*layout.in_order(values))
+
+
 def packs(layout, values):
     with contextlib.suppress(struct.error):
-        return layout.pack(values)
+        return pack(layout, values)
 
 
 def measured(layout):
@@ -42,7 +46,7 @@ def measured(layout):
         tries = (packs(layout, zeros | {name: full}) for full in (b"\xff" * 128, 1 / 3, -1, 2**64 - 1, 2**32 - 1))
         start, end = re.search(b"[^\0]+", next(filter(None, tries))).span()
         fields[name] = start, end - start
-    return len(layout.pack(zeros)), fields
+    return len(pack(layout, zeros)), fields
 
 
 def compile_assertions(folder, declaration, size, fields):
@@ -85,8 +89,8 @@ def test_a_source_without_the_struct_is_refused():
 
 def test_pack_ignores_spare_values_and_never_wraps_around():
     layout = ParameterLayout("struct Params { int a; };")
-    assert layout.pack({"a": -2, "b": 1}) == struct.pack("<i", -2)
+    assert pack(layout, {"a": -2, "b": 1}) == struct.pack("<i", -2)
     with pytest.raises(struct.error):
-        layout.pack({"a": 2**31})
+        pack(layout, {"a": 2**31})
     with pytest.raises(KeyError, match="a"):
-        layout.pack({})
+        pack(layout, {})

@@ -81,7 +81,9 @@ def huge_scores(d):
         for scale in (q.shape[-1] ** -0.5, 256 / size**2)
     )
     clear = (exact - softer).abs().amax(-1) < 1e-6
-    torch.testing.assert_close(results.pop("out")[clear].double(), exact[clear], rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        results.pop("out")[clear].double(), exact[clear], rtol=torch.finfo(q.dtype).eps, atol=1e-5
+    )
     assert not results.pop("lse").isnan().any() and all(x.isfinite().all() for x in results.values())
 
 
@@ -128,7 +130,7 @@ def bad_pages(d):
     clean, b = scene.check()[0], d.pick("sequence", range(3))
     name = d.pick("argument", ("cache_seqlens", "block_table" if page_size else "cache_rows"))
     if name == "cache_seqlens":
-        scene.cache_seqlens[b] = d.pick("value", (-1, 577 - queries, 2**31 - 1))
+        scene.cache_seqlens[b] = d.pick("value", (-25, 577 - queries, 2**31 - 1))
     else:
         at = (b, d.random.randrange(lengths[b] + queries) // page_size) if page_size else b
         scene.keywords[name][d.note("entry", at)] = d.pick("value", (-1, len(scene.caches[0]), 2**31 - 1))

@@ -47,11 +47,6 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
-def settings() -> tuple[object, ...]:
-    """Changes when `use_backend` or an environment variable does."""
-    return _forced.name, environment.snapshot()
-
-
 def forced_backend() -> str:
     """The back end that `use_backend` or SPARSETILE_BACKEND forces, or ""."""
     if _forced.name:
@@ -87,23 +82,3 @@ def choose(
             _reported.add((operation, name, plan))
             _logger.info("%s: passed over the %s back end, which does not support %s", operation, name, plan)
     raise ValueError(f"{operation}: no back end supports {plan}")
-
-
-def choose_name(operation: str, refusals: Mapping[str, Callable[[C], str | None]], call: C, forced: str) -> str:
-    """The first back end that does not refuse `call`, or the forced one if the operation has it.
-
-    `refusals` lists the operation's back ends, fastest first. Each returns the feature it lacks, or None.
-    """
-    if forced in refusals:
-        feature = refusals[forced](call)
-        if feature:
-            raise ValueError(f"{operation}: the {forced} back end was forced, but does not support {feature}")
-        return forced
-    for name, refuse in refusals.items():
-        feature = refuse(call)
-        if not feature:
-            return name
-        if _logger.isEnabledFor(logging.INFO) and (operation, name, feature) not in _reported:
-            _reported.add((operation, name, feature))
-            _logger.info("%s: passed over the %s back end, which does not support %s", operation, name, feature)
-    raise ValueError(f"{operation}: no back end supports {feature}")

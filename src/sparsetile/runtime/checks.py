@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from sparsetile.runtime import environment, private
 from sparsetile.runtime.tensors import FLOATS
@@ -35,21 +34,8 @@ def is_plain(*tensors: Tensor | None) -> bool:
     return _ORDINARY.issuperset(map(type, tensors))
 
 
-def skips_dispatcher(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether a call may go straight to its back end. The dispatcher takes several times the rest of its host time."""
-    return is_plain(first, *others) and not first.is_meta
-
-
-def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
-    """PyTorch would silently take a registered operator's forward-mode derivative to be zero."""
-    if forward_ad._current_level >= 0 and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise NotImplementedError(f"sparsetile's {operation} has no forward-mode derivative; use backward")
-
-
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Casts as autocast casts the inputs of a matrix product."""
+    """Casts as autocast casts the inputs of a GEMM."""
     first = tensors[0]
     if not private.is_any_autocast_enabled() or not isinstance(first, Tensor) or first.is_meta:
         return tensors

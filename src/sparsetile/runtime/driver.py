@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sparsetile.runtime import private
 from sparsetile.runtime.backends import OtherDevice
 
 
@@ -77,7 +78,7 @@ def primary_context(device: int) -> int:
 
 
 def current_context() -> int:
-    """0 in a thread that has none yet, such as autograd's."""
+    """0 in a thread that has none yet."""
     return int(api().cuCtxGetCurrent()[1] or 0)
 
 
@@ -91,15 +92,26 @@ def is_current(device: int) -> bool:
 
 @contextlib.contextmanager
 def on_device(device: int) -> Iterator[None]:
-    """Makes a GPU's primary context current, unless one of its contexts is."""
-    if is_current(device):
-        yield
-        return
-    checked(api().cuCtxPushCurrent(api().CUcontext(primary_context(device))))
+    """Makes the GPU current for the driver and for PyTorch, which may each have another."""
+    pushed = not is_current(device)
+    if pushed:
+        checked(api().cuCtxPushCurrent(api().CUcontext(primary_context(device))))
     try:
-        yield
+        with contextlib.nullcontext() if private.current_device() == device else torch.cuda.device(device):
+            yield
     finally:
-        checked(api().cuCtxPopCurrent())
+        if pushed:
+            checked(api().cuCtxPopCurrent())
+
+
+def is_ready(device: int) -> bool:
+    """Whether a plan can run here without `on_device`. A thread that has no context yet, such as autograd's, gets that
+    of its own GPU for good, as it would from the first of PyTorch's kernels."""
+    if private.current_device() != device:
+        return False
+    if not current_context():
+        checked(api().cuCtxSetCurrent(api().CUcontext(primary_context(device))))
+    return is_current(device)
 
 
 def load(device: int, binary: bytes, name: str, shared_bytes: int) -> Any:
@@ -116,10 +128,6 @@ def launcher(kernel: Any, blocks: int, threads: int, shared_bytes: int) -> Calla
     """`cuLaunchKernel`, which still needs the stream and the two forms of arguments. Every grid has one axis."""
     function = api().CUfunction(int(kernel))
     return functools.partial(api().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes)
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def is_capturing(stream: int) -> bool:

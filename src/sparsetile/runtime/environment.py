@@ -25,7 +25,3 @@ def __getattr__(name: str) -> str:
     if name not in _KEYS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return os.environ.get(name, "")
-
-
-def snapshot() -> tuple[object, ...]:
-    return tuple(map(_SET.get, _KEYS.values()))

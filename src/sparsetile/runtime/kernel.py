@@ -10,9 +10,8 @@ kernels can share one mapping.
 """
 
 import ctypes
-import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +20,7 @@ from sparsetile.runtime import driver
 from sparsetile.runtime.compiler import Program, machine_code
 from sparsetile.runtime.form import Form
 from sparsetile.runtime.parameters import layout_of
-from sparsetile.runtime.plan import Enqueue
+from sparsetile.runtime.plan import Binder, Enqueue, value_of
 from sparsetile.runtime.tensor_map import TensorMap
 
 
@@ -43,32 +42,6 @@ class Kernel:
                 self._loaded[device] = driver.load(device, binary, self.name, self.shared_bytes)
             return self._loaded[device]
 
-    def launch(self, device: int, blocks: int, values: Mapping[str, Any]) -> None:
-        with driver.on_device(device):
-            self.enqueue(device, driver.current_stream(device), blocks, values)
-
-    def enqueue(self, device: int, stream: int, blocks: int, values: Mapping[str, Any]) -> None:
-        """`launch` for a caller that is already inside `driver.on_device`."""
-        function = driver.api().CUfunction(int(self.load(device)))
-        parameters = ctypes.c_char_p(layout_of(self.program.path).pack(values))
-        driver.checked(
-            driver.api().cuLaunchKernel(
-                function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(parameters), 0
-            )
-        )
-
-    def bind(self, device: int, blocks: int, values: Mapping[str, Any]) -> Callable[[], None]:
-        """`launch` with its arguments packed once, to be called again and again. Bind inside `driver.on_device`."""
-        shape = driver.api().CUfunction(int(self.load(device))), blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
-        enqueue = functools.partial(driver.api().cuLaunchKernel, *shape)
-        parameters = ctypes.c_char_p(layout_of(self.program.path).pack(values))
-
-        def launch() -> None:
-            with driver.on_device(device):
-                driver.checked(enqueue(driver.current_stream(device), ctypes.addressof(parameters), 0))
-
-        return launch
-
     def resident_clusters(self, device: int, size: int) -> int:
         """How many clusters of the source's `size` run at once. None can span two groups of multiprocessors."""
         cuda = driver.api()
@@ -89,34 +62,37 @@ class KernelLaunch:
 
     def __init__(self, kernel: Kernel, blocks: int, arguments: Mapping[str, Any]) -> None:
         self.kernel, self.blocks, self.layout = kernel, blocks, layout_of(kernel.program.path)
-        self._launcher: Callable[..., Any] | None = None
         self._values = values = list(self.layout.in_order(arguments))
-        self._late: list[tuple[int, int, Any]] = []  # a field, the form that fills it, and its TMA layout if any
+        self._late: list[tuple[int, Any]] = []  # the field that each form fills, and its TMA layout if it has one
+        self.forms: list[Form] = []
         for at, value in enumerate(values):
             if type(value) is int:
                 continue
-            if isinstance(value, Form):
-                self._late.append((at, value.index, None))
-            elif type(value) is TensorMap:
-                self._late.append((at, value.form.index, value.layout))
+            if isinstance(value, (Form, TensorMap)):
+                form, layout = value if isinstance(value, TensorMap) else (value, None)
+                self.forms.append(form)
+                self._late.append((at, layout))
             elif value is None or isinstance(value, Tensor):
                 values[at] = 0 if value is None else value.data_ptr()
-        self.indices = [index for _, index, _ in self._late]
 
-    def bind(self, device: int, addresses: Mapping[int, int]) -> Enqueue:
-        values, kernel = self._values.copy(), self.kernel
-        for at, index, layout in self._late:
-            values[at] = addresses[index] if layout is None else layout.at(addresses[index])
-        parameters = ctypes.c_char_p(self.layout.struct.pack(*values))
-        if self._launcher is None:
-            self._launcher = driver.launcher(kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes)
-        return self._launcher, ctypes.addressof(parameters), 0, parameters
+    def binder(self, device: int, places: Sequence[int]) -> Binder:
+        kernel, late = self.kernel, list(zip(self._late, places, strict=True))
+        launcher = driver.launcher(kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes)
+
+        def bind(given: tuple[int, ...]) -> Enqueue:
+            values = self._values.copy()
+            for (at, layout), place in late:
+                values[at] = given[place] if layout is None else layout.at(given[place])
+            parameters = ctypes.c_char_p(self.layout.struct.pack(*values))
+            return launcher, ctypes.addressof(parameters), 0, parameters
+
+        return bind
 
     def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The fields by name, with a run's tensors for the forms, and for a TMA descriptor its tensor and layout."""
         values = self._values.copy()
-        for at, index, layout in self._late:
-            values[at] = tensors[index] if layout is None else (tensors[index], layout)
+        for (at, layout), form in zip(self._late, self.forms, strict=True):
+            values[at] = value_of(form, tensors) if layout is None else (value_of(form, tensors), layout)
         return dict(zip(self.layout.names, values, strict=True))
 
     def interpret(self, tensors: Sequence[Any]) -> None:

@@ -4,11 +4,9 @@ import functools
 import operator
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from sparsetile.runtime.compiler import sources
 
@@ -22,11 +20,6 @@ _TYPES = {
     "u64": ("Q", 8),
 }
 _POINTER = ("Q", 8)
-
-
-def address(tensor: Tensor | None) -> int:
-    """The value of a pointer field."""
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _fields(declaration: str) -> Iterator[tuple[str, str, int]]:
@@ -60,10 +53,6 @@ class ParameterLayout:
         self.names = names = tuple(self.zeros)
         self.struct = struct.Struct(codes + "x" * (-struct.calcsize(codes) % widest))
         self.in_order = operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],)
-
-    def pack(self, values: Mapping[str, Any]) -> bytes:
-        """Values that the struct has no field for are ignored, so related kernels can share one mapping."""
-        return self.struct.pack(*self.in_order(values))
 
 
 @functools.cache

@@ -26,17 +26,28 @@ Enqueue = tuple[Callable[..., Any], int, int, object]
 """`cuLaunchKernel` with all its arguments before the stream, the two after it, and the memory that those point to."""
 
 
+Binder = Callable[[tuple[int, ...]], Enqueue]
+
+
 class Launch(Protocol):
     """A kernel with its grid and its arguments, in which forms stand for tensors."""
 
-    indices: Sequence[int]  # of those forms
-    interpreted: bool
+    @property
+    def forms(self) -> Sequence[Form]: ...
 
-    def bind(self, device: int, addresses: Mapping[int, int]) -> Enqueue:
-        """Packs the arguments, with the address that goes with each index. The GPU's context is current."""
+    @property
+    def interpreted(self) -> bool: ...
+
+    def binder(self, device: int, places: Sequence[int]) -> Binder:
+        """Loads the kernel. The result packs its arguments from a tuple that has each form's value at its place."""
 
     def interpret(self, tensors: Sequence[Any]) -> None:
         """Runs it without a GPU."""
+
+
+def value_of(form: Form, tensors: Sequence[Any]) -> Any:
+    """What a form stands for in a run."""
+    return tensors[-2][form.index] if type(form) is Number else tensors[form.index]
 
 
 class Launchable(Protocol):
@@ -58,7 +69,7 @@ class Steps:
         self._allocations: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self._steps: list[Callable[[list[Any]], None]] = []
         self._launches: list[Launch] = []
-        self._numbers: tuple[Word, ...] = ()
+        self._numbers: tuple[int, ...] = ()
         self._sizer: Any = None
 
     def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Form:
@@ -111,17 +122,16 @@ class Steps:
         self._add(step)
         return made
 
-    def numbers(self, function: Callable[..., Sequence[int]], *forms: Any) -> tuple[Number, ...]:
-        """Integer arguments that `function` works out from each form's shape and strides. Call this first.
+    def numbers(self, function: Callable[..., tuple[int, ...]], *forms: Any) -> tuple[Number, ...]:
+        """Integer arguments that `function` works out from a tuple for each form, of its shape and its strides.
 
         A plan that uses these forms' lengths and strides in no other way can be resized: see `Operation`'s `alike`.
         """
-        assert self._count == self._fields
-        values = function(*[part for form in forms for part in (form.shape, form.stride())])
-        self._count += len(values)
-        self._numbers, self._sizer = tuple(map(Word, values)), (function, [form.index for form in forms])
-        dtype = torch.int32 if all(-(2**31) <= value < 2**31 for value in values) else torch.int64
-        return tuple(Number(index, (), (), dtype, self.device) for index in range(self._fields, self._count))
+        assert not self._numbers
+        self._numbers = function(*[(form.shape, form.stride()) for form in forms])
+        self._sizer = function, [form.index for form in forms]
+        dtype = torch.int32 if all(-(2**31) <= value < 2**31 for value in self._numbers) else torch.int64
+        return tuple(Number(index, (), (), dtype, self.device) for index in range(len(self._numbers)))
 
     def launch(self, kernel: Launchable, blocks: int, arguments: Any) -> None:
         """`arguments` is a mapping for a CUDA kernel's `Params`, and a tuple for a Triton kernel."""
@@ -135,7 +145,7 @@ class Steps:
 
     def returning(self, *results: Any) -> "Planned":
         self._group_launches()
-        spare = (*self._numbers, *(None,) * (self._count - self._fields - len(self._numbers)), (0, 0))
+        spare = (*(None,) * (self._count - self._fields), self._numbers, (0, 0))
         context = 0 if self.device.index is None else driver.primary_context(self.device.index)
         pick = _picker([form.index for form in results])
         return Planned(self.device.index, context, spare, self._allocations, self._steps, pick, self._sizer)
@@ -153,25 +163,32 @@ class Steps:
 class _Launches:
     """Launches that follow one another."""
 
-    __slots__ = ("device", "indices", "launches")
+    __slots__ = ("binders", "device", "indices", "launches")
 
     def __init__(self, device: int, launches: list[Launch]) -> None:
         self.device, self.launches = device, launches
-        self.indices = tuple({index for launch in launches for index in launch.indices})
+        self.indices = tuple({form.index for launch in launches for form in launch.forms if type(form) is not Number})
+        self.binders: list[Binder] = []
 
     def run(self, tensors: list[Any]) -> None:
         stream = tensors[-1][1]
-        for enqueue, parameters, extra, _ in _bind(self, *[tensors[index].data_ptr() for index in self.indices]):
+        for enqueue, parameters, extra, _ in _bind(
+            self, *[tensors[at].data_ptr() for at in self.indices], *tensors[-2]
+        ):
             result = enqueue(stream, parameters, extra)
             if result[0]:
                 driver.checked(result)
 
+    def place(self, form: Form) -> int:
+        return len(self.indices) + form.index if type(form) is Number else self.indices.index(form.index)
+
 
 @functools.lru_cache(4096)
-def _bind(group: _Launches, *addresses: int) -> list[Enqueue]:
+def _bind(group: _Launches, *values: int) -> list[Enqueue]:
     """PyTorch's allocator hands out the same addresses again and again, so most runs find their arguments packed."""
-    by_index = dict(zip(group.indices, addresses, strict=True))
-    return [launch.bind(group.device, by_index) for launch in group.launches]
+    if not group.binders:
+        group.binders = [launch.binder(group.device, list(map(group.place, launch.forms))) for launch in group.launches]
+    return [bind(values) for bind in group.binders]
 
 
 def _picker(indices: list[int]) -> Callable[[list[Any]], tuple[Any, ...]]:
@@ -182,8 +199,8 @@ def _picker(indices: list[int]) -> Callable[[list[Any]], tuple[Any, ...]]:
 
 
 class Planned:
-    """The plan that `Steps` builds. A run's tensors are the call's fields and then `spare`, the last of which becomes
-    its context and stream."""
+    """The plan that `Steps` builds. A run's tensors are the call's fields and then `spare`, which ends with
+    the plan's numbers and a place for the run's context and stream."""
 
     __slots__ = ("_allocations", "_context", "_device", "_results", "_spare", "_steps", "sizer")
 
@@ -203,17 +220,18 @@ class Planned:
     def resized(self, forms: Mapping[int, tuple[Any, ...]]) -> "Planned":
         """With `Steps.numbers` worked out anew. Each field's form starts with its shape and strides."""
         function, indices = self.sizer
-        numbers = function(*[part for index in indices for part in forms[index][:2]])
-        spare = (*map(Word, numbers), *self._spare[len(numbers) :])
+        spare = (*self._spare[:-2], function(*[forms[index] for index in indices]), (0, 0))
         return Planned(self._device, self._context, spare, self._allocations, self._steps, self._results, self.sizer)
 
     def __call__(self, call: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [*call, *self._spare]
         if self._context:
             context = driver.current_context()
-            if context != self._context and not driver.is_current(self._device):
-                with driver.on_device(self._device):
-                    return self(call)
+            if context != self._context or private.current_device() != self._device:
+                if not driver.is_ready(self._device):
+                    with driver.on_device(self._device):
+                        return self(call)
+                context = driver.current_context()
             tensors[-1] = context, private.current_stream(self._device)
             empty = private.empty_on_gpu
             for index, shape, strides, dtype in self._allocations:

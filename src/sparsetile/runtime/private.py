@@ -30,8 +30,9 @@ profiler_range: Callable[[str], AbstractContextManager[None]] = _C._profiler._Re
 empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cuda
 """`torch.empty_strided` on the current GPU. It skips the dispatcher, which takes most of that function's time."""
 
+# Builds without CUDA have neither of these.
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", None)  # type: ignore[assignment]
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
-"""The handle of a GPU's current stream. Builds without CUDA do not have it."""
 
 _dispatch_modes, _is_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 
@@ -69,6 +70,11 @@ def version_of(x: Tensor) -> int:
 def mark_static(x: Tensor) -> None:
     """Promises that x keeps its address, or Inductor would not make a CUDA graph of a function that writes to it."""
     torch._dynamo.mark_static_address(x, guard=False)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the wrapper that looks for transforms and binds keywords."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def constant_when_compiled(function: F) -> F:

@@ -74,7 +74,8 @@ class Operator:
         shapes: Callable[[Any], Sequence[Tensor]],
         flops: Callable[[Any], int] | None,
     ) -> None:
-        description, derivative = operation.description, operation.derivative
+        description = operation.description
+        derivative: Any = operation.derivative
         assert derivative is None or not writes, "PyTorch cannot differentiate an operator that writes to its inputs"
         self._name, self._description, self._derivative = operation.name, description, derivative
         self._tensor_fields = operation.tensor_fields
@@ -89,7 +90,8 @@ class Operator:
         torch.library.register_vmap(packet.default, self._map, lib=_library)
         if derivative is not None:
             torch.library.register_autograd(packet.default, self._backward, setup_context=self._save, lib=_library)
-            self._eager, self._transformed = self._autograd_functions()
+            eager, self._transformed = self._autograd_functions()
+            self._apply = private.bare_apply(eager)
         if flops is not None:
 
             def count(counter: ModuleType) -> None:
@@ -100,28 +102,28 @@ class Operator:
     def call(self, call: Any) -> tuple[Tensor, ...]:
         """Runs a checked call through the dispatcher."""
         if self._derivative is None:
-            tensors = [x.detach() if x is not None and x.requires_grad else x for x in call[: self._tensor_fields]]
-            # The dispatcher resolves a lazily negated input, but cannot write back to one.
-            negated = (
-                {}
-                if torch.compiler.is_compiling()
-                else {at: tensors[at] for at in self._written if tensors[at].is_neg()}
-            )
-            for at, view in negated.items():
-                tensors[at] = view.resolve_neg()
-            results = _as_tuple(self._operator(*tensors, *call[self._tensor_fields :]))
-            for at, view in negated.items():
-                view.copy_(tensors[at])
-            return results
+            return self._call_without_gradients(call)
         if private.in_forward_mode():
             refuse_tangents(self._name, *[call[at] for at in self._inputs])
         if private.is_transformed() and not torch.compiler.is_compiling():
             return _as_tuple(self._transformed.apply(*call))
         return _as_tuple(self._operator(*call))
 
+    def _call_without_gradients(self, call: Any) -> tuple[Tensor, ...]:
+        """The dispatcher resolves a lazily negated input, but cannot write back to one."""
+        tensors = [x.detach() if x is not None and x.requires_grad else x for x in call[: self._tensor_fields]]
+        written = () if torch.compiler.is_compiling() else self._written
+        negated = {at: tensors[at] for at in written if tensors[at].is_neg()}
+        for at, view in negated.items():
+            tensors[at] = view.resolve_neg()
+        results = _as_tuple(self._operator(*tensors, *call[self._tensor_fields :]))
+        for at, view in negated.items():
+            view.copy_(tensors[at])
+        return results
+
     def record(self, run: Callable[[Any], tuple[Tensor, ...]], call: Any) -> tuple[Tensor, ...]:
         """`run(call)` as a node of autograd's graph, for ordinary tensors in eager code."""
-        return self._eager.apply(run, call, *[call[at] for at in self._inputs])
+        return self._apply(run, call, *[call[at] for at in self._inputs])
 
     def _save(self, ctx: Any, inputs: Any, output: Any) -> None:
         tensors, ctx.kept = self._derivative.save(self._description(*inputs), *_as_tuple(output))
@@ -129,7 +131,7 @@ class Operator:
         ctx.set_materialize_grads(False)
 
     def _gradients(self, ctx: Any, needed: Sequence[bool], grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        if all(grad is None for grad in grads):
+        if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(needed)
         return self._derivative.differentiate(ctx.saved_tensors, ctx.kept, needed, *grads)
 
@@ -198,9 +200,3 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sparsetile::{name}", fake, lib=_library)
     return getattr(torch.ops.sparsetile, name).default
-
-
-def register_backward(
-    operator: Any, differentiate: Callable[..., Any], save: Callable[..., None] | None = None
-) -> None:
-    torch.library.register_autograd(operator, differentiate, setup_context=save, lib=_library)

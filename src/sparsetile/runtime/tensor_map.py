@@ -5,7 +5,6 @@ import threading
 from typing import Any, NamedTuple
 
 from sparsetile.runtime import driver
-from sparsetile.runtime.form import ALIGNMENT as ALIGNMENT
 
 _BYTES = 128
 
@@ -14,7 +13,7 @@ class TensorMapLayout:
     """A descriptor without its address. Encoding one costs far more than moving it to another address.
 
     `sizes` and `box` run from the innermost dimension outwards. `strides` are in bytes, and leave out the innermost.
-    They and the address are multiples of `ALIGNMENT`.
+    They and the address are multiples of 16.
     TMA only moves elements, so their size (1, 2 or 4 bytes) is all that it needs to know of their type.
     """
 

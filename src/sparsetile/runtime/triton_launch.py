@@ -13,13 +13,12 @@ and `type` are reserved.
 import array
 import functools
 import inspect
+import operator
 import re
 import struct
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,7 +28,7 @@ from triton.runtime.jit import mangle_type
 
 from sparsetile.runtime import driver
 from sparsetile.runtime.form import ALIGNMENT, Form, Number
-from sparsetile.runtime.plan import Enqueue
+from sparsetile.runtime.plan import Binder, Enqueue, value_of
 from sparsetile.runtime.triton_support import triton_mode
 
 _CODES = {"i32": "i", "i64": "q", "u64": "Q", "fp32": "f", "u1": "?"}  # Triton's types, as `struct` names them
@@ -67,16 +66,18 @@ class TritonKernel(NamedTuple):
         return TritonLaunch(self, blocks, arguments)
 
 
-class _Packer(NamedTuple):
-    blank: bytes
-    fill: Callable[[Any, int, list[Any]], None]  # takes a copy of `blank`, its address, and every leaf of the arguments
+class _Signature(NamedTuple):
+    """How a compiled kernel takes its arguments."""
+
+    passed: list[int]  # the leaves that Triton did not specialise on
+    codes: str  # `struct`'s, for those and then for the null pointers that follow them
 
 
 class _Binary(NamedTuple):
     kernel: Any
     threads: int
     shared_bytes: int
-    pack: _Packer
+    signature: _Signature
 
 
 _binaries: dict[tuple[Any, ...], _Binary] = {}
@@ -88,15 +89,14 @@ class TritonLaunch:
     def __init__(self, kernel: TritonKernel, blocks: int, arguments: Sequence[Any]) -> None:
         self.kernel, self.blocks, self._arguments = kernel, blocks, arguments
         self.interpreted = triton_mode() == "interpreted"
-        self._ready: tuple[Callable[..., Any], _Packer] | None = None
         self._leaves: list[Any] = []
-        self._late: list[tuple[int, int]] = []  # a leaf, and the form that fills it
+        self.forms: list[Form] = []
+        self._late: list[int] = []  # the leaf that each form fills
         function = kernel.function.fn
         self._traits: list[Any] = [function, kernel.warps, kernel.stages]  # all that Triton may specialise on
         constants = _constant_positions(function)
         self._traits += [arguments[at] for at in constants]
         self._flatten([argument for at, argument in enumerate(arguments) if at not in constants])
-        self.indices = [index for _, index in self._late]
 
     def _flatten(self, values: Sequence[Any]) -> None:
         leaves, traits = self._leaves, self._traits
@@ -108,7 +108,8 @@ class TritonLaunch:
                 leaves += value
                 traits.append(len(value))
             elif kind is Form or kind is Number:
-                self._late.append((len(leaves), value.index))
+                self.forms.append(value)
+                self._late.append(len(leaves))
                 leaves.append(0)
                 traits += kind, value.dtype, value.data_ptr() == 0
             elif kind is float:
@@ -126,36 +127,41 @@ class TritonLaunch:
             else:
                 raise TypeError(f"a {kind.__name__} can reach a Triton kernel only as a tl.constexpr")
 
-    def bind(self, device: int, addresses: Mapping[int, int]) -> Enqueue:
-        if self._ready is None:
-            key = device, *self._traits
-            binary = _binaries.get(key) or _binaries.setdefault(key, self._load(device))
-            self._ready = driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes), binary.pack
-        launcher, (blank, pack) = self._ready
-        leaves = self._leaves.copy()
-        for at, index in self._late:
-            leaves[at] = addresses[index]
-        memory = array.array("B", blank)
-        address = memory.buffer_info()[0]
-        pack(memory, address, leaves)
-        return launcher, 0, address, memory
+    def binder(self, device: int, places: Sequence[int]) -> Binder:
+        key = device, *self._traits
+        binary = _binaries.get(key) or _binaries.setdefault(key, self._load(device))
+        launcher = driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes)
+        (passed, codes), fixed = binary.signature, (*self._leaves, 0)
+        sources = {at: len(fixed) + place for at, place in zip(self._late, places, strict=True)}
+        nulls = [len(fixed) - 1] * (len(codes) - len(passed))
+        pick = operator.itemgetter(*[sources.get(at, at) for at in passed], *nulls)
+        layout, size = struct.Struct("6Q" + codes), struct.calcsize(codes)
+        blank = array.array("B", bytes(layout.size))
+
+        def bind(given: tuple[int, ...]) -> Enqueue:
+            """The last argument of `cuLaunchKernel` is a list of five words that point to the parameters and to their
+            size. Here the size and then the parameters follow that list."""
+            memory = blank[:]
+            address = memory.buffer_info()[0]
+            layout.pack_into(memory, 0, 1, address + 48, 2, address + 40, 0, size, *pick(fixed + given))
+            return launcher, 0, address, memory
+
+        return bind
 
     def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """By name, with a run's tensors for the forms."""
 
         def tensor_of(form: Any) -> Any:
-            tensor = tensors[form.index]
-            if type(form) is Number:
-                return int(tensor)
-            return tensor if tensor.dtype == form.dtype else tensor.view(form.dtype)
+            value = value_of(form, tensors)
+            return value if type(form) is Number or value.dtype == form.dtype else value.view(form.dtype)
 
         return dict(zip(self.kernel.function.arg_names, _substitute(self._arguments, tensor_of), strict=True))
 
     def interpret(self, tensors: Sequence[Any]) -> None:
         self.kernel.function[(self.blocks,)](*self.arguments(tensors).values())
 
-    def compile(self, sm: int) -> tuple[Any, _Packer]:
-        """Triton's kernel for a compute capability such as 90, and what packs its arguments."""
+    def compile(self, sm: int) -> tuple[Any, _Signature]:
+        """Triton's kernel for a compute capability such as 90, and how it takes its arguments."""
         function, warps, stages = self.kernel
         types, signature = _Types(), {}
         for at, (parameter, argument) in enumerate(zip(function.params, self._arguments, strict=True)):
@@ -165,13 +171,13 @@ class TritonLaunch:
                 signature[parameter.name] = types.of(argument, (at,), not parameter.do_not_specialize)
         source = ASTSource(function, signature, types.constants, types.attributes)
         compiled = triton.compile(source, GPUTarget("cuda", sm, 32), {"num_warps": warps, "num_stages": stages})
-        return compiled, _packer(compiled, types.leaves)
+        return compiled, _signature(compiled, types.leaves)
 
     def _load(self, device: int) -> _Binary:
-        compiled, pack = self.compile(driver.card(device).sm)
+        compiled, signature = self.compile(driver.card(device).sm)
         about = compiled.metadata
         kernel = _load_cubin(device, compiled.asm["cubin"], about.name, about.shared)
-        return _Binary(kernel, 32 * about.num_warps, about.shared, pack)
+        return _Binary(kernel, 32 * about.num_warps, about.shared, signature)
 
 
 @functools.cache
@@ -214,26 +220,17 @@ class _Types:
         return kind
 
 
-def _packer(compiled: Any, kinds: list[str]) -> _Packer:
+def _signature(compiled: Any, kinds: list[str]) -> _Signature:
     """Triton drops the leaves that it specialised on, and adds pointers to scratch memory, which none here uses."""
     passed = [at for at, kind in enumerate(kinds) if kind != "constexpr"]
     codes = ["Q" if kinds[at].startswith("*") else _CODES[kinds[at]] for at in passed]
     header = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
     sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", header[1] if header else "")]
-    scratch = (0,) * (len(sizes) - len(codes))
-    codes += "Q" * len(scratch)
+    codes += "Q" * (len(sizes) - len(codes))
     about = compiled.metadata
     if sizes != list(map(struct.calcsize, codes)) or about.global_scratch_size or about.profile_scratch_size:
         raise RuntimeError(f"Triton {triton.__version__} passes the arguments of {about.name} in an unknown way")
-    # The last argument of `cuLaunchKernel` is a list of five words that names the parameters and their size, which
-    # follow it here in reverse order.
-    layout, size = struct.Struct("6Q" + "".join(codes)), struct.calcsize("".join(codes))
-
-    def fill(memory: Any, address: int, leaves: list[Any]) -> None:
-        values = leaves if len(passed) == len(kinds) else [leaves[at] for at in passed]
-        layout.pack_into(memory, 0, 1, address + 48, 2, address + 40, 0, size, *values, *scratch)
-
-    return _Packer(bytes(layout.size), fill)
+    return _Signature(passed, "".join(codes))
 
 
 @functools.cache
@@ -245,26 +242,3 @@ def _load_cubin(device: int, cubin: bytes, name: str, shared_bytes: int) -> Any:
             cuda.cuKernelSetCacheConfig(kernel, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED, driver.handle(device))
         )
     return kernel
-
-
-def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> None:
-    """Every grid has one axis, because the other two stop at 65,535."""
-    try:
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                kernel[(programs,)](*_substitute(arguments, None), num_warps=warps, num_stages=stages)
-        else:
-            kernel[(programs,)](*_substitute(arguments, None), num_warps=warps, num_stages=stages)
-    except Exception as error:
-        if _failed_to_build(error):
-            raise RuntimeError(
-                "Triton could not build its launcher, which takes a C compiler and Python's headers; install them "
-                f"(on Debian and Ubuntu: apt install gcc python3-dev), or name a compiler in CC. It said: {error}"
-            ) from error
-        raise
-
-
-def _failed_to_build(error: Exception) -> bool:
-    """Slim images have no C compiler. Each way to lack one, or its headers, raises another type of error."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any((f.f_globals.get("__name__"), f.f_code.co_name) == ("triton.runtime.build", "_build") for f in frames)

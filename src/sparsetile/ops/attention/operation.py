@@ -125,7 +125,8 @@ def attend_to_cache(call: Call) -> tuple[Tensor, ...]:
     results = (_READING if floats[3] is None else _APPENDING)(call)
     if not needs_gradient(*floats):
         return results
-    return _WithoutBackward.apply(*results, *[x for x in floats if x is not None and x.requires_grad])
+    # torch.compile refuses a tensor that is passed twice, as one may be for both caches.
+    return _WithoutBackward.apply(*results, *[x.view_as(x) for x in floats if x is not None and x.requires_grad])
 
 
 def _refuse(grad: Tensor) -> NoReturn:

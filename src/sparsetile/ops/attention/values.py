@@ -84,6 +84,8 @@ def survey_cache(call: Call, queries: Tensor | None) -> CacheUse:
     if call.new_k is not None:
         new = queries if call.new_k.dim() == 3 else new + call.new_k.shape[1]
     starts = torch.zeros_like(lengths) if call.cache_starts is None else call.cache_starts.cpu().long()
+    no_keys = lengths == -new  # Engines pad a batch with such sequences, whose new tokens go nowhere.
+    starts, lengths, new = (x.masked_fill(no_keys, 0) for x in (starts, lengths, new))
     active = (queries > 0) | (new > 0)
     bad_length = active & ((lengths < 0) | (lengths > call.longest_k - new))
     return CacheUse(

@@ -44,7 +44,7 @@ BAD_SHAPES = [
 ]
 BAD_VALUES = [
     ({"cache_seqlens": ints(3, 32)}, ValueError, r"cache_seqlens\[1\].*capacity of 32, got 32"),
-    ({"cache_seqlens": ints(-1, 3)}, ValueError, r"cache_seqlens\[0\] must be at least 0"),
+    ({"cache_seqlens": ints(-2, 3)}, ValueError, r"cache_seqlens\[0\] must be at least 0"),
     ({"cache_starts": ints(4, 0)}, ValueError, r"cache_starts\[0\] must be from 0 to"),
     ({"cache_rows": ints(0, 2)}, ValueError, r"cache_rows\[1\] must be one of the cache's 2 rows"),
     ({"cache_rows": ints(1, 1), "cache_seqlens": ints(3, 3)}, ValueError, "cache_rows must not send two new tokens"),

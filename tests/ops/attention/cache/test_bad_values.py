@@ -72,7 +72,7 @@ def test_a_missing_row(device, row):
 
 
 @pytest.mark.parametrize("page_size", [0, 16])
-@pytest.mark.parametrize("length", [31, 32, -1, 2**32 + 4])
+@pytest.mark.parametrize("length", [31, 32, -1, -3, 2**32 + 4])
 def test_a_length_without_room(device, page_size, length):
     scene = Scene(device, [30, 4], 32, new=2, page_size=page_size)
     scene.cache_seqlens = scene.cache_seqlens.long()
@@ -122,6 +122,14 @@ def test_a_sequence_without_queries_is_padding(device):
     expected = scene.check()
     scene.cache_seqlens[1], scene.keywords["block_table"][1], scene.keywords["cache_starts"][1] = -5, -1, 99
     assert all(map(torch.equal, scene.run(), expected))
+
+
+def test_a_sequence_that_ends_with_no_keys_is_padding(device):
+    scene = Scene(device, [9, 9], 32, page_size=16)
+    expected = scene.check()[0]
+    scene.cache_seqlens[1], scene.keywords["block_table"][1], expected[1] = -1, -1, 0
+    before = [cache.clone() for cache in scene.caches]
+    assert torch.equal(scene.run()[0], expected) and all(map(same, scene.caches, before))
 
 
 @pytest.mark.gpu

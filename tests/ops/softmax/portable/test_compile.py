@@ -5,7 +5,6 @@ import torch
 
 from sparsetile.ops.softmax.call import Call
 from sparsetile.ops.softmax.operation import BACKWARD, FORWARD
-from sparsetile.runtime.operation import forget_plans
 from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
 
 pytest.importorskip("triton")
@@ -15,7 +14,6 @@ def launch(shape, dtype=torch.float16, mask=None, backward=False, offset=None):
     x = torch.empty(shape, dtype=dtype)
     mask = mask and torch.empty(shape[0], 1, 1, shape[-1], dtype=mask)
     call = Call(x, x if backward else None, mask, False, 0.5, offset is not None, offset, False, "portable")
-    forget_plans()
     (BACKWARD if backward else FORWARD)(call)
 
 

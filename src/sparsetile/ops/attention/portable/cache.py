@@ -32,6 +32,8 @@ def _read(cache: Cache, batch: tl.tensor) -> tl.tuple:
     """Of one sequence or many: the start, the cached length, the new tokens, and whether each of the two is bad."""
     length, new = tl.load(cache.lengths + batch), find_span(cache.new, batch).length
     start = length * 0 if cache.starts is None else tl.load(cache.starts + batch)
+    no_keys = length == -new  # Engines pad a batch with such sequences, whose new tokens go nowhere.
+    start, length, new = tl.where(no_keys, 0, start), tl.where(no_keys, 0, length), tl.where(no_keys, 0, new)
     bad_length = (length < 0) | (length > reveal(cache.sizes)[0] - new)
     bad_start = ~bad_length & ((start < 0) | (start > length))
     good = ~(bad_length | bad_start)

@@ -46,14 +46,15 @@ _NO_CACHE = Cache()
 _NO_TOKENS = Side(None, conceal(0, 0))
 
 
-def _key_sizes(align: int, given: int | None, k: Any, k_strides: Any, v: Any, v_strides: Any) -> tuple[int, ...]:
+def _key_sizes(align: int, longest: int | None, k: Any, v: Any) -> tuple[int, ...]:
     """All that changes as the keys grow, concealed: three strides of k, those of v, and the two sizes of their Side.
 
-    `given` is the longest length of the keys where it is not k's own.
+    k and v each start with a shape and its strides. `longest` is the keys' greatest length, if that is not k's own.
     """
-    (a, b, c), (d, e, f) = (0, *k_strides)[-4:-1], (0, *v_strides)[-4:-1]
-    longest = (k[-3] if k[0] else 0) if given is None else given
-    return conceal(a // align, b // align, c // align, d // align, e // align, f // align, longest, k[-3])
+    shape, strides = k[0], (0, *k[1])[-4:-1] + (0, *v[1])[-4:-1]
+    if longest is None:
+        longest = shape[-3] if shape[0] else 0
+    return conceal(*[stride // align for stride in strides], longest, shape[-3])
 
 
 def _problem(steps: Steps, spec: Call, align: int, key_sizes: tuple[Any, ...]) -> Problem:
@@ -90,6 +91,7 @@ def _screen(steps: Steps, spec: Call, problem: Problem, *targets: tuple[Form, in
         problem.queries.sound,
         flags,
         tuple(screen.Target(target[0], own) for target, own in zip(targets, sizes, strict=True)),
+        len(sides),
         tuple((side, outside) for _, side, _, outside in targets),
     )
     programs = min(targets[0][0].numel() // (8 * screen.CHUNK) + 1, 2 * card_of(steps.device).multiprocessors)
@@ -225,7 +227,7 @@ def backward(spec: Call) -> Plan:
     delta = steps.empty(spec.lse_shape, torch.float32)
     float_bias = spec.bias is not None and spec.bias.dtype != torch.bool
     align = alignment(spec.q, spec.k, spec.v, grad_out)
-    key_sizes = _sizer(spec, align)(spec.k.shape, spec.k.stride(), spec.v.shape, spec.v.stride())
+    key_sizes = _sizer(spec, align)((spec.k.shape, spec.k.stride()), (spec.v.shape, spec.v.stride()))
     problem = _problem(steps, spec, align, key_sizes)
     gains = steps.empty(spec.lse_shape, torch.float32) if float_bias else None
     upstream = Upstream(view(grad_out, align), spec.lse, delta, gains)

@@ -59,30 +59,36 @@ def _is_too_long(side: Side, sequence: tl.tensor, wanted: tl.tensor) -> tl.tenso
 def _fill(target: Target, side: Side, begin: tl.tensor, end: tl.tensor, value: tl.constexpr) -> None:
     """All programs share the work."""
     planes, width = reveal(target.sizes)
-    count = (end - begin).to(tl.int64) * width
-    chunks = tl.maximum((count + _CHUNK - 1) // _CHUNK, 0)
+    size = (end - begin).to(tl.int64) * width
+    chunks = tl.maximum((size + _CHUNK - 1) // _CHUNK, 0)
     for item in range(tl.program_id(0).to(tl.int64), chunks * planes, tl.num_programs(0)):
         offsets = item % chunks * _CHUNK + tl.arange(0, _CHUNK)
         start = (item // chunks * reveal(side.sizes)[1] + begin) * width
-        tl.store(target.data + start + offsets, tl.full((_CHUNK,), value, tl.float32), offsets < count)
+        tl.store(target.data + start + offsets, tl.full((_CHUNK,), value, tl.float32), offsets < size)
 
 
 @triton.jit
 def sparsetile_attention_screen(
-    sides: tl.tuple, sizes: tl.tuple, sound: tl.tensor, flags: tl.tuple, targets: tl.tuple, fills: tl.constexpr
+    sides: tl.tuple,
+    sizes: tl.tuple,
+    sound: tl.tensor,
+    flags: tl.tuple,
+    targets: tl.tuple,
+    count: tl.constexpr,
+    fills: tl.constexpr,
 ) -> None:
-    """`sides` are the packed ones. `flags` has the two faults of each, or is None. `fills` has a pair for each target:
-    its side, and the value of the tokens outside every sequence. Every program reads all of `cu_seqlens`."""
+    """`sides` are the `count` packed ones. `flags` has the two faults of each, or is None. `fills` has a pair for each
+    target: its side, and the value of the tokens outside every sequence. Every program reads all of `cu_seqlens`."""
     batch = reveal(sizes)[0]
     first, last, exceeded = batch + 1, batch * 0 - 1, batch < 0
-    for s in tl.static_range(len(sides)):
+    for s in tl.static_range(count):
         found = _survey(sides[s], batch)
         first, last = tl.minimum(first, found[0]), tl.maximum(last, found[1])
         exceeded |= found[2] > reveal(sides[s].sizes)[0]
         if flags is not None:
             tl.store(flags[s][0], 1, found[1] >= 0)
     crossed = batch < 0
-    for s in tl.static_range(len(sides)):
+    for s in tl.static_range(count):
         begin, end = _gap(sides[s], batch, first, last)
         crossed |= begin > end
     first, last = tl.where(crossed, 0, first), tl.where(crossed, batch, last)
@@ -91,14 +97,14 @@ def sparsetile_attention_screen(
         sequences = base + tl.arange(0, _CHUNK)
         apart = (sequences < batch) & ((sequences + 1 < first) | (sequences > last))
         fits = apart
-        for s in tl.static_range(len(sides)):
+        for s in tl.static_range(count):
             too_long = _is_too_long(sides[s], sequences, apart)
             fits &= ~too_long
             if flags is not None:
                 tl.store(flags[s][1], 1, tl.max(too_long.to(tl.int32)) > 0)
         tl.store(sound + sequences, fits.to(tl.int8), sequences < batch)
 
-    for t in tl.static_range(len(targets)):
+    for t in tl.static_range(len(fills)):
         side = sides[fills[t][0]]
         total = reveal(side.sizes)[1]
         begin, end = _gap(side, batch, first, last)
@@ -109,9 +115,9 @@ def sparsetile_attention_screen(
     for index in range(tl.where(exceeded, batch, 0)):
         sequence = index + batch * 0
         refused = batch < 0
-        for s in tl.static_range(len(sides)):
+        for s in tl.static_range(count):
             refused |= _is_too_long(sides[s], sequence, (sequence + 1 < first) | (sequence > last))
         if refused:
-            for t in tl.static_range(len(targets)):
+            for t in tl.static_range(len(fills)):
                 bounds = sides[fills[t][0]].cu_seqlens + sequence
                 _fill(targets[t], sides[fills[t][0]], tl.load(bounds), tl.load(bounds + 1), float("nan"))

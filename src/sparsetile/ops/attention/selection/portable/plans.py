@@ -26,7 +26,7 @@ def plan(call: Call) -> Plan:
     keys = Side(steps.contiguous(call.cu_seqlens_k), conceal(call.longest_k, call.k.shape[-3]), sound)
     if sound is not None:  # Attention's own kernel decides which sequences are sound.
         flags = tuple([(BAD_CU_SEQLENS[s].flag(steps.device), BAD_MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)])
-        screening = (queries, keys), conceal(call.batch), sound, flags, (), ()
+        screening = (queries, keys), conceal(call.batch), sound, flags, None, 2, ()
         steps.launch(TritonKernel(sparsetile_attention_screen), 1, screening)
     top_ps = call.top_ps
     if top_ps is not None and (top_ps.dtype != torch.float32 or top_ps.stride() != (1,)):
