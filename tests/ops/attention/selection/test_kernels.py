@@ -50,11 +50,12 @@ def launch_with_every_option(method):
 
 @offline
 def test_new_sizes_compile_nothing_on_hopper():
+    """But for the second antidiagonal score kernel, which takes short groups."""
     sizes = [(1, 1, 1), (3, 1000, 16), (16, 4096, 7), (1, 65536, 77)]
     kernels = compile_in_subprocess(launch_kernels, 90, ["antidiagonal", "pooled"], sizes)
     assert_fit(kernels, 90)
     names = sorted({kernel["hash"]: kernel["name"] for kernel in kernels}.values())
-    assert names == [f"sparsetile_{name}" for name in ["choose_blocks"] * 2 + ["pool_blocks"] + ["score_groups"] * 2]
+    assert names == [f"sparsetile_{name}" for name in ["choose_blocks"] * 2 + ["pool_blocks"] + ["score_groups"] * 3]
     # Four stages of both operands: loads that Triton did not pipeline would take a quarter of this.
     assert max(kernel["shared"] for kernel in kernels) >= 4 * (128 + 256) * 64 * 2
 

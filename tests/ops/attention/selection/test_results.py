@@ -24,6 +24,7 @@ CASES = {
     "wide blocks": (20, 9000, {}, {"block_size": (16, 2048), "stride": 8, "top_k": 2}),
     "a cap": (64, 600, {"dim": 256}, {"block_size": 32, "top_p": 0.8, "top_k": 5}),
     "the widest heads": (20, 100, {"dim": 512}, {"block_size": 16, "top_k": 3}),
+    "whole groups": (160, 320, {"dim": 24}, {"causal": True, "block_size": 32, "top_k": 5}),
     "one query": (1, 333, {}, {"causal": True, "block_size": 16, "top_p": 0.7}),
     "no lookahead": (321, 321, {}, {"causal": True, "block_size": (64, 16), "top_k": 9, "lookahead": False}),
     "none in a chunk": (70, 500, {}, {"causal": True, "block_size": 32, "top_p": 0.7, "lookahead": False}),
@@ -54,7 +55,8 @@ def test_packed_sequences(backend, device, method, causal, lookahead):
 
 
 @both_methods
-def test_work_in_many_pieces(backend, device, method, monkeypatch, request):
+@pytest.mark.parametrize("lookahead", [True, False])
+def test_work_in_many_pieces(backend, device, method, lookahead, monkeypatch, request):
     monkeypatch.setattr(torch_backend, "_CHUNK", 1)
     monkeypatch.setitem(tiling.WORKSPACE_VALUES, method, 1)
     for name in ("hopper", "large", "small", "modest"):
@@ -62,7 +64,8 @@ def test_work_in_many_pieces(backend, device, method, monkeypatch, request):
     forget_plans()
     request.addfinalizer(forget_plans)
     queries, block = (500, 192) if method == "antidiagonal" else (270, 16)
-    check(*draw(device, queries, 900, heads=(2, 1)), method=method, causal=True, block_size=(block, 64), top_p=0.6)
+    options = {"causal": True, "block_size": (block, 64), "top_p": 0.6, "lookahead": lookahead}
+    check(*draw(device, queries, 900, heads=(1 + lookahead, 1)), method=method, **options)
 
 
 @both_methods
@@ -127,6 +130,12 @@ def test_extreme_scores(backend, device, method, score):
     k[:, 32:48] += 500
     assert kept(q, k, method=method) == [[2]]
     assert kept(q, k, method=method, top_p=1.0) == [[0, 1, 2, 3]]
+
+
+@both_methods
+def test_scores_whose_rounding_error_would_overflow(backend, device, method):
+    q, k = (x.clamp(-3.5, 3.5) * 16384 for x in draw(device, 16, 1024, dim=64))
+    check(q, k, method=method, block_size=(16, 128), top_k=1)
 
 
 def test_the_antidiagonal_finds_a_line_that_means_cancel(backend, device):

@@ -111,7 +111,9 @@ def plan_patterns(spec: Patterns) -> Plan | str:
     sequences, entries = (spec.cu_seqlens_q.shape[0] - 1, spec.rows * spec.cols) if spec.has_blocks else (1, 1)
     shares = entries // _ENTRIES_IN_SHARE + 1
     blocks, numeric = sequences * spec.heads * shares, base is not None and base.dtype != torch.bool
-    if refusal := _unsupported(spec.types, blocks, entries) or (numeric and _unsupported_numbers(base)):
+    if refusal := _unsupported(spec.types, blocks, entries):
+        return refusal
+    if base is not None and numeric and (refusal := _unsupported_numbers(base)):
         return refusal
     steps = Steps(spec)
     keep, lefts, sinks = (steps.empty(*result) for result in spec.results)

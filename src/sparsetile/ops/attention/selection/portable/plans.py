@@ -12,7 +12,7 @@ from sparsetile.ops.attention.portable.tiling import Tiling
 from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, Call
 from sparsetile.ops.attention.selection.portable.choosing import sparsetile_choose_blocks, sparsetile_mark_bad_rows
 from sparsetile.ops.attention.selection.portable.scoring import Work, sparsetile_pool_blocks, sparsetile_score_groups
-from sparsetile.ops.attention.selection.portable.tiling import bands, choose_layout
+from sparsetile.ops.attention.selection.portable.tiling import bands, choose_layout, may_have_short_groups
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, conceal
 from sparsetile.runtime.triton_support import card_of
@@ -60,7 +60,8 @@ def _select(steps: Steps, call: Call, keep: Tensor, queries: Side, keys: Side, t
     for band in all_bands:
         work = Work(queries, keys, conceal(heads, heads // k.shape[-2]), conceal(*band), space)
         tiles = band.planes * math.ceil(layout.groups(band) / tiling.own) * band.key_tiles
-        steps.launch(score, tiles, (view(q, align), view(k, align), fillers, work, scale, geometry, spec))
+        filling = fillers if may_have_short_groups(call, layout, band) else None
+        steps.launch(score, tiles, (view(q, align), view(k, align), filling, work, scale, geometry, spec))
         steps.launch(choose, band.planes * band.rows, (work, keep, top_ps, call.top_p, sizes, geometry, spec))
 
 

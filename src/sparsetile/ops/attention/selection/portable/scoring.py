@@ -105,9 +105,9 @@ def _first_tokens(plane: Plane, tokens: tl.tensor, geometry: tl.constexpr) -> tl
 
 
 @triton.jit
-def _load_step(pointers: tl.tensor, counts: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The channels from `channel` on of one token of each group, or zeros for a group that has no tokens."""
-    valid = (counts > 0)[:, None]
+def _load_step(pointers: tl.tensor, exists: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The channels from `channel` on of one token of each group, or zeros where that token does not exist."""
+    valid = exists[:, None]
     if spec.dim // pointers.shape[1] * pointers.shape[1] != spec.dim:
         valid = valid & (channel + tl.arange(0, pointers.shape[1]) < spec.dim)[None, :]
     return operand(tl.load(pointers, valid, 0.0), spec)
@@ -132,24 +132,30 @@ def _products(
 ) -> tl.tensor:
     """The sum along the antidiagonal of each pair of groups, whose spans count rows of `q` and `k`.
 
-    A short group of queries repeats them evenly, and a short group of keys goes on with the filler.
+    Without a `filler` every group is whole or empty. With one, a short group of keys goes on with it, and a short group
+    of queries repeats them evenly. Those addresses make the GEMM about 12% slower on an H100.
     """
     depth: tl.constexpr = 1 if geometry.pooled else geometry.group_q
     pieces: tl.constexpr = (spec.dim + geometry.channels - 1) // geometry.channels
     q_firsts, k_firsts = _first_tokens(q, queries.start, geometry), _first_tokens(k, keys.start, geometry)
-    repeats = tl.maximum(queries.length, 0).to(tl.uint32)
     total = tl.full((spec.own, spec.step), 0.0, tl.float32)
     for step in range(depth * pieces):
         token, channel = step // pieces, (step - step // pieces * pieces) * geometry.channels
-        q_pointers = q_firsts + tl.cast(channel, tl.int64) * q.channel_stride
-        k_pointers = k_firsts + (token * k.token_stride + tl.cast(channel, tl.int64) * k.channel_stride)
-        if not geometry.pooled:
-            q_tokens = tl.cast(depth - 1 - token, tl.uint32) * repeats // depth
-            q_pointers += q_tokens.to(tl.int64)[:, None] * q.token_stride
+        q_offset, k_offset = (
+            tl.cast(channel, tl.int64) * q.channel_stride,
+            tl.cast(channel, tl.int64) * k.channel_stride,
+        )
+        k_pointers = k_firsts + (token * k.token_stride + k_offset)
+        if filler is None:
+            q_pointers = q_firsts + ((depth - 1 - token) * q.token_stride + q_offset)
+            q_exists, k_exists = depth - 1 - token < queries.length, token < keys.length
+        else:
+            q_tokens = tl.cast(depth - 1 - token, tl.uint32) * tl.maximum(queries.length, 0).to(tl.uint32) // depth
+            q_pointers = q_firsts + q_offset + q_tokens.to(tl.int64)[:, None] * q.token_stride
             filling = filler + channel + tl.arange(0, geometry.channels)[None, :]
             k_pointers = tl.where((token < keys.length)[:, None], k_pointers, filling)
-        left = _load_step(q_pointers, queries.length, channel, spec)
-        right = _load_step(k_pointers, keys.length, channel, spec)
+            q_exists, k_exists = queries.length > 0, keys.length > 0
+        left, right = _load_step(q_pointers, q_exists, channel, spec), _load_step(k_pointers, k_exists, channel, spec)
         total = product(left, tl.trans(right), total, spec)
     return total
 
@@ -158,7 +164,10 @@ def _products(
 def sparsetile_score_groups(
     q: View, k: View, fillers: tl.tensor, work: Work, scale: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr
 ) -> None:
-    """One tile of one plane. `scale` turns a product into a score in base 2. Tiles that nothing sees are left unset."""
+    """One tile of one plane. `scale` turns a product into a score in base 2. Tiles that nothing sees are left unset.
+
+    `fillers` is None for a band without short groups.
+    """
     first_plane, planes, first_row, rows, key_tiles = reveal(work.band)
     heads, sharing = reveal(work.heads)
     per_block: tl.constexpr = geometry.block_q // geometry.group_q
@@ -188,14 +197,21 @@ def sparsetile_score_groups(
     else:
         q_plane = select_plane(q, batch, queries.start, head, spec)
         k_plane = select_plane(k, batch, keys.start, head // sharing, spec)
-        filler = fillers + plane.to(tl.int64) * spec.width
-        if (keys.length % geometry.group_k != 0) & (keys.length // geometry.group_k // spec.step == key_tile):
-            _store_filler(k_plane, keys.length, filler, geometry, spec)
-        query_spans = query_span(queries, query_groups * geometry.group_q, geometry.group_q, geometry)
         key_spans = Span(key_groups * geometry.group_k, key_counts)
-        scores = _products(q_plane, k_plane, query_spans, key_spans, filler, geometry, spec) * scale
+        if fillers is None:
+            starts = query_groups * geometry.group_q - geometry.lag
+            query_spans = Span(starts, queries.length - starts)
+            filler: tl.constexpr = None
+        else:
+            query_spans = query_span(queries, query_groups * geometry.group_q, geometry.group_q, geometry)
+            filler = fillers + plane.to(tl.int64) * spec.width
+            if (keys.length % geometry.group_k != 0) & (keys.length // geometry.group_k // spec.step == key_tile):
+                _store_filler(k_plane, keys.length, filler, geometry, spec)
+        products = _products(q_plane, k_plane, query_spans, key_spans, filler, geometry, spec)
+        scores = products * scale
 
     seen = key_groups_seen(queries, keys, query_groups * geometry.group_q, geometry.group_q, geometry)
+    # This also keeps the product with `scale` from fusing with the subtraction, which must give 0 at the peak.
     scores = tl.where(key_groups[None, :] < seen[:, None], scores, float("-inf"))
     if geometry.cell > 1:
         peak = finite_peak(tl.max(scores, 1))[:, None]

@@ -107,3 +107,14 @@ def bands(call: Call, layout: Layout) -> Iterator[Band]:
                 fitting = taller
             yield fitting
             row += fitting.rows
+
+
+def may_have_short_groups(call: Call, layout: Layout, band: Band) -> bool:
+    """Then the band takes the slower of the antidiagonal estimator's two score kernels."""
+    if call.cu_seqlens_q is not None:
+        return True
+    if call.longest_k % call.stride and band.key_tiles * layout.tiling.step * call.stride > call.longest_k:
+        return True
+    if not call.lookahead:
+        return band.first_row == 0
+    return call.longest_q % call.stride != 0 and (band.first_row + band.rows) * call.block_q > call.longest_q
