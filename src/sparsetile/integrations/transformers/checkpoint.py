@@ -179,7 +179,7 @@ def _filled(name: str, layer: nn.Module, slots: _Slots) -> nn.Module:
         layer.load_state_dict(slots.tensors(), assign=True)
     except ValueError as error:
         raise ValueError(f"cannot load {name} from the checkpoint: {error}") from error
-    holder = getattr(slots, "weight", slots)
+    holder: Any = getattr(slots, "weight", slots)
     if hasattr(holder, "_hf_hook"):
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module
         from accelerate.utils import PrefixedDataset
