@@ -112,7 +112,7 @@ def damaged_file(rng, content):
         at = rng.randrange(rng.choice([8, end, len(content)]))
         return content[:at] + rng.randbytes(rng.choice([0, 1, 1, 4])) + content[at + rng.choice([1, 1, 4, 10**6]) :]
     index = json.loads(content[8:end])
-    entry = index[rng.choice(list(index))]
+    entry = index[rng.choice([name for name in index if name != "__metadata__"])]
     shape, kinds = entry["shape"], ["BOOL", "U8", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F4", "U32", "I32", "F32", "C64", ""]
     changes = [{"dtype": rng.choice(kinds)}, {"shape": rng.choice([shape[::-1], [1, *shape], [], [2**62, 4], [-1]])}]
     entry |= rng.choice([*changes, {"data_offsets": rng.choices(NUMBERS, k=2)}])

@@ -28,10 +28,10 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 class Form(_Base):
     """A tensor without its memory. It answers the questions about layout that a tensor does.
 
-    `index` says which of a run's tensors it stands for: a field of the call, or one that the plan makes.
+    `slot` says which of a run's tensors it stands for: a field of the call, or one that the plan makes.
     """
 
-    __slots__ = ("_remainder", "_strides", "device", "dtype", "index", "shape")
+    __slots__ = ("_remainder", "_strides", "device", "dtype", "shape", "slot")
 
     layout = torch.strided
     is_nested = False
@@ -39,14 +39,14 @@ class Form(_Base):
 
     def __init__(
         self,
-        index: int,
+        slot: int,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
         remainder: int = 0,
     ) -> None:
-        self.index = index
+        self.slot = slot
         self.shape = shape
         self.dtype = dtype
         self.device = device
@@ -96,7 +96,7 @@ class Form(_Base):
         if shape is None:
             shape, strides = self.shape, self._strides
         strides = contiguous_strides(tuple(shape)) if strides is None else tuple(strides)
-        return Form(self.index, tuple(shape), strides, dtype or self.dtype, self.device, self._remainder)
+        return Form(self.slot, tuple(shape), strides, dtype or self.dtype, self.device, self._remainder)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Form({tuple(self.shape)}, strides={self._strides}, {self.dtype}, {self.device})"

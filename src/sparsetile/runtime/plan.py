@@ -47,7 +47,7 @@ class Launch(Protocol):
 
 def value_of(form: Form, tensors: Sequence[Any]) -> Any:
     """What a form stands for in a run."""
-    return tensors[-2][form.index] if type(form) is Number else tensors[form.index]
+    return tensors[-2][form.slot] if type(form) is Number else tensors[form.slot]
 
 
 class Launchable(Protocol):
@@ -79,7 +79,7 @@ class Steps:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Form:
         form = self._new(shape, dtype)
-        self._allocations.append((form.index, form.shape, form.stride(), dtype))
+        self._allocations.append((form.slot, form.shape, form.stride(), dtype))
         return form
 
     def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Form:
@@ -99,15 +99,15 @@ class Steps:
 
     def do(self, function: Callable[..., Any], *forms: Any) -> None:
         """Calls `function` with the forms' tensors. These are the tensors as they were given or made, not `seen_as`."""
-        indices = [form.index for form in forms]
+        indices = [form.slot for form in forms]
         self._add(lambda tensors: function(*[tensors[index] for index in indices]))
 
     def make(self, shape: Sequence[int], dtype: torch.dtype, function: Callable[..., Any], *forms: Any) -> Form:
         """`do` for a function that returns a new contiguous tensor of this shape and dtype."""
-        made, indices = self._new(shape, dtype), [form.index for form in forms]
+        made, indices = self._new(shape, dtype), [form.slot for form in forms]
 
         def step(tensors: list[Any]) -> None:
-            tensors[made.index] = function(*[tensors[index] for index in indices])
+            tensors[made.slot] = function(*[tensors[index] for index in indices])
 
         self._add(step)
         return made
@@ -117,7 +117,7 @@ class Steps:
         made = self._new((), torch.int64)
 
         def step(tensors: list[Any]) -> None:
-            tensors[made.index] = function(*tensors[-1])
+            tensors[made.slot] = function(*tensors[-1])
 
         self._add(step)
         return made
@@ -129,7 +129,7 @@ class Steps:
         """
         assert not self._numbers
         self._numbers = function(*[(form.shape, form.stride()) for form in forms])
-        self._sizer = function, [form.index for form in forms]
+        self._sizer = function, [form.slot for form in forms]
         dtype = torch.int32 if all(-(2**31) <= value < 2**31 for value in self._numbers) else torch.int64
         return tuple(Number(index, (), (), dtype, self.device) for index in range(len(self._numbers)))
 
@@ -147,7 +147,7 @@ class Steps:
         self._group_launches()
         spare = (*(None,) * (self._count - self._fields), self._numbers, (0, 0))
         context = 0 if self.device.index is None else driver.primary_context(self.device.index)
-        pick = _picker([form.index for form in results])
+        pick = _picker([form.slot for form in results])
         return Planned(self.device.index, context, spare, self._allocations, self._steps, pick, self._sizer)
 
     def _add(self, step: Callable[[list[Any]], Any]) -> None:
@@ -167,7 +167,7 @@ class _Launches:
 
     def __init__(self, device: int, launches: list[Launch]) -> None:
         self.device, self.launches = device, launches
-        self.indices = tuple({form.index for launch in launches for form in launch.forms if type(form) is not Number})
+        self.indices = tuple({form.slot for launch in launches for form in launch.forms if type(form) is not Number})
         self.binders: list[Binder] = []
 
     def run(self, tensors: list[Any]) -> None:
@@ -180,7 +180,7 @@ class _Launches:
                 driver.checked(result)
 
     def place(self, form: Form) -> int:
-        return len(self.indices) + form.index if type(form) is Number else self.indices.index(form.index)
+        return len(self.indices) + form.slot if type(form) is Number else self.indices.index(form.slot)
 
 
 @functools.lru_cache(4096)

@@ -96,13 +96,6 @@ def check_packing(
     return check_count("max_seqlen_q", max_seqlen_q), check_count("max_seqlen_k", max_seqlen_k)
 
 
-def packing(
-    device: torch.device, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int
-) -> tuple[Tensor, Tensor, int, int]:
-    lengths = check_packing(device, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return as_int32(cu_seqlens_q).contiguous(), as_int32(cu_seqlens_k).contiguous(), *lengths
-
-
 def check_sequence_starts(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
     """Reads the values, and so waits for the GPU. `side` is "q" or "k"."""
     starts = cu_seqlens.cpu()

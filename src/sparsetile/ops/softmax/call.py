@@ -152,5 +152,5 @@ def safe_inputs(steps: Steps, spec: Call) -> Call:
         return spec
     made = steps.make(other.shape, other.dtype, apart_from, spec.x, other)
     # A copy is aligned, but the tensor itself need not be.
-    safe: Any = Form(made.index, other.shape, other.stride(), other.dtype, other.device, other.data_ptr())
+    safe: Any = Form(made.slot, other.shape, other.stride(), other.dtype, other.device, other.data_ptr())
     return spec._replace(**{name: safe})

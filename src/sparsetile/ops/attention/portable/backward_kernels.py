@@ -9,14 +9,19 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.arguments import LARGEST_EXACT_LSE
-from sparsetile.ops.attention.portable.block_lists import Lists
-from sparsetile.ops.attention.portable.launch import View
 from sparsetile.ops.attention.portable.philox import Stream, kept_tile, open_stream
-from sparsetile.ops.attention.portable.problem import Problem, find_span, locate, row_offset
-from sparsetile.ops.attention.portable.rules import HeadRules, Rules, head_rules
+from sparsetile.ops.attention.portable.problem import (
+    HeadRules,
+    Problem,
+    Rules,
+    find_span,
+    head_rules,
+    locate,
+    row_offset,
+)
 from sparsetile.ops.attention.portable.scores import HIDDEN, probabilities, score
-from sparsetile.ops.attention.portable.tiles import load_tile, operand, product, select_plane, store_tile
-from sparsetile.ops.attention.portable.walk import Walk, first_token, plan_walk, reach_of_keys, reach_of_queries
+from sparsetile.ops.attention.portable.tiles import View, load_tile, mma, operand, select_plane, store_tile
+from sparsetile.ops.attention.portable.walk import Lists, Walk, first_token, plan_walk, reach_of_keys, reach_of_queries
 from sparsetile.runtime.triton_launch import reveal
 
 _LARGEST_EXACT_LSE = tl.constexpr(LARGEST_EXACT_LSE)
@@ -62,14 +67,14 @@ def _load_queries(
     first: tl.tensor,
     count: tl.constexpr,
     bounded: tl.constexpr,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> QueryTile:
     i = first + tl.arange(0, count)
     valid = i < at.span.length if bounded else None
-    q_plane = select_plane(problem.q, at.batch, at.span.start, at.head, spec)
-    grad_plane = select_plane(upstream.grad_out, at.batch, at.span.start, at.head, spec)
-    q = operand(load_tile(q_plane, first, valid, count, spec.dim, spec.width), spec)
-    grad_out = operand(load_tile(grad_plane, first, valid, count, spec.dim_v, spec.width_v), spec)
+    q_plane = select_plane(problem.q, at.batch, at.span.start, at.head, config)
+    grad_plane = select_plane(upstream.grad_out, at.batch, at.span.start, at.head, config)
+    q = operand(load_tile(q_plane, first, valid, count, config.dim, config.width), config)
+    grad_out = operand(load_tile(grad_plane, first, valid, count, config.dim_v, config.width_v), config)
     rows = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
     lse = tl.load(upstream.lse + rows, i < at.span.length, HIDDEN)
     delta = 0.0 if upstream.delta is None else tl.load(upstream.delta + rows, i < at.span.length, 0.0)
@@ -79,13 +84,13 @@ def _load_queries(
 
 @triton.jit
 def _load_keys(
-    problem: Problem, at: Place, first: tl.tensor, count: tl.constexpr, bounded: tl.constexpr, spec: tl.constexpr
+    problem: Problem, at: Place, first: tl.tensor, count: tl.constexpr, bounded: tl.constexpr, config: tl.constexpr
 ) -> KeyTile:
     valid = first + tl.arange(0, count) < at.span.length if bounded else None
-    k_plane = select_plane(problem.k, at.batch, at.span.start, at.head, spec)
-    v_plane = select_plane(problem.v, at.batch, at.span.start, at.head, spec)
-    k = operand(load_tile(k_plane, first, valid, count, spec.dim, spec.width), spec)
-    v = operand(load_tile(v_plane, first, valid, count, spec.dim_v, spec.width_v), spec)
+    k_plane = select_plane(problem.k, at.batch, at.span.start, at.head, config)
+    v_plane = select_plane(problem.v, at.batch, at.span.start, at.head, config)
+    k = operand(load_tile(k_plane, first, valid, count, config.dim, config.width), config)
+    v = operand(load_tile(v_plane, first, valid, count, config.dim_v, config.width_v), config)
     return KeyTile(first, k, v)
 
 
@@ -98,7 +103,7 @@ def _differentiate(
     stream: Stream,
     masked: tl.constexpr,
     transposed: tl.constexpr,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The probabilities that dropout kept, the gradient of the scores, and softcap's derivative.
 
@@ -108,13 +113,13 @@ def _differentiate(
     i = tl.expand_dims(rows.first + tl.arange(0, rows.q.shape[0]), query_axis)
     j = tl.expand_dims(columns.first + tl.arange(0, columns.k.shape[0]), 1 - query_axis)
     if transposed:
-        products = product(columns.k, tl.trans(rows.q), None, spec)
-        grad_weights = product(columns.v, tl.trans(rows.grad_out), None, spec)
+        products = mma(columns.k, tl.trans(rows.q), None, config)
+        grad_weights = mma(columns.v, tl.trans(rows.grad_out), None, config)
     else:
-        products = product(rows.q, tl.trans(columns.k), None, spec)
-        grad_weights = product(rows.grad_out, tl.trans(columns.v), None, spec)
-    scores, derivative = score(products, rules, local, i, j, masked, spec)
-    weights = probabilities(scores, tl.expand_dims(rows.lse, query_axis), spec)
+        products = mma(rows.q, tl.trans(columns.k), None, config)
+        grad_weights = mma(rows.grad_out, tl.trans(columns.v), None, config)
+    scores, derivative = score(products, rules, local, i, j, masked, config)
+    weights = probabilities(scores, tl.expand_dims(rows.lse, query_axis), config)
     if rules.bias.data is not None and rules.bias.data.dtype.element_ty.is_floating():
         weights *= tl.expand_dims(rows.gain, query_axis)
     kept_weights = weights
@@ -134,16 +139,16 @@ def _start_queries(
     grad_lse: tl.tensor,
     at: Place,
     first: tl.tensor,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> QueryTile:
     """Load the owned queries, and compute and store their `delta`."""
     known = Upstream(upstream.grad_out, upstream.lse, None, None)
-    rows = _load_queries(problem, known, at, first, spec.own, True, spec)
-    i = first + tl.arange(0, spec.own)
+    rows = _load_queries(problem, known, at, first, config.own, True, config)
+    i = first + tl.arange(0, config.own)
     valid = i < at.span.length
     offsets = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
-    out_plane = select_plane(out, at.batch, at.span.start, at.head, spec)
-    result = load_tile(out_plane, first, valid, spec.own, spec.dim_v, spec.width_v)
+    out_plane = select_plane(out, at.batch, at.span.start, at.head, config)
+    result = load_tile(out_plane, first, valid, config.own, config.dim_v, config.width_v)
     delta = tl.sum(result.to(tl.float32) * rows.grad_out.to(tl.float32), 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + offsets, valid, 0.0)
@@ -160,21 +165,21 @@ def _find_gains(
     local: HeadRules,
     walk: Walk,
     sink: tl.tensor,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """One over the sum of a row's probabilities, if its log-sum-exp is too large to be exact, and else 1."""
     rounded = (tl.abs(rows.lse) > _LARGEST_EXACT_LSE) & (rows.lse != HIDDEN)
-    gains = tl.full((spec.own,), 1.0, tl.float32)
+    gains = tl.full((config.own,), 1.0, tl.float32)
     if tl.max(rounded.to(tl.int32)) > 0:
-        i = rows.first + tl.arange(0, spec.own)
-        totals = probabilities(sink * spec.unit, rows.lse, spec)
+        i = rows.first + tl.arange(0, config.own)
+        totals = probabilities(sink * config.unit, rows.lse, config)
         for masked in tl.static_range(2):
             for step in tl.range(walk.steps[masked], num_stages=1):
-                columns = _load_keys(problem, keys, first_token(walk, step, masked, spec), spec.step, True, spec)
-                j = columns.first + tl.arange(0, spec.step)
-                products = product(rows.q, tl.trans(columns.k), None, spec)
-                scores = score(products, problem.rules, local, i[:, None], j[None, :], True, spec)[0]
-                totals += tl.sum(probabilities(scores, rows.lse[:, None], spec), 1)
+                columns = _load_keys(problem, keys, first_token(walk, step, masked, config), config.step, True, config)
+                j = columns.first + tl.arange(0, config.step)
+                products = mma(rows.q, tl.trans(columns.k), None, config)
+                scores = score(products, problem.rules, local, i[:, None], j[None, :], True, config)[0]
+                totals += tl.sum(probabilities(scores, rows.lse[:, None], config), 1)
         gains = 1 / tl.where(rounded & (totals > 0), totals, 1.0)
     return gains
 
@@ -188,76 +193,76 @@ def sparsetile_attention_query_gradients(
     grad_lse: tl.tensor,
     sink_logits: tl.tensor,
     grad_q: View,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     heads, group = reveal(problem.heads)
-    batch, head, tile, tiles = locate(problem.queries, heads, spec.own)
+    batch, head, tile, tiles = locate(problem.queries, heads, config.own)
     tile = tiles - 1 - tile
     queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
-    first = tile * spec.own
+    first = tile * config.own
     if first >= queries.length:
         return
 
-    rows = _start_queries(problem, upstream, out, grad_lse, Place(batch, head, queries), first, spec)
+    rows = _start_queries(problem, upstream, out, grad_lse, Place(batch, head, queries), first, config)
     local = head_rules(problem.rules, batch, head, queries.length, keys.length)
-    walk = plan_walk(reach_of_queries(local.window, first, spec.own), keys.length, lists, batch, head, tile, spec)
+    walk = plan_walk(reach_of_queries(local.window, first, config.own), keys.length, lists, batch, head, tile, config)
     stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
-    valid = first + tl.arange(0, spec.own) < queries.length
+    valid = first + tl.arange(0, config.own) < queries.length
     if upstream.gains is not None:
         sink = HIDDEN if sink_logits is None else tl.load(sink_logits + head)
-        gains = _find_gains(problem, rows, Place(batch, head // group, keys), local, walk, sink, spec)
-        offsets = row_offset(problem.queries, queries, batch, head, heads) + first + tl.arange(0, spec.own)
+        gains = _find_gains(problem, rows, Place(batch, head // group, keys), local, walk, sink, config)
+        offsets = row_offset(problem.queries, queries, batch, head, heads) + first + tl.arange(0, config.own)
         tl.store(upstream.gains + offsets, gains, valid)
         rows = QueryTile(first, rows.q, rows.grad_out, rows.lse, rows.delta, gains)
-    total = tl.full((spec.own, spec.width), 0.0, tl.float32)
+    total = tl.full((config.own, config.width), 0.0, tl.float32)
     for masked in tl.static_range(2):
         for step in range(walk.steps[masked]):
-            first_key = first_token(walk, step, masked, spec)
-            columns = _load_keys(problem, Place(batch, head // group, keys), first_key, spec.step, masked, spec)
-            parts = _differentiate(rows, columns, problem.rules, local, stream, masked, False, spec)
-            total = product(operand(parts[1] * parts[2], spec), columns.k, total, spec)
+            first_key = first_token(walk, step, masked, config)
+            columns = _load_keys(problem, Place(batch, head // group, keys), first_key, config.step, masked, config)
+            parts = _differentiate(rows, columns, problem.rules, local, stream, masked, False, config)
+            total = mma(operand(parts[1] * parts[2], config), columns.k, total, config)
 
-    plane = select_plane(grad_q, batch, queries.start, head, spec)
-    store_tile(plane, first, valid, total * problem.rules.scale, spec.dim)
+    plane = select_plane(grad_q, batch, queries.start, head, config)
+    store_tile(plane, first, valid, total * problem.rules.scale, config.dim)
 
 
 @triton.jit
 def sparsetile_attention_key_gradients(
-    problem: Problem, lists: Lists, upstream: Upstream, grad_k: View, grad_v: View, spec: tl.constexpr
+    problem: Problem, lists: Lists, upstream: Upstream, grad_k: View, grad_v: View, config: tl.constexpr
 ) -> None:
     heads, group = reveal(problem.heads)
-    batch, key_head, tile, _ = locate(problem.keys, heads // group, spec.own)
+    batch, key_head, tile, _ = locate(problem.keys, heads // group, config.own)
     queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
-    first = tile * spec.own
+    first = tile * config.own
     if first >= keys.length:
         return
 
-    columns = _load_keys(problem, Place(batch, key_head, keys), first, spec.own, True, spec)
-    total_k = tl.full((spec.own, spec.width), 0.0, tl.float32)
-    total_v = tl.full((spec.own, spec.width_v), 0.0, tl.float32)
+    columns = _load_keys(problem, Place(batch, key_head, keys), first, config.own, True, config)
+    total_k = tl.full((config.own, config.width), 0.0, tl.float32)
+    total_v = tl.full((config.own, config.width_v), 0.0, tl.float32)
     for member in range(group):
         head = key_head * group + member
         local = head_rules(problem.rules, batch, head, queries.length, keys.length)
-        reach = reach_of_keys(local.window, first, spec.own)
-        walk = plan_walk(reach, queries.length, lists, batch, head, tile, spec)
+        reach = reach_of_keys(local.window, first, config.own)
+        walk = plan_walk(reach, queries.length, lists, batch, head, tile, config)
         stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
         for masked in tl.static_range(2):
             for step in range(walk.steps[masked]):
-                first_query = first_token(walk, step, masked, spec)
+                first_query = first_token(walk, step, masked, config)
                 at = Place(batch, head, queries)
-                rows = _load_queries(problem, upstream, at, first_query, spec.step, masked, spec)
+                rows = _load_queries(problem, upstream, at, first_query, config.step, masked, config)
                 weights, grad_scores, derivative = _differentiate(
-                    rows, columns, problem.rules, local, stream, masked, True, spec
+                    rows, columns, problem.rules, local, stream, masked, True, config
                 )
-                total_v = product(operand(weights, spec), rows.grad_out, total_v, spec)
-                total_k = product(operand(grad_scores * derivative, spec), rows.q, total_k, spec)
+                total_v = mma(operand(weights, config), rows.grad_out, total_v, config)
+                total_k = mma(operand(grad_scores * derivative, config), rows.q, total_k, config)
 
     if problem.dropout is not None:
         total_v *= problem.dropout.gain
     total_k *= problem.rules.scale
-    valid = first + tl.arange(0, spec.own) < keys.length
-    store_tile(select_plane(grad_k, batch, keys.start, key_head, spec), first, valid, total_k, spec.dim)
-    store_tile(select_plane(grad_v, batch, keys.start, key_head, spec), first, valid, total_v, spec.dim_v)
+    valid = first + tl.arange(0, config.own) < keys.length
+    store_tile(select_plane(grad_k, batch, keys.start, key_head, config), first, valid, total_k, config.dim)
+    store_tile(select_plane(grad_v, batch, keys.start, key_head, config), first, valid, total_v, config.dim_v)
 
 
 @triton.jit
@@ -277,24 +282,24 @@ def _is_visited(
     head: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """Whether a pair of tiles may hold a visible entry. `keep` is the block mask and its strides, or None."""
-    first, first_key = row * spec.own, column * spec.step
-    reach = reach_of_queries(local.window, first, spec.own)
+    first, first_key = row * config.own, column * config.step
+    reach = reach_of_queries(local.window, first, config.own)
     visited = (first < local.window.queries) & (first_key < tl.minimum(reach.end, local.window.keys))
-    visited &= (first_key < reach.sinks) | (first_key + spec.step > reach.begin)
+    visited &= (first_key < reach.sinks) | (first_key + config.step > reach.begin)
     if keep is not None:
         batch_stride, head_stride, row_stride = reveal(keep[1])
         offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-        offset += (row // spec.owners_per_block).to(tl.int64) * row_stride + column // spec.steps_per_block
+        offset += (row // config.owners_per_block).to(tl.int64) * row_stride + column // config.steps_per_block
         visited &= tl.load(keep[0] + offset) != 0
     return visited
 
 
 @triton.jit
 def sparsetile_attention_bias_gradient(
-    problem: Problem, keep: tl.tuple, upstream: Upstream, partial: tl.tensor, sizes: tl.tuple, spec: tl.constexpr
+    problem: Problem, keep: tl.tuple, upstream: Upstream, partial: tl.tensor, sizes: tl.tuple, config: tl.constexpr
 ) -> None:
     """Sum the scores' gradient over the tiles that share one tile of the bias.
 
@@ -305,19 +310,23 @@ def sparsetile_attention_bias_gradient(
     owned, repeats, shards = reveal(sizes[0]), reveal(sizes[1]), reveal(sizes[2])[0]
     own_batch, own_head, own_row, own_column, shard = _unravel(tl.program_id(0), owned)
     group = reveal(problem.heads)[1]
-    total = tl.full((spec.own, spec.step), 0.0, tl.float32)
+    total = tl.full((config.own, config.step), 0.0, tl.float32)
     for repeat in range(shard.to(tl.int64), repeats[0].to(tl.int64) * repeats[1] * repeats[2] * repeats[3], shards):
         at = _unravel(tl.cast(repeat, tl.int64), repeats)
         batch, head = own_batch + at[0].to(tl.int32), own_head + at[1].to(tl.int32)
         row, column = own_row + at[2].to(tl.int32), own_column + at[3].to(tl.int32)
         queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
         local = head_rules(problem.rules, batch, head, queries.length, keys.length)
-        if _is_visited(local, keep, batch, head, row, column, spec):
-            rows = _load_queries(problem, upstream, Place(batch, head, queries), row * spec.own, spec.own, True, spec)
-            columns = _load_keys(problem, Place(batch, head // group, keys), column * spec.step, spec.step, True, spec)
+        if _is_visited(local, keep, batch, head, row, column, config):
+            rows = _load_queries(
+                problem, upstream, Place(batch, head, queries), row * config.own, config.own, True, config
+            )
+            columns = _load_keys(
+                problem, Place(batch, head // group, keys), column * config.step, config.step, True, config
+            )
             stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
-            total += _differentiate(rows, columns, problem.rules, local, stream, True, False, spec)[1]
+            total += _differentiate(rows, columns, problem.rules, local, stream, True, False, config)[1]
 
-    i = (tl.program_id(0) // owned[3]).to(tl.int64) * spec.own + tl.arange(0, spec.own)
-    j = own_column * spec.step + tl.arange(0, spec.step)
-    tl.store(partial + i[:, None] * (owned[3] * spec.step) + j[None, :], total)
+    i = (tl.program_id(0) // owned[3]).to(tl.int64) * config.own + tl.arange(0, config.own)
+    j = own_column * config.step + tl.arange(0, config.step)
+    tl.store(partial + i[:, None] * (owned[3] * config.step) + j[None, :], total)

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.portable.launch import View
 from sparsetile.ops.attention.portable.problem import Span, find_span, locate
 from sparsetile.ops.attention.portable.scores import visible
-from sparsetile.ops.attention.portable.tiles import Plane, load_rows, select_plane, store_rows
+from sparsetile.ops.attention.portable.tiles import Plane, View, load_rows, select_plane, store_rows
 from sparsetile.ops.attention.portable.walk import Reach, Walk, Window, first_token
 from sparsetile.runtime.triton_launch import reveal
 
@@ -108,13 +107,13 @@ def rows_that_miss_pages(
     window: Window,
     i: tl.tensor,
     size: tl.constexpr,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """1 for each of a tile's queries `i` that sees a key in a missing page, which is noted here."""
     lost = i * 0
     for masked in tl.static_range(2):
         for step in range(walk.steps[masked]):
-            j = first_token(walk, step, masked, spec) + tl.arange(0, spec.step)[None, :]
+            j = first_token(walk, step, masked, config) + tl.arange(0, config.step)[None, :]
             seen = visible(window, i[:, None], j) & ~find_slot(cache, batch, keys.start + j, size)[2]
             lost = tl.maximum(lost, tl.max(seen.to(tl.int32), 1))
     tl.store(cache.flags[2], 1, tl.max(lost) > 0)
@@ -160,28 +159,28 @@ def sparsetile_attention_append(
     v: View,
     sizes: tl.tuple,
     page_size: tl.constexpr,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """Each program copies a tile of one head's new tokens. `sizes` holds the heads, the sequences, and the most pages
     that one of them writes to."""
-    batch, head, tile, tiles = locate(cache.new, reveal(sizes)[0], spec.own)
+    batch, head, tile, tiles = locate(cache.new, reveal(sizes)[0], config.own)
     span = find_span(cache.new, batch)
     _, length, new, bad_length, bad_start = _read(cache, batch)
     tl.store(cache.flags[0], 1, bad_length & (span.length > 0))
     tl.store(cache.flags[1], 1, bad_start & (span.length > 0))
-    token = tile * spec.own + tl.arange(0, spec.own)
+    token = tile * config.own + tl.arange(0, config.own)
     page, slot, exists = find_slot(cache, batch, length + token, page_size)
     valid = (token < new) & exists
     if cache.pages is not None:
         tl.store(cache.flags[2], 1, tl.max(((token < new) & ~exists).to(tl.int32)) > 0)
         clash = batch < 0
-        if tile * spec.own < new:
-            end = length + tl.minimum((tile + 1) * spec.own, new)
-            clash = _clashes(cache, batch, length + tile * spec.own, end, sizes, page_size)
+        if tile * config.own < new:
+            end = length + tl.minimum((tile + 1) * config.own, new)
+            clash = _clashes(cache, batch, length + tile * config.own, end, sizes, page_size)
         tl.store(cache.clashes + batch.to(tl.int64) * tiles + tile, clash.to(tl.int8), head == 0)
         tl.store(cache.flags[3], 1, clash)
         valid &= ~clash
     for side in tl.static_range(2):
-        source = select_plane(v if side else k, batch, span.start + token, head, spec)
-        target = select_plane(v_cache if side else k_cache, page, slot, head, spec)
-        _copy(source, target, valid, spec.dim_v if side else spec.dim, spec.width_v if side else spec.width)
+        source = select_plane(v if side else k, batch, span.start + token, head, config)
+        target = select_plane(v_cache if side else k_cache, page, slot, head, config)
+        _copy(source, target, valid, config.dim_v if side else config.dim, config.width_v if side else config.width)

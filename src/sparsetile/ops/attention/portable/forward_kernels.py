@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.portable.block_lists import Lists
 from sparsetile.ops.attention.portable.cache import (
     Cache,
     find_slot,
@@ -14,18 +13,24 @@ from sparsetile.ops.attention.portable.cache import (
     may_miss_pages,
     rows_that_miss_pages,
 )
-from sparsetile.ops.attention.portable.launch import View
 from sparsetile.ops.attention.portable.philox import kept_tile, open_stream
-from sparsetile.ops.attention.portable.problem import Problem, find_span, locate, row_offset
-from sparsetile.ops.attention.portable.rules import Rules, head_rules
+from sparsetile.ops.attention.portable.problem import Problem, Rules, find_span, head_rules, locate, row_offset
 from sparsetile.ops.attention.portable.scores import HIDDEN, Softmax, absorb, finish_softmax, score, start_softmax
-from sparsetile.ops.attention.portable.tiles import load_rows, load_tile, operand, product, select_plane, store_rows
-from sparsetile.ops.attention.portable.walk import Reach, Window, first_token, is_bad_row, plan_walk, reach_of_queries
+from sparsetile.ops.attention.portable.tiles import View, load_rows, load_tile, mma, operand, select_plane, store_rows
+from sparsetile.ops.attention.portable.walk import (
+    Lists,
+    Reach,
+    Window,
+    first_token,
+    is_bad_row,
+    plan_walk,
+    reach_of_queries,
+)
 from sparsetile.runtime.triton_launch import reveal
 
 
 class Layout(NamedTuple):
-    """What the kernel is compiled for, beyond its `Spec`."""
+    """What the kernel is compiled for, beyond its `Configuration`."""
 
     decoding: bool  # a tile's rows are (token, head) pairs, and several programs may split its keys
     pack: int  # the heads in a tile
@@ -64,13 +69,13 @@ def _load_step(
     dim: tl.constexpr,
     width: tl.constexpr,
     scattered: tl.constexpr,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
-    plane = select_plane(view, place[0], place[1], head, spec)
+    plane = select_plane(view, place[0], place[1], head, config)
     if scattered:
         tile = load_rows(plane.data, plane.channel_stride, present, dim, width)
     else:
-        tile = load_tile(plane, 0, present, spec.step, dim, width)
+        tile = load_tile(plane, 0, present, config.step, dim, width)
     return tile
 
 
@@ -89,9 +94,9 @@ def sparsetile_attention_forward(
     sink_flag: tl.tensor,
     results: Results,
     layout: tl.constexpr,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
-    tokens: tl.constexpr = spec.own // layout.pack
+    tokens: tl.constexpr = config.own // layout.pack
     heads, group = reveal(problem.heads)
     packs, tiles, splits, split_rows = reveal(results.sizes)
     if layout.decoding:  # Neighbouring programs read neighbouring heads of the same keys.
@@ -99,10 +104,10 @@ def sparsetile_attention_forward(
         tile, split, batch = rest % tiles, rest // tiles % splits, rest // tiles // splits
         packs_per_group = (group + layout.pack - 1) // layout.pack
         key_head, first_member = pack // packs_per_group, pack % packs_per_group * layout.pack
-        member = first_member + tl.arange(0, spec.own) % layout.pack
+        member = first_member + tl.arange(0, config.own) % layout.pack
         first_head, head = key_head * group + first_member, key_head * group + tl.minimum(member, group - 1)
     else:
-        batch, head, tile, _ = locate(problem.queries, heads, spec.own)
+        batch, head, tile, _ = locate(problem.queries, heads, config.own)
         first_head, key_head, member = head, head // group, head % group
     tile = tiles - 1 - tile  # Under a causal mask the last tiles take longest, so they start first.
     queries = find_span(problem.queries, batch)
@@ -111,39 +116,39 @@ def sparsetile_attention_forward(
     if first >= queries.length:
         return
 
-    i = first + tl.arange(0, spec.own) // layout.pack
+    i = first + tl.arange(0, config.own) // layout.pack
     valid = (i < queries.length) & (member < group)
-    q_rows = select_plane(problem.q, batch, queries.start + i, head, spec)
-    q = operand(load_rows(q_rows.data, q_rows.channel_stride, valid, spec.dim, spec.width), spec)
+    q_rows = select_plane(problem.q, batch, queries.start + i, head, config)
+    q = operand(load_rows(q_rows.data, q_rows.channel_stride, valid, config.dim, config.width), config)
     local = head_rules(problem.rules, batch, head[:, None] if layout.decoding else head, queries.length, keys.length)
     reach = _reach(local.window, problem.rules, first, tokens, layout)
-    walk = plan_walk(reach, keys.length, lists, batch, first_head, tile, spec)
+    walk = plan_walk(reach, keys.length, lists, batch, first_head, tile, config)
     stream = None if problem.dropout is None else open_stream(problem.dropout, batch, first_head)
 
-    state = start_softmax(sink_logits, head, spec)
+    state = start_softmax(sink_logits, head, config)
     if layout.decoding:  # One split has the sink.
         state = Softmax(state.total, tl.where(split == 0, state.peak, HIDDEN), state.weight)
     for masked in tl.static_range(1 if layout.short else 0, 2):
         begin = _share(walk.steps[masked], split, splits) if layout.decoding else 0
         end = _share(walk.steps[masked], split + 1, splits) if layout.decoding else walk.steps[masked]
         for step in range(begin, end):
-            first_key = first_token(walk, step, masked, spec)
-            j = first_key + tl.arange(0, spec.step)
+            first_key = first_token(walk, step, masked, config)
+            j = first_key + tl.arange(0, config.step)
             if cache.pages is None:
                 place, present = (batch, keys.start + first_key), j < keys.length if masked else None
             else:
                 place = find_slot(cache, batch, keys.start + (j if layout.scattered else first_key), layout.page_size)
                 present = (j < keys.length) & place[2]
-            k = _load_step(problem.k, place, key_head, present, spec.dim, spec.width, layout.scattered, spec)
-            products = product(q, tl.trans(operand(k, spec)), None, spec)
-            scores = score(products, problem.rules, local, i[:, None], j[None, :], masked, spec)[0]
-            kept = None if stream is None else kept_tile(stream, first, first_key, spec.own, spec.step)
-            v = _load_step(problem.v, place, key_head, present, spec.dim_v, spec.width_v, layout.scattered, spec)
-            state = absorb(state, scores, v, kept, spec)
+            k = _load_step(problem.k, place, key_head, present, config.dim, config.width, layout.scattered, config)
+            products = mma(q, tl.trans(operand(k, config)), None, config)
+            scores = score(products, problem.rules, local, i[:, None], j[None, :], masked, config)[0]
+            kept = None if stream is None else kept_tile(stream, first, first_key, config.own, config.step)
+            v = _load_step(problem.v, place, key_head, present, config.dim_v, config.width_v, layout.scattered, config)
+            state = absorb(state, scores, v, kept, config)
 
     spoiled = i < 0
     if lists is not None:
-        spoiled |= is_bad_row(lists, batch, first_head, tile, spec)
+        spoiled |= is_bad_row(lists, batch, first_head, tile, config)
     if problem.rules.sinks is not None:
         spoiled_head = valid & (tl.load(problem.rules.sinks + head) < 0)
         tl.store(sink_flag, 1, tl.max(spoiled_head.to(tl.int32)) > 0)
@@ -152,15 +157,15 @@ def sparsetile_attention_forward(
         spoiled |= is_refused(cache, batch)
     if cache.pages is not None:  # noqa: SIM102 (The first condition is decided at compile time.)
         if may_miss_pages(cache, batch, keys, reach, split, splits, layout.page_size):
-            spoiled |= rows_that_miss_pages(cache, batch, keys, walk, local.window, i, layout.page_size, spec) > 0
+            spoiled |= rows_that_miss_pages(cache, batch, keys, walk, local.window, i, layout.page_size, config) > 0
 
     state = Softmax(state.total, state.peak, tl.where(spoiled, float("nan"), state.weight))
-    result, lse = finish_softmax(state, spec)
+    result, lse = finish_softmax(state, config)
     if stream is not None:
         result *= stream.gain
     earlier_rows = split.to(tl.int64) * split_rows if layout.decoding else 0
-    out_rows = select_plane(results.out, batch, queries.start + i, head, spec)
-    store_rows(out_rows.data + earlier_rows * spec.dim_v, out_rows.channel_stride, valid, result, spec.dim_v)
+    out_rows = select_plane(results.out, batch, queries.start + i, head, config)
+    store_rows(out_rows.data + earlier_rows * config.dim_v, out_rows.channel_stride, valid, result, config.dim_v)
     tl.store(results.lse + earlier_rows + row_offset(problem.queries, queries, batch, head, heads) + i, lse, valid)
 
 

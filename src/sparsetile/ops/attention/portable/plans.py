@@ -13,7 +13,6 @@ from sparsetile.ops.attention.call import Call, laid_out
 from sparsetile.ops.attention.dropout import threshold
 from sparsetile.ops.attention.portable import backward_kernels, screen
 from sparsetile.ops.attention.portable.backward_kernels import Upstream
-from sparsetile.ops.attention.portable.block_lists import list_blocks
 from sparsetile.ops.attention.portable.cache import Cache, sparsetile_attention_append
 from sparsetile.ops.attention.portable.forward_kernels import (
     Layout,
@@ -21,10 +20,9 @@ from sparsetile.ops.attention.portable.forward_kernels import (
     sparsetile_attention_combine,
     sparsetile_attention_forward,
 )
-from sparsetile.ops.attention.portable.launch import Spec, View, alignment, broadcast_strides, make_spec, view
 from sparsetile.ops.attention.portable.philox import Dropout
-from sparsetile.ops.attention.portable.problem import Problem, Side
-from sparsetile.ops.attention.portable.rules import make_rules
+from sparsetile.ops.attention.portable.problem import Problem, Side, make_rules
+from sparsetile.ops.attention.portable.tiles import Configuration, View, alignment, broadcast_strides, configure, view
 from sparsetile.ops.attention.portable.tiling import (
     MAX_SPLITS,
     Division,
@@ -34,6 +32,7 @@ from sparsetile.ops.attention.portable.tiling import (
     has_few_queries,
     is_wide,
 )
+from sparsetile.ops.attention.portable.walk import list_blocks
 from sparsetile.runtime.form import Form
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, conceal
@@ -98,14 +97,14 @@ def _screen(steps: Steps, spec: Call, problem: Problem, *targets: tuple[Form, in
     steps.launch(TritonKernel(screen.sparsetile_attention_screen), programs, arguments)
 
 
-def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Spec]:
+def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Configuration]:
     dims = spec.q.shape[-1], spec.v.shape[-1]
     blocks = (spec.block_k, spec.block_q) if kernel == "keys" else (spec.block_q, spec.block_k)
     biased, sm = spec.bias is not None, card_of(spec.q.device).sm
     tiling = choose_tiling(
         kernel, sm, dims, is_wide(spec), spec.precision == "tf32", biased or spec.dropout > 0, blocks
     )
-    return tiling, make_spec(dims, tiling, blocks, align, spec.precision, biased)
+    return tiling, configure(dims, tiling, blocks, align, spec.precision, biased)
 
 
 def _sizer(spec: Call, align: int) -> Callable[..., tuple[int, ...]]:
@@ -174,7 +173,7 @@ def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
     if k is not None and v is not None and tiles:
         page_size = _page_size(spec) if pages is not None else 0
         sizes = conceal(heads, spec.batch, (longest + page_size - 2) // page_size + 1 if page_size else 1)
-        compiled_for = make_spec((k.shape[-1], v.shape[-1]), _APPEND, (0, 0), align, "ieee")
+        compiled_for = configure((k.shape[-1], v.shape[-1]), _APPEND, (0, 0), align, "ieee")
         arguments = cache, problem.k, problem.v, view(k, align), view(v, align), sizes, page_size, compiled_for
         steps.launch(TritonKernel(sparsetile_attention_append), spec.batch * heads * tiles, arguments)
     return cache
@@ -204,7 +203,7 @@ def _attend(
         None if spec.sinks is None else faults.SINK_TOKENS.flag(steps.device),
         Results(view(out, align), lse, conceal(packs, tiles, splits, lse.numel() // splits)),
         Layout(decoding, pack, short, page_size, scattered),
-        make_spec(dims, tiling, blocks, align, spec.precision, spec.bias is not None),
+        configure(dims, tiling, blocks, align, spec.precision, spec.bias is not None),
     )
     kernel = TritonKernel(sparsetile_attention_forward, tiling.warps, tiling.stages)
     steps.launch(kernel, spec.batch * packs * tiles * splits, arguments)

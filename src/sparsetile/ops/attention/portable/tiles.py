@@ -1,12 +1,87 @@
-"""Loading, storing and multiplying tiles."""
+"""What attention's kernels are compiled for, and how they receive, load, store and multiply tiles of a tensor."""
 
+import functools
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from sparsetile.ops.attention.portable.launch import View
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.ops.attention.portable.tiling import Tiling, padded
+from sparsetile.runtime.triton_launch import conceal, reveal
+from sparsetile.runtime.triton_support import triton_mode
+
+
+class Configuration(NamedTuple):
+    """What a kernel is compiled for, beyond the types of its arguments and which of them are None."""
+
+    dim: int
+    dim_v: int
+    width: int  # `dim`, padded
+    width_v: int
+    own: int
+    step: int
+    steps_per_block: int  # of the block mask, along the walked side; 0 without a mask
+    owners_per_block: int
+    align: int  # divides every stride of every `View`
+    precision: str
+    emulated: bool  # the interpreter has no bfloat16, so fp32 holds the rounded operands
+    unit: float  # what the kernel's scores are multiplied by: log2(e) saves an operation, 1 is exact
+
+
+class View(NamedTuple):
+    """A `(batch, token, head, channel)` tensor."""
+
+    data: Any
+    strides: Any  # concealed: of batch, token and head, in units of `Configuration.align`
+    channel_stride: Any  # None for 1
+
+
+LOG2_E = 1.4426950408889634
+
+
+def alignment(*tensors: Tensor) -> int:
+    """8 where rows can be read 8 values at a time, else 1."""
+    bits = 0
+    for tensor in tensors:
+        strides = tensor.stride()
+        bits |= tensor.shape[-1] | strides[0] | strides[1] | strides[-2]
+    return 1 if bits % 8 else 8
+
+
+@functools.lru_cache(1024)
+def _view_strides(strides: tuple[int, ...], align: int) -> tuple[tuple[int, ...], int | None]:
+    batch, token, head, channel = (0, *strides)[-4:]
+    return conceal(batch // align, token // align, head // align), None if channel == 1 else channel
+
+
+def view(tensor: Tensor, align: int) -> View:
+    """Packed tensors, which have no batch dimension, get a batch stride of 0."""
+    return View(tensor, *_view_strides(tensor.stride(), align))
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+@functools.cache
+def configure(
+    dims: tuple[int, int], tiling: Tiling, blocks: tuple[int, int], align: int, precision: str, biased: bool = False
+) -> Configuration:
+    """`blocks` are the mask's, own side first. A bias may be near fp32's limit, where log2(e) would overflow it."""
+    return Configuration(
+        *dims,
+        padded(dims[0]),
+        padded(dims[1]),
+        tiling.own,
+        tiling.step,
+        blocks[1] // tiling.step,
+        blocks[0] // tiling.own,
+        align,
+        precision,
+        triton_mode() == "interpreted",
+        1.0 if biased or precision == "ieee" else LOG2_E,
+    )
 
 
 class Plane(NamedTuple):
@@ -18,13 +93,13 @@ class Plane(NamedTuple):
 
 
 @triton.jit
-def select_plane(view: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, spec: tl.constexpr) -> Plane:
+def select_plane(view: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, config: tl.constexpr) -> Plane:
     """The plane that starts at `token`. Vectors of indices give one start for each row of a tile."""
     batch_stride, token_stride, head_stride = reveal(view.strides)
     token_stride = token_stride.to(tl.int64)
     offset = batch.to(tl.int64) * batch_stride + token * token_stride + head.to(tl.int64) * head_stride
     channel_stride = 1 if view.channel_stride is None else view.channel_stride
-    return Plane(view.data + offset * spec.align, token_stride * spec.align, channel_stride)
+    return Plane(view.data + offset * config.align, token_stride * config.align, channel_stride)
 
 
 @triton.jit
@@ -72,13 +147,13 @@ def _round_off(x: tl.tensor, bits: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def operand(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def operand(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """`x` in the call's precision. Tensor cores truncate to tf32, which biases sums, so it is rounded here."""
-    if spec.precision == "fp16":
+    if config.precision == "fp16":
         result = x.to(tl.float16)
-    elif spec.precision == "bf16":
-        result = _round_off(x.to(tl.float32), 16) if spec.emulated else x.to(tl.bfloat16)
-    elif spec.precision == "tf32" and x.dtype == tl.float32:
+    elif config.precision == "bf16":
+        result = _round_off(x.to(tl.float32), 16) if config.emulated else x.to(tl.bfloat16)
+    elif config.precision == "tf32" and x.dtype == tl.float32:
         result = _round_off(x, 13)
     else:
         result = x.to(tl.float32)
@@ -86,9 +161,9 @@ def operand(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def mma(a: tl.tensor, b: tl.tensor, total: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """`total + a @ b` in fp32, for two `operand`s. `total` may be None."""
-    if spec.precision == "ieee":
+    if config.precision == "ieee":
         result = tl.dot(a, b, total, input_precision="ieee")
     else:
         result = tl.dot(a, b, total, input_precision="tf32")

@@ -7,11 +7,59 @@ clear tiles and one over all the others. With a block mask, both count positions
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.portable.block_lists import Lists
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.ops.attention.portable.tiles import broadcast_strides
+from sparsetile.runtime.plan import Steps
+from sparsetile.runtime.triton_launch import TritonKernel, conceal, reveal
+
+_CHUNK = tl.constexpr(256)
+
+
+class Lists(NamedTuple):
+    """For each row of a mask with `n` columns, `2 n + 2` integers.
+
+    Entry `c <= n` counts the kept blocks before column `c`, so any range of columns maps to a range of the list.
+    The kept columns follow, in rising order. The last entry is 1 for a row that was built from bad values.
+    """
+
+    data: Any
+    sizes: Any  # concealed: rows from one batch to the next, the same for heads, and `n`
+
+
+@triton.jit
+def sparsetile_attention_list_blocks(keep: tl.tensor, lists: tl.tensor, sizes: tl.tuple) -> None:
+    heads, rows, columns, batch_stride, head_stride, row_stride, column_stride = reveal(sizes)
+    program = tl.program_id(0).to(tl.int64)
+    plane = program // rows
+    keep += plane // heads * batch_stride + plane % heads * head_stride + program % rows * row_stride
+    lists += program * (2 * columns + 2)
+    count = 0
+    for first in range(0, columns, _CHUNK):
+        column = first + tl.arange(0, _CHUNK)
+        kept = (tl.load(keep + column.to(tl.int64) * column_stride, column < columns, 0) != 0).to(tl.int32)
+        rank = count + tl.cumsum(kept, 0) - kept
+        tl.store(lists + column, rank, column < columns)
+        tl.store(lists + columns + 1 + rank, column, kept != 0)
+        count += tl.sum(kept, 0)
+    tl.store(lists + columns, count)
+    tl.store(lists + 2 * columns + 1, (tl.load(keep, columns > 0, 0) > 1).to(tl.int32))
+
+
+def list_blocks(steps: Steps, keep: Any, transposed: bool = False) -> Lists | None:
+    """The key blocks of each query block, or the reverse. Planes that share their memory share their lists."""
+    if keep is None:
+        return None
+    strides, (rows, columns) = broadcast_strides(keep), keep.shape[2:]
+    if transposed:
+        strides[2:], rows, columns = strides[:1:-1], columns, rows
+    batch, heads = (keep.shape[axis] if strides[axis] else 1 for axis in (0, 1))
+    lists = steps.empty((batch * heads * rows, 2 * columns + 2), torch.int32)
+    arguments = keep.seen_as(dtype=torch.uint8), lists, conceal(heads, rows, columns, *strides)
+    steps.launch(TritonKernel(sparsetile_attention_list_blocks, warps=1), lists.shape[0], arguments)
+    return Lists(lists, conceal(heads * rows if batch > 1 else 0, rows if heads > 1 else 0, columns))
 
 
 class Window(NamedTuple):
@@ -85,16 +133,16 @@ def _rank(ranks: tl.tensor, tile: tl.tensor, per_block: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _find_list(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def _find_list(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
     batch_rows, head_rows, columns = reveal(lists.sizes)
-    row = batch * batch_rows + head * head_rows + own_tile // spec.owners_per_block
+    row = batch * batch_rows + head * head_rows + own_tile // config.owners_per_block
     return lists.data + row.to(tl.int64) * (2 * columns + 2)
 
 
 @triton.jit
-def is_bad_row(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def is_bad_row(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Whether the tile's row of the block mask was built from bad values."""
-    return tl.load(_find_list(lists, batch, head, own_tile, spec) + 2 * reveal(lists.sizes)[2] + 1) != 0
+    return tl.load(_find_list(lists, batch, head, own_tile, config) + 2 * reveal(lists.sizes)[2] + 1) != 0
 
 
 @triton.jit
@@ -105,18 +153,18 @@ def plan_walk(
     batch: tl.tensor,
     head: tl.tensor,
     own_tile: tl.tensor,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> Walk:
-    at = _in_tiles(reach, length, spec.step)
+    at = _in_tiles(reach, length, config.step)
     blocks = 0
     if lists is not None:
-        ranks = _find_list(lists, batch, head, own_tile, spec)
+        ranks = _find_list(lists, batch, head, own_tile, config)
         at = Reach(
-            _rank(ranks, at.sinks, spec.steps_per_block),
-            _rank(ranks, at.begin, spec.steps_per_block),
-            _rank(ranks, at.clear_begin, spec.steps_per_block),
-            _rank(ranks, at.clear_end, spec.steps_per_block),
-            _rank(ranks, at.end, spec.steps_per_block),
+            _rank(ranks, at.sinks, config.steps_per_block),
+            _rank(ranks, at.begin, config.steps_per_block),
+            _rank(ranks, at.clear_begin, config.steps_per_block),
+            _rank(ranks, at.clear_end, config.steps_per_block),
+            _rank(ranks, at.end, config.steps_per_block),
         )
         blocks = ranks + reveal(lists.sizes)[2] + 1
     clear = at.clear_end - at.clear_begin
@@ -124,7 +172,7 @@ def plan_walk(
 
 
 @triton.jit
-def first_token(walk: Walk, step: tl.tensor, masked: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+def first_token(walk: Walk, step: tl.tensor, masked: tl.constexpr, config: tl.constexpr) -> tl.tensor:
     """Where the tile of one step of the clear or the masked loop starts."""
     at = walk.positions
     if masked:
@@ -132,7 +180,7 @@ def first_token(walk: Walk, step: tl.tensor, masked: tl.constexpr, spec: tl.cons
         tile += tl.where(tile < at.clear_begin, 0, at.clear_end - at.clear_begin)
     else:
         tile = at.clear_begin + step
-    if spec.steps_per_block:
-        block = tl.load(walk.blocks + tile // spec.steps_per_block)
-        tile = block * spec.steps_per_block + tile % spec.steps_per_block
-    return tile * spec.step
+    if config.steps_per_block:
+        block = tl.load(walk.blocks + tile // config.steps_per_block)
+        tile = block * config.steps_per_block + tile % config.steps_per_block
+    return tile * config.step

@@ -128,7 +128,7 @@ def sparsetile_choose_blocks(
     top_p: tl.tensor,
     sizes: tl.tuple,
     geometry: tl.constexpr,
-    spec: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """`sizes` are the mask's rows and columns, and `top_k`. Blocks that are not visible are left as they are."""
     first_plane, _, first_row, rows, _ = reveal(work.band)
@@ -145,12 +145,12 @@ def sparsetile_choose_blocks(
     per_block: tl.constexpr = geometry.block_q // geometry.group_q
     at_once: tl.constexpr = min(per_block, 4)
     cell_tokens: tl.constexpr = geometry.cell * geometry.group_k
-    masses = group_row(work, plane, in_band * per_block, geometry, spec)
+    masses = group_row(work, plane, in_band * per_block, geometry, config)
     for first in range(0, per_block, at_once):
         group = in_band * per_block + first + tl.arange(0, at_once)
         first_query = first_row * geometry.block_q + group * geometry.group_q
         cells = tl.cdiv(key_groups_seen(queries, keys, first_query, geometry.group_q, geometry), geometry.cell)
-        starts = group_row(work, plane, group, geometry, spec)
+        starts = group_row(work, plane, group, geometry, config)
         _add_masses(masses, starts, cells, blocks, first > 0, geometry.block_k // cell_tokens)
 
     keep += ((first_plane + plane).to(tl.int64) * mask_rows + row) * mask_columns

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.portable.launch import LOG2_E, alignment, make_spec, view
 from sparsetile.ops.attention.portable.problem import Side
 from sparsetile.ops.attention.portable.screen import sparsetile_attention_screen
+from sparsetile.ops.attention.portable.tiles import LOG2_E, alignment, configure, view
 from sparsetile.ops.attention.portable.tiling import Tiling
 from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, Call
 from sparsetile.ops.attention.selection.portable.choosing import sparsetile_choose_blocks, sparsetile_mark_bad_rows
@@ -52,7 +52,7 @@ def _select(steps: Steps, call: Call, keep: Tensor, queries: Side, keys: Side, t
     aligned = align == 8 and all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k))
     layout = choose_layout(call, card_of(steps.device).sm, streamed=aligned and q.element_size() == 2)
     (tiling, geometry), all_bands = layout, list(bands(call, layout))
-    spec = make_spec((dim, dim), tiling, (0, 0), align, precision)
+    spec = configure((dim, dim), tiling, (0, 0), align, precision)
     space = steps.empty((max(map(layout.values, all_bands)),), torch.float32)
     fillers = None if geometry.pooled else steps.empty((all_bands[0].planes, spec.width), k.dtype)
     score = TritonKernel(sparsetile_score_groups, tiling.warps, tiling.stages)
@@ -69,7 +69,7 @@ def _means(steps: Steps, tokens: Tensor, side: Side, batch: int, longest: int, b
     """fp32 `(B, blocks, heads, D)`, for blocks that begin `lag` tokens early."""
     (heads, dim), blocks, align = tokens.shape[-2:], math.ceil(longest / block), alignment(tokens)
     means = steps.empty((batch, blocks, heads, dim), torch.float32)
-    spec = make_spec((dim, dim), Tiling(block, min(block, 32 if dim <= 128 else 16), 4, 1), (0, 0), align, "ieee")
+    spec = configure((dim, dim), Tiling(block, min(block, 32 if dim <= 128 else 16), 4, 1), (0, 0), align, "ieee")
     arguments = view(tokens, align), side, means, conceal(blocks, heads), lag, spec
     steps.launch(TritonKernel(sparsetile_pool_blocks), batch * blocks * heads, arguments)
     return means

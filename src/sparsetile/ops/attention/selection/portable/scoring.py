@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.portable.launch import View
 from sparsetile.ops.attention.portable.problem import Side, Span, find_span
-from sparsetile.ops.attention.portable.tiles import Plane, load_tile, operand, product, select_plane
+from sparsetile.ops.attention.portable.tiles import Plane, View, load_tile, mma, operand, select_plane
 from sparsetile.ops.attention.selection.call import FILLER_KEYS
 from sparsetile.runtime.triton_launch import reveal
 
@@ -28,11 +27,13 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def group_row(work: Work, plane: tl.tensor, group: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+def group_row(
+    work: Work, plane: tl.tensor, group: tl.tensor, geometry: tl.constexpr, config: tl.constexpr
+) -> tl.tensor:
     """The start of a query group's cells in the workspace. The plane and the group count from the band's first."""
     _, _, _, rows, key_tiles = reveal(work.band)
     row = plane.to(tl.int64) * rows * (geometry.block_q // geometry.group_q) + group
-    return work.space + row * key_tiles * (spec.step // geometry.cell)
+    return work.space + row * key_tiles * (config.step // geometry.cell)
 
 
 @triton.jit
@@ -72,22 +73,22 @@ def finite_peak(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sparsetile_pool_blocks(
-    tokens: View, side: Side, means: tl.tensor, sizes: tl.tuple, lag: tl.constexpr, spec: tl.constexpr
+    tokens: View, side: Side, means: tl.tensor, sizes: tl.tuple, lag: tl.constexpr, config: tl.constexpr
 ) -> None:
     """Fills `means (B, blocks, heads, D)`. Neighbouring programs take neighbouring heads, which lie side by side."""
     blocks, heads = reveal(sizes)
     program = tl.program_id(0)
-    batch, first = program // heads // blocks, program // heads % blocks * spec.own - lag
+    batch, first = program // heads // blocks, program // heads % blocks * config.own - lag
     span = find_span(side, batch)
-    plane = select_plane(tokens, batch, span.start, program % heads, spec)
-    first, end = tl.maximum(first, 0), tl.minimum(first + spec.own, span.length)
-    sums = tl.full((spec.step, spec.width), 0.0, tl.float32)
-    for token in range(first, end, spec.step):
-        valid = token + tl.arange(0, spec.step) < end
-        sums += load_tile(plane, token, valid, spec.step, spec.dim, spec.width).to(tl.float32)
-    channels = tl.arange(0, spec.width)
+    plane = select_plane(tokens, batch, span.start, program % heads, config)
+    first, end = tl.maximum(first, 0), tl.minimum(first + config.own, span.length)
+    sums = tl.full((config.step, config.width), 0.0, tl.float32)
+    for token in range(first, end, config.step):
+        valid = token + tl.arange(0, config.step) < end
+        sums += load_tile(plane, token, valid, config.step, config.dim, config.width).to(tl.float32)
+    channels = tl.arange(0, config.width)
     mean = tl.sum(sums, 0) / tl.maximum(end - first, 1).to(tl.float32)
-    tl.store(means + program.to(tl.int64) * spec.dim + channels, mean, channels < spec.dim)
+    tl.store(means + program.to(tl.int64) * config.dim + channels, mean, channels < config.dim)
 
 
 @triton.jit
@@ -105,22 +106,22 @@ def _first_tokens(plane: Plane, tokens: tl.tensor, geometry: tl.constexpr) -> tl
 
 
 @triton.jit
-def _load_step(pointers: tl.tensor, exists: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def _load_step(pointers: tl.tensor, exists: tl.tensor, channel: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """The channels from `channel` on of one token of each group, or zeros where that token does not exist."""
     valid = exists[:, None]
-    if spec.dim // pointers.shape[1] * pointers.shape[1] != spec.dim:
-        valid = valid & (channel + tl.arange(0, pointers.shape[1]) < spec.dim)[None, :]
-    return operand(tl.load(pointers, valid, 0.0), spec)
+    if config.dim // pointers.shape[1] * pointers.shape[1] != config.dim:
+        valid = valid & (channel + tl.arange(0, pointers.shape[1]) < config.dim)[None, :]
+    return operand(tl.load(pointers, valid, 0.0), config)
 
 
 @triton.jit
-def _store_filler(k: Plane, length: tl.tensor, filler: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr) -> None:
+def _store_filler(k: Plane, length: tl.tensor, filler: tl.tensor, geometry: tl.constexpr, config: tl.constexpr) -> None:
     """Every program that reads a plane's filler stores it first. They all store the same bits."""
     tokens, count = length - _FILLER_KEYS + tl.arange(0, _FILLER_KEYS), tl.minimum(length, _FILLER_KEYS)
     pointers = _first_tokens(k, tokens, geometry)
-    for first in range(0, spec.dim, geometry.channels):
+    for first in range(0, config.dim, geometry.channels):
         channels = first + tl.arange(0, geometry.channels)
-        valid = (tokens >= 0)[:, None] & (channels < spec.dim)[None, :]
+        valid = (tokens >= 0)[:, None] & (channels < config.dim)[None, :]
         keys = tl.load(pointers + tl.cast(first, tl.int64) * k.channel_stride, valid, 0.0).to(tl.float32)
         tl.store(filler + channels, (tl.sum(keys, 0) / count.to(tl.float32)).to(filler.dtype.element_ty))
     tl.debug_barrier()
@@ -128,7 +129,7 @@ def _store_filler(k: Plane, length: tl.tensor, filler: tl.tensor, geometry: tl.c
 
 @triton.jit
 def _products(
-    q: Plane, k: Plane, queries: Span, keys: Span, filler: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr
+    q: Plane, k: Plane, queries: Span, keys: Span, filler: tl.tensor, geometry: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
     """The sum along the antidiagonal of each pair of groups, whose spans count rows of `q` and `k`.
 
@@ -136,9 +137,9 @@ def _products(
     of queries repeats them evenly. Those addresses make the GEMM about 12% slower on an H100.
     """
     depth: tl.constexpr = 1 if geometry.pooled else geometry.group_q
-    pieces: tl.constexpr = (spec.dim + geometry.channels - 1) // geometry.channels
+    pieces: tl.constexpr = (config.dim + geometry.channels - 1) // geometry.channels
     q_firsts, k_firsts = _first_tokens(q, queries.start, geometry), _first_tokens(k, keys.start, geometry)
-    total = tl.full((spec.own, spec.step), 0.0, tl.float32)
+    total = tl.full((config.own, config.step), 0.0, tl.float32)
     for step in range(depth * pieces):
         token, channel = step // pieces, (step - step // pieces * pieces) * geometry.channels
         q_offset, k_offset = (
@@ -155,14 +156,17 @@ def _products(
             filling = filler + channel + tl.arange(0, geometry.channels)[None, :]
             k_pointers = tl.where((token < keys.length)[:, None], k_pointers, filling)
             q_exists, k_exists = queries.length > 0, keys.length > 0
-        left, right = _load_step(q_pointers, q_exists, channel, spec), _load_step(k_pointers, k_exists, channel, spec)
-        total = product(left, tl.trans(right), total, spec)
+        left, right = (
+            _load_step(q_pointers, q_exists, channel, config),
+            _load_step(k_pointers, k_exists, channel, config),
+        )
+        total = mma(left, tl.trans(right), total, config)
     return total
 
 
 @triton.jit
 def sparsetile_score_groups(
-    q: View, k: View, fillers: tl.tensor, work: Work, scale: tl.tensor, geometry: tl.constexpr, spec: tl.constexpr
+    q: View, k: View, fillers: tl.tensor, work: Work, scale: tl.tensor, geometry: tl.constexpr, config: tl.constexpr
 ) -> None:
     """One tile of one plane. `scale` turns a product into a score in base 2. Tiles that nothing sees are left unset.
 
@@ -171,32 +175,32 @@ def sparsetile_score_groups(
     first_plane, planes, first_row, rows, key_tiles = reveal(work.band)
     heads, sharing = reveal(work.heads)
     per_block: tl.constexpr = geometry.block_q // geometry.group_q
-    cells: tl.constexpr = spec.step // geometry.cell
-    tiles = tl.cdiv(rows * per_block, spec.own)
+    cells: tl.constexpr = config.step // geometry.cell
+    tiles = tl.cdiv(rows * per_block, config.own)
     query_tile, key_tile = _locate(planes * tiles, key_tiles)
-    plane, first = query_tile // tiles, query_tile % tiles * spec.own
+    plane, first = query_tile // tiles, query_tile % tiles * config.own
     batch, head = (first_plane + plane) // heads, (first_plane + plane) % heads
     queries, keys = find_span(work.queries, batch), find_span(work.keys, batch)
     first_query = (first_row * per_block + first) * geometry.group_q
-    reach = key_groups_seen(queries, keys, first_query, spec.own * geometry.group_q, geometry)
-    if key_tile * spec.step >= reach:
+    reach = key_groups_seen(queries, keys, first_query, config.own * geometry.group_q, geometry)
+    if key_tile * config.step >= reach:
         return
 
-    in_band, columns = first + tl.arange(0, spec.own), tl.arange(0, spec.step)
+    in_band, columns = first + tl.arange(0, config.own), tl.arange(0, config.step)
     query_groups = first_row * per_block + in_band
     # A cell's groups lie `cells` columns apart. One thread then holds them all, and sums them without an exchange.
-    key_groups = key_tile * spec.step + columns % cells * geometry.cell + columns // cells
+    key_groups = key_tile * config.step + columns % cells * geometry.cell + columns // cells
     key_counts = keys.length - key_groups * geometry.group_k
     if geometry.pooled:
-        q_plane, k_plane = select_plane(q, batch, 0, head, spec), select_plane(k, batch, 0, head // sharing, spec)
+        q_plane, k_plane = select_plane(q, batch, 0, head, config), select_plane(k, batch, 0, head // sharing, config)
         query_spans = Span(query_groups, queries.length - query_groups * geometry.group_q)
-        products = _products(q_plane, k_plane, query_spans, Span(key_groups, key_counts), None, geometry, spec)
+        products = _products(q_plane, k_plane, query_spans, Span(key_groups, key_counts), None, geometry, config)
         # A short block counts for the keys that it has.
         shares = tl.minimum(tl.maximum(key_counts, 1), geometry.group_k).to(tl.float32) / geometry.group_k
         scores = products * scale + tl.where(key_counts < geometry.group_k, tl.log2(shares), 0.0)[None, :]
     else:
-        q_plane = select_plane(q, batch, queries.start, head, spec)
-        k_plane = select_plane(k, batch, keys.start, head // sharing, spec)
+        q_plane = select_plane(q, batch, queries.start, head, config)
+        k_plane = select_plane(k, batch, keys.start, head // sharing, config)
         key_spans = Span(key_groups * geometry.group_k, key_counts)
         if fillers is None:
             starts = query_groups * geometry.group_q - geometry.lag
@@ -204,10 +208,10 @@ def sparsetile_score_groups(
             filler: tl.constexpr = None
         else:
             query_spans = query_span(queries, query_groups * geometry.group_q, geometry.group_q, geometry)
-            filler = fillers + plane.to(tl.int64) * spec.width
-            if (keys.length % geometry.group_k != 0) & (keys.length // geometry.group_k // spec.step == key_tile):
-                _store_filler(k_plane, keys.length, filler, geometry, spec)
-        products = _products(q_plane, k_plane, query_spans, key_spans, filler, geometry, spec)
+            filler = fillers + plane.to(tl.int64) * config.width
+            if (keys.length % geometry.group_k != 0) & (keys.length // geometry.group_k // config.step == key_tile):
+                _store_filler(k_plane, keys.length, filler, geometry, config)
+        products = _products(q_plane, k_plane, query_spans, key_spans, filler, geometry, config)
         scores = products * scale
 
     seen = key_groups_seen(queries, keys, query_groups * geometry.group_q, geometry.group_q, geometry)
@@ -215,7 +219,7 @@ def sparsetile_score_groups(
     scores = tl.where(key_groups[None, :] < seen[:, None], scores, float("-inf"))
     if geometry.cell > 1:
         peak = finite_peak(tl.max(scores, 1))[:, None]
-        weights = tl.reshape(tl.exp2(scores - peak), (spec.own, geometry.cell, cells))
+        weights = tl.reshape(tl.exp2(scores - peak), (config.own, geometry.cell, cells))
         scores = peak + tl.log2(tl.sum(weights, 1))
-    starts = group_row(work, plane, in_band, geometry, spec) + key_tile * cells
+    starts = group_row(work, plane, in_band, geometry, config) + key_tile * cells
     tl.store(starts[:, None] + tl.arange(0, cells)[None, :], scores, (in_band < rows * per_block)[:, None])

@@ -31,7 +31,7 @@ _TILINGS = {
 
 
 class Geometry(NamedTuple):
-    """What the kernels are compiled for, beyond attention's `Spec`. Nothing in it depends on a length."""
+    """What the kernels are compiled for, beyond attention's `Configuration`. Nothing in it depends on a length."""
 
     pooled: bool
     causal: bool
