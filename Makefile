@@ -27,7 +27,7 @@ test-all: lint
 
 # A signal cannot interrupt the wait for a kernel that hangs, so timeouts use a thread.
 test-gpu: $(SETUP)
-	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA GPU")'
 	$(PYTEST) --timeout-method thread -m "not large and not exhaustive"
 	$(PYTHON) -m pytest -q --timeout 900 --timeout-method thread -m large
 
@@ -37,7 +37,7 @@ stress: $(SETUP)
 
 # The first run compiles the kernels in parallel. Without PyTorch's allocator, memcheck sees where each tensor ends.
 sanitize: $(SETUP)
-	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA card")'
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no CUDA GPU")'
 	$(PYTEST) --timeout-method thread tests/stress/test_bounds.py -k guarded
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --padding 4096 --report-api-errors no \
 		--error-exitcode 1 $(PYTHON) -m pytest -q --timeout 900 --timeout-method thread tests/stress/test_bounds.py -k bare

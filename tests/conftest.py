@@ -11,7 +11,7 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set before any is imported.
-os.environ["CUDA_CACHE_DISABLE"] = "1"  # Beside a card NVRTC has a cache of its own, whose hits come without a log.
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # Beside a GPU NVRTC has a cache of its own, whose hits come without a log.
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -38,14 +38,14 @@ def pytest_collection_modifyitems(config, items):
         if large and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("large"))
         if not HAS_GPU and (large or item.get_closest_marker("gpu")):
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
 @pytest.fixture(params=["torch", "portable", pytest.param("hopper", marks=pytest.mark.gpu)])
 def backend(request):
     """Forces each back end in turn. To pick some: `@pytest.mark.parametrize("backend", [...], indirect=True)`."""
     if request.param == "hopper" and (not HAS_GPU or torch.cuda.get_device_capability() != (9, 0)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     with sparsetile.use_backend(request.param):
         yield request.param
 
@@ -90,8 +90,8 @@ def launches(monkeypatch):
     found = Launches()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(driver, "card", lambda device: driver.Card((9, 0), 132))
-    monkeypatch.setattr(triton_support, "_INTERPRETER", driver.Card((9, 0), 132))
+    monkeypatch.setattr(driver, "gpu", lambda device: driver.Gpu((9, 0), 132))
+    monkeypatch.setattr(triton_support, "_INTERPRETER", driver.Gpu((9, 0), 132))
     monkeypatch.setattr(Form, "is_cuda", True)
     monkeypatch.setattr(Form, "is_cpu", False)
     monkeypatch.setattr(

@@ -1,4 +1,4 @@
-"""Compiles the kernels that a call would launch, for a card that need not be present.
+"""Compiles the kernels that a call would launch, for a GPU that need not be present.
 
 Triton is either interpreted or compiled for a whole process, so `compile_in_subprocess` starts another one.
 """
@@ -17,20 +17,20 @@ import pytest
 import torch
 
 from sparsetile.runtime import triton_support as support
-from sparsetile.runtime.driver import Card
+from sparsetile.runtime.driver import Gpu
 from sparsetile.runtime.form import Form
 from sparsetile.runtime.operation import forget_plans
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TENSOR_MEMORY_COLUMNS = 512
-CARDS = [card if card in (80, 90) else pytest.param(card, marks=pytest.mark.exhaustive) for card in SHARED_BYTES]
+GPUS = [gpu if gpu in (80, 90) else pytest.param(gpu, marks=pytest.mark.exhaustive) for gpu in SHARED_BYTES]
 
 _compiled = []
 
 
 @contextmanager
 def compiling_for(capability):
-    """Launches on CPU tensors compile for this card and do not run. Yields every kernel so compiled in this process."""
+    """Launches on CPU tensors compile for this GPU and do not run. Yields every kernel so compiled in this process."""
     from sparsetile.runtime.triton_launch import TritonLaunch
 
     forget_plans()
@@ -38,7 +38,7 @@ def compiling_for(capability):
         mock.patch.object(TritonLaunch, "interpret", lambda launch, _: _compiled.append(launch.compile(capability)[0])),
         mock.patch.object(Form, "is_cpu", False),
         mock.patch.object(Form, "is_cuda", True),
-        mock.patch.object(support, "_INTERPRETER", Card(divmod(capability, 10), 132)),
+        mock.patch.object(support, "_INTERPRETER", Gpu(divmod(capability, 10), 132)),
     ):
         yield _compiled
 
@@ -84,7 +84,7 @@ def _describe(kernel):
 
 
 if __name__ == "__main__":
-    module, name, card, values = json.loads(sys.argv[1])
-    with compiling_for(card) as compiled, torch.no_grad():
+    module, name, gpu, values = json.loads(sys.argv[1])
+    with compiling_for(gpu) as compiled, torch.no_grad():
         getattr(importlib.import_module(module), name)(*values)
     print(json.dumps([_describe(kernel) for kernel in compiled]))

@@ -23,7 +23,7 @@ MARKS = {
 }
 """For each page, what the blocks that hold a piece of text need.
 
-A "card" or a "download" can be granted. The others never run here: "processes" is for torchrun, "file" stands for
+A "gpu" or a "download" can be granted. The others never run here: "processes" is for torchrun, "file" stands for
 one of the reader's own, and "signature" is no program.
 """
 
@@ -63,9 +63,9 @@ def run_page(page, granted, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pages", nargs="*", type=Path, default=PAGES)
-    parser.add_argument("--with", dest="granted", action="append", default=[], choices=("card", "download"))
+    parser.add_argument("--with", dest="granted", action="append", default=[], choices=("gpu", "download"))
     arguments = parser.parse_args()
-    if "card" not in arguments.granted:
+    if "gpu" not in arguments.granted:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if "download" not in arguments.granted:
         os.environ["HF_HUB_OFFLINE"] = "1"

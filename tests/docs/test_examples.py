@@ -13,7 +13,7 @@ def run(*arguments):
     return subprocess.run(command, env=python_environment(), capture_output=True, text=True, timeout=800)
 
 
-@pytest.mark.parametrize("granted", [(), pytest.param(("card",), marks=pytest.mark.gpu)], ids=["cpu", "card"])
+@pytest.mark.parametrize("granted", [(), pytest.param(("gpu",), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 def test_every_example_runs(granted):
     done = run(*(f"--with={need}" for need in granted))
     assert done.returncode == 0, done.stderr

@@ -38,7 +38,7 @@ sys.path.append(str(folder))
 from storing import store
 
 streams = iter(range(1, 100))
-driver.card, private.current_stream = lambda device: driver.Card((9, 0), 132), lambda device: next(streams)
+driver.gpu, private.current_stream = lambda device: driver.Gpu((9, 0), 132), lambda device: next(streams)
 
 private.current_device = lambda: driver.current_context() % 100  # As in CUDA, it follows the context.
 

@@ -48,7 +48,7 @@ def test_works_without_triton_and_cuda_bindings():
 @pytest.mark.gpu
 def test_the_first_call_is_quick_and_quicker_from_the_cache(tmp_path, capsys):
     if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
 
     def first_call():
         # The driver has a cache of NVRTC's results too, which would hide the compilation.

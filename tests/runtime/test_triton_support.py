@@ -11,7 +11,7 @@ import torch
 import sparsetile
 from sparsetile.ops.attention.portable.tiling import unsupported_tiles
 from sparsetile.runtime import triton_support as support
-from sparsetile.runtime.driver import Card
+from sparsetile.runtime.driver import Gpu
 
 
 @pytest.mark.parametrize(
@@ -31,9 +31,9 @@ def test_cpu_tensors(monkeypatch, dtype, forced, mode, feature):
 
 
 @pytest.mark.parametrize(("capability", "refused"), [(75, True), (80, False), (120, False)])
-def test_cards(monkeypatch, capability, refused):
+def test_gpus(monkeypatch, capability, refused):
     monkeypatch.setattr(support, "triton_mode", lambda: "compiled")
-    monkeypatch.setattr(support, "card_of", lambda device: Card(divmod(capability, 10), 40))
+    monkeypatch.setattr(support, "gpu_of", lambda device: Gpu(divmod(capability, 10), 40))
     q = SimpleNamespace(dtype=torch.float16, is_cuda=True, is_cpu=False, device=None)
     assert bool(support.unsupported_tensor(q, "")) == refused
 

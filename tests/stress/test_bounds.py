@@ -90,16 +90,16 @@ def cuda_kernels():
 
 
 @pytest.fixture
-def pretended_card(launches, monkeypatch):
+def pretended_gpu(launches, monkeypatch):
     """Values go unchecked, as on a GPU. Launches are only listed."""
     if torch.cuda.is_available() or compiler.unavailable():
-        pytest.skip("needs NVRTC, and Triton's interpreter, which is off beside a card")
+        pytest.skip("needs NVRTC, and Triton's interpreter, which is off beside a GPU")
     monkeypatch.setattr(Kernel, "resident_clusters", lambda kernel, device, size: 132 // size)
     return launches
 
 
 @pytest.mark.parametrize("name", [name for name, (backends, _) in CALLS.items() if "hopper" in backends])
-def test_repeated_calls_allocate_where_the_tests_can_intervene(pretended_card, device, name):
+def test_repeated_calls_allocate_where_the_tests_can_intervene(pretended_gpu, device, name):
     """No kernel runs here, so a result stays as it was poisoned."""
     call = CALLS[name][1](Inputs(device))
     with sparsetile.use_backend("hopper"), poisoning_allocations():
@@ -107,18 +107,18 @@ def test_repeated_calls_allocate_where_the_tests_can_intervene(pretended_card, d
     assert all((result.flatten().view(torch.uint8) == 0xFF).all() for result in results)
 
 
-def test_the_calls_launch_every_kernel(pretended_card, device):
+def test_the_calls_launch_every_kernel(pretended_gpu, device):
     for backends, build in CALLS.values():
         for backend in backends:
             with sparsetile.use_backend(backend):
                 run(build, device, None)
-    kernels = {launch.kernel for launch in pretended_card}
+    kernels = {launch.kernel for launch in pretended_gpu}
     assert {kernel.name for kernel in kernels if not isinstance(kernel, Kernel)} == triton_kernels()
     assert {(kernel.program.path, kernel.name) for kernel in kernels if isinstance(kernel, Kernel)} == cuda_kernels()
     assert all(kernel.name.startswith("sparsetile_") for kernel in kernels)
 
 
 @each_of({name: (("portable",), build) for name, (backends, build) in WITH_INDICES.items() if "portable" in backends})
-def test_interpreted_kernels_write_only_their_tensors(pretended_card, backend, build, device):
-    pretended_card.interpreting = True
+def test_interpreted_kernels_write_only_their_tensors(pretended_gpu, backend, build, device):
+    pretended_gpu.interpreting = True
     run_guarded(build, device, wild=1)

@@ -11,7 +11,7 @@ from tests.stress.guards import replacing_allocators
 
 
 def fails_at(call, position):
-    """Whether the call makes that many allocations. The last of them then asks for more than the card has."""
+    """Whether the call makes that many allocations. The last of them then asks for more than the GPU has."""
     made = 0
 
     def failing(function):
@@ -47,7 +47,7 @@ def test_each_allocation_fails_in_turn(backend, build, device):
 
 
 @pytest.mark.large
-def test_a_full_card(device):
+def test_a_full_gpu(device):
     """The driver may run out too, while it loads a kernel."""
     calls = [build(Inputs(device, copies=48)) for _, build in CALLS.values()]
     # Requests of up to 1 MiB have a pool of their own, so only one just above that takes the other pool's last blocks.

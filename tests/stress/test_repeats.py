@@ -14,7 +14,7 @@ from tests.stress.guards import poisoning_allocations
 pytestmark = [pytest.mark.gpu, each_of(CALLS)]
 
 REPEATS, THREADS = 1000, 4
-COPIES = 48  # Enough for most kernels to have more tiles than the card has multiprocessors.
+COPIES = 48  # Enough for most kernels to have more tiles than the GPU has SMs.
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def test_beside_a_busy_stream(backend, build, device):
     with torch.cuda.stream(busy):
         matrix = torch.randn(4096, 4096, device=device, dtype=torch.float16)
     for _ in range(REPEATS):
-        with torch.cuda.stream(busy):  # It takes multiprocessors, then bandwidth.
+        with torch.cuda.stream(busy):  # It takes SMs, then bandwidth.
             (matrix @ matrix).neg_()
         with torch.cuda.stream(ours):
             counts.append(differs(call(), expected))

@@ -43,9 +43,9 @@ def search(case: Case, device: torch.device, keep: bool) -> Search:
     (rows, _, columns), transposed = case.size, case.layout != "linear"
     tensors = problem.b if transposed else problem.x, problem.sparse._packed, None, None, None, None, out
     call = Call(*tensors, rows, columns, case.dtype, transposed=transposed)
-    backend, card, spec = _BACKENDS[name], driver.card(out.get_device()), spec_of(call)
+    backend, gpu, spec = _BACKENDS[name], driver.gpu(out.get_device()), spec_of(call)
     shape = shape_of(spec)
-    gemms = {tiling: partial(backend.plan(spec, tiling), call) for tiling in backend.tilings(shape, card)}
+    gemms = {tiling: partial(backend.plan(spec, tiling), call) for tiling in backend.tilings(shape, gpu)}
     for tiling, gemm in gemms.items():
         out.view(torch.uint8).fill_(0xFF)
         gemm()
@@ -54,8 +54,8 @@ def search(case: Case, device: torch.device, keep: bool) -> Search:
         except CheckFailedError as error:
             raise CheckFailedError(f"the {name} tiling {tiling} is wrong: {error}") from None
     timings = race({str(tiling): gemm for tiling, gemm in gemms.items()}, device, Effort(budget_ms=25.0))
-    ms, default = {tiling: timings[str(tiling)].ms for tiling in gemms}, backend.default_tiling(shape, card)
+    ms, default = {tiling: timings[str(tiling)].ms for tiling in gemms}, backend.default_tiling(shape, gpu)
     winner = pick_winner(ms, default)
     if keep:
-        remember(name, shape, card, winner)
+        remember(name, shape, gpu, winner)
     return Search(name, default, winner, ms)

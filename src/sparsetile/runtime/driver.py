@@ -1,4 +1,4 @@
-"""The CUDA driver, loaded at first use, and the facts about a card that launches need."""
+"""The CUDA driver, loaded at first use, and the facts about a GPU that launches need."""
 
 import contextlib
 import functools
@@ -36,9 +36,9 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     capability: tuple[int, int]
-    multiprocessors: int
+    sm_count: int
 
     @property
     def sm(self) -> int:
@@ -52,16 +52,16 @@ class Card:
 
 
 @functools.cache
-def card(device: int) -> Card:
+def gpu(device: int) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    return Card((properties.major, properties.minor), properties.multi_processor_count)
+    return Gpu((properties.major, properties.minor), properties.multi_processor_count)
 
 
 def off_hopper(tensor: torch.Tensor) -> str | None:
     """Why Hopper kernels cannot reach the tensor, worded to follow "does not support", or None."""
     if not tensor.is_cuda:
         return OtherDevice(f"{tensor.device.type} tensors")
-    if torch.version.hip or card(tensor.get_device()).capability != (9, 0):
+    if torch.version.hip or gpu(tensor.get_device()).capability != (9, 0):
         return OtherDevice("GPUs other than Hopper (compute capability 9.0)")
     return None
 

@@ -38,15 +38,15 @@ class Kernel:
     def load(self, device: int) -> Any:
         with self._loading:
             if device not in self._loaded:
-                binary = machine_code(self.program, driver.card(device).architecture)
+                binary = machine_code(self.program, driver.gpu(device).architecture)
                 self._loaded[device] = driver.load(device, binary, self.name, self.shared_bytes)
             return self._loaded[device]
 
     def resident_clusters(self, device: int, size: int) -> int:
-        """How many clusters of the source's `size` run at once. None can span two groups of multiprocessors."""
+        """How many clusters of the source's `size` run at once. None can span two groups of SMs."""
         cuda = driver.api()
         shape = cuda.CUlaunchConfig()
-        shape.gridDimX, shape.gridDimY, shape.gridDimZ = size * driver.card(device).multiprocessors, 1, 1
+        shape.gridDimX, shape.gridDimY, shape.gridDimZ = size * driver.gpu(device).sm_count, 1, 1
         shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.threads, 1, 1
         cluster = cuda.CUlaunchAttribute()
         cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION

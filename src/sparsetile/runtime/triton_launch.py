@@ -35,21 +35,21 @@ _CODES = {"i32": "i", "i64": "q", "u64": "Q", "fp32": "f", "u1": "?"}  # Triton'
 _STATIC_SHARED_BYTES = 48 * 1024
 
 
-class Concealed(tuple[int, ...]):
+class Unspecialized(tuple[int, ...]):
     __slots__ = ()
 
 
-def conceal(*sizes: int) -> Concealed:
-    """Encode sizes for `reveal`, so that their values select no new kernel.
+def unspecialized(*sizes: int) -> Unspecialized:
+    """Encode sizes for `values_of`, so that their values select no new kernel.
 
     Triton specialises on integers that are 1 or multiples of 16, and `do_not_specialize` does not reach into tuples.
     An odd negative number is neither.
     """
-    return Concealed([-2 * size - 1 for size in sizes])
+    return Unspecialized([-2 * size - 1 for size in sizes])
 
 
 @triton.jit
-def reveal(sizes: tl.tuple) -> tl.tuple:
+def values_of(sizes: tl.tuple) -> tl.tuple:
     return [~size >> 1 for size in sizes]
 
 
@@ -104,7 +104,7 @@ class TritonLaunch:
             kind = type(value)
             if value is None:
                 traits.append(None)
-            elif kind is Concealed and min(value, default=0) >= -(2**31):
+            elif kind is Unspecialized and min(value, default=0) >= -(2**31):
                 leaves += value
                 traits.append(len(value))
             elif kind is Form or kind is Number:
@@ -174,7 +174,7 @@ class TritonLaunch:
         return compiled, _signature(compiled, types.leaves)
 
     def _load(self, device: int) -> _Binary:
-        compiled, signature = self.compile(driver.card(device).sm)
+        compiled, signature = self.compile(driver.gpu(device).sm)
         about = compiled.metadata
         kernel = _load_cubin(device, compiled.asm["cubin"], about.name, about.shared)
         return _Binary(kernel, 32 * about.num_warps, about.shared, signature)

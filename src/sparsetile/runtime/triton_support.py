@@ -8,11 +8,11 @@ from torch import Tensor
 from sparsetile.runtime import driver
 from sparsetile.runtime.backends import OtherDevice
 
-_INTERPRETER = driver.Card((9, 0), 4)
+_INTERPRETER = driver.Gpu((9, 0), 4)
 
 
-def card_of(device: torch.device) -> driver.Card:
-    return driver.card(device.index) if device.type == "cuda" else _INTERPRETER
+def gpu_of(device: torch.device) -> driver.Gpu:
+    return driver.gpu(device.index) if device.type == "cuda" else _INTERPRETER
 
 
 @functools.cache
@@ -38,6 +38,6 @@ def unsupported_tensor(q: Tensor, forced: str) -> str | None:
         return "bfloat16 under Triton's interpreter" if q.dtype == torch.bfloat16 else None
     if q.is_cpu:
         return "cpu tensors without Triton's interpreter (TRITON_INTERPRET=1)"
-    if torch.version.hip or card_of(q.device).sm < 80:
+    if torch.version.hip or gpu_of(q.device).sm < 80:
         return OtherDevice("GPUs other than NVIDIA's sm80 and later")
     return None if driver.has_bindings() else "running without cuda-bindings (pip install cuda-bindings)"

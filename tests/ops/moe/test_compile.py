@@ -16,7 +16,7 @@ from sparsetile.ops.moe.hopper import (
     table_slice,
 )
 from sparsetile.runtime import compiler
-from tests.offline_triton import CARDS, SHARED_BYTES, assert_fit, compile_in_subprocess
+from tests.offline_triton import GPUS, SHARED_BYTES, assert_fit, compile_in_subprocess
 from tests.ops.moe.oracle import FP8, INT8
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
@@ -69,7 +69,7 @@ def launch_layer(fp8, lengths):
             module(x, ids, ids.float())
 
 
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("capability", GPUS)
 def test_the_triton_kernels_fit_the_gpu_and_new_lengths_compile_nothing(capability):
     fp8 = capability in (89, 90)
     kernels = compile_in_subprocess(launch_layer, capability, fp8, [1, 16, 37, 1000, 1024])

@@ -14,7 +14,7 @@ def backend(request, monkeypatch, tmp_path_factory):
         if not torch.cuda.is_available():
             emulator.install(monkeypatch, tmp_path_factory.getbasetemp() / "softmax-emulator")
         elif torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs a Hopper card")
+            pytest.skip("needs a Hopper GPU")
     with sparsetile.use_backend(request.param):
         yield request.param
     forget_plans()  # The emulator's must not serve a later test.

@@ -27,7 +27,7 @@ VARIANTS = [
     Variant(INT8, torch.int32),
     Variant(INT8, BF16, "silu", True),
 ]
-H100 = driver.Card((9, 0), 132)
+H100 = driver.Gpu((9, 0), 132)
 HOPPER = sorted({tiling for tokens in (16, 32, 64, 512) for tiling in hopper.tilings(Shape(1, tokens, 64, 2), H100)})
 MN_MAJOR = hopper.tilings(Shape(1, 512, 8, 2, mn_major=True), H100)
 LONG_FP8 = Shape(1, 512, 16, 1, fp8=True)
@@ -72,26 +72,26 @@ def test_the_search_for_overwritten_operands_finds_one():
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)], ids=str)
 def test_portable_compiles_and_fits(capability):
-    card = driver.Card(capability, 100)
+    gpu = driver.Gpu(capability, 100)
     for variant, tokens in ((VARIANTS[0], 512), (VARIANTS[1], 512), (VARIANTS[4], 16)):
         fp8 = variant.dtype == FP8
         if fp8 and capability < (8, 9):
             continue
-        for tiling in portable.tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), card):
+        for tiling in portable.tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), gpu):
             store = Store.TOKEN_LINES if tiling.tokens > 64 else Store.DIRECT
-            kernel = portable.kernel(variant, tiling, store, card)
-            assert compiled(kernel, card.architecture)[1] == 0 and kernel.shared_bytes <= portable.shared_limit(card), (
+            kernel = portable.kernel(variant, tiling, store, gpu)
+            assert compiled(kernel, gpu.architecture)[1] == 0 and kernel.shared_bytes <= portable.shared_limit(gpu), (
                 tiling
             )
 
 
 def test_portable_compiles_for_a_row_major_operand():
-    card = driver.Card((8, 0), 100)
-    tiling = portable.tilings(Shape(1, 512, 8, 2, mn_major=True), card)[0]
+    gpu = driver.Gpu((8, 0), 100)
+    tiling = portable.tilings(Shape(1, 512, 8, 2, mn_major=True), gpu)[0]
     assert (
-        compiled(
-            portable.kernel(VARIANTS[2]._replace(mn_major=True), tiling, Store.ROW_LINES, card), card.architecture
-        )[1]
+        compiled(portable.kernel(VARIANTS[2]._replace(mn_major=True), tiling, Store.ROW_LINES, gpu), gpu.architecture)[
+            1
+        ]
         == 0
     )
 
@@ -140,7 +140,7 @@ def test_every_hopper_tiling(backend, dtype, tiling, mn_major, device):
 @pytest.mark.parametrize(("rows", "tokens"), [(329, 8), (200, 24), (329, 300), (328, 296)])
 def test_every_portable_tiling(backend, dtype, mn_major, rows, tokens, device):
     call, expected = gemm(dtype, rows, tokens, 2512, device, mn_major)
-    for tiling in portable.tilings(shape_of(spec_of(call)), driver.card(device.index)):
+    for tiling in portable.tilings(shape_of(spec_of(call)), driver.gpu(device.index)):
         check_tiling(portable, tiling, call, expected)
 
 
@@ -152,7 +152,7 @@ def test_the_portable_loop_ends_at_every_stage(backend, tokens, mn_major, device
     """The longest pipeline holds 24 steps of 64 columns."""
     for columns in range(8, 26 * 64, 56):
         call, expected = gemm(F16, 72, tokens, columns, device, mn_major)
-        for tiling in portable.tilings(shape_of(spec_of(call)), driver.card(device.index)):
+        for tiling in portable.tilings(shape_of(spec_of(call)), driver.gpu(device.index)):
             assert_matches(run(portable, tiling, call), expected, summing_error(F16))
 
 
@@ -166,9 +166,9 @@ def test_every_hopper_tiling_folds_sums_that_only_grow(backend, tiling, device):
         assert (run(hopper, tiling, call) - expected).norm() < 0.004 * expected.norm(), columns
 
 
-@pytest.mark.parametrize(("source", "target", "card"), [(F16, INT8, "sm_80"), (torch.float32, FP8, "sm_89")])
-def test_the_quantizer_compiles(source, target, card):
-    assert compiled(launch.quantizer(source, target), card)[1] == 0
+@pytest.mark.parametrize(("source", "target", "gpu"), [(F16, INT8, "sm_80"), (torch.float32, FP8, "sm_89")])
+def test_the_quantizer_compiles(source, target, gpu):
+    assert compiled(launch.quantizer(source, target), gpu)[1] == 0
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from sparsetile.ops.sparse24.cuda.tiling import Shape, Tiling, remember
 from sparsetile.runtime import driver
 from tests.ops.sparse24.oracle import FP8, INT8, draw, draw_2_4
 
-H100 = driver.Card((9, 0), 132)
+H100 = driver.Gpu((9, 0), 132)
 
 
 @pytest.fixture

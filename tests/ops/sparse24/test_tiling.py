@@ -4,9 +4,9 @@ import pytest
 
 from sparsetile.ops.sparse24 import hopper, portable
 from sparsetile.ops.sparse24.cuda.tiling import Shape, recall, remember
-from sparsetile.runtime.driver import Card
+from sparsetile.runtime.driver import Gpu
 
-H100 = Card((9, 0), 132)
+H100 = Gpu((9, 0), 132)
 SHAPES = [
     Shape(rows, tokens, steps, *kind)
     for rows, tokens, steps in itertools.product((1, 4096, 14336), (1, 17, 64, 65, 600, 10**6), (2, 64, 416))
@@ -21,8 +21,8 @@ def test_every_tiling_meets_its_kernels_conditions():
         for tiling in hopper.tilings(shape, H100):
             assert tiling.tokens % (64 if shape.mn_major else 16) == 0 and 2 * tiling.splits <= shape.steps
             assert tiling.splits == 1 or (tiling.bands == 1 and tiling.tokens <= 64)
-        for card in (H100, Card((8, 0), 108), Card((8, 9), 128)):
-            assert portable.default_tiling(shape, card) in portable.tilings(shape, card)
+        for gpu in (H100, Gpu((8, 0), 108), Gpu((8, 9), 128)):
+            assert portable.default_tiling(shape, gpu) in portable.tilings(shape, gpu)
 
 
 @pytest.mark.parametrize("shape", [Shape(4096, 16, 224, 2), Shape(14336, 1, 32, 1), Shape(3072, 3072, 160, 2, True)])
@@ -63,7 +63,7 @@ def test_a_winner_is_kept_for_its_shape_and_gpu_alone(monkeypatch, tmp_path):
     assert recall("hopper", shape, H100, allowed) == allowed[3]
     assert recall("hopper", shape, H100, allowed[:3]) is None
     assert recall("hopper", shape._replace(tokens=513), H100, allowed) is None
-    assert recall("hopper", shape, Card((9, 0), 114), allowed) is None
+    assert recall("hopper", shape, Gpu((9, 0), 114), allowed) is None
     assert recall("portable", shape, H100, allowed) is None
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])

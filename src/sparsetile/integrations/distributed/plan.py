@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsetile.integrations.distributed import dealing
+from sparsetile.integrations.distributed import balancing
 from sparsetile.integrations.distributed.work import head_work
 from sparsetile.ops.attention.call import Call
 
@@ -27,7 +27,7 @@ class ContextPlan:
     group: dist.ProcessGroup = field(repr=False)
     tokens_q: tuple[int, ...]
     tokens_k: tuple[int, ...]
-    heads: dealing.Hands
+    heads: balancing.Hands
     loads: tuple[float, ...]
 
 
@@ -54,8 +54,8 @@ def agreed_work(call: Call, group: dist.ProcessGroup, given: Sequence[float] | N
 
 
 @torch.compiler.assume_constant_result
-def _deal(work: tuple[float, ...], group_size: int, ranks: int) -> dealing.Hands:
-    return dealing.deal(work, group_size, ranks)
+def _deal(work: tuple[float, ...], group_size: int, ranks: int) -> balancing.Hands:
+    return balancing.deal(work, group_size, ranks)
 
 
 def make_plan(

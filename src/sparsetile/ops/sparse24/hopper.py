@@ -57,7 +57,7 @@ def fold_of(shape: Shape, tiling: Tiling) -> Fold:
     return Fold(steps, parts, tiling.tokens > _WIDEST_FP32_TOTALS) if steps else Fold()
 
 
-def tilings(shape: Shape, card: driver.Card) -> list[Tiling]:
+def tilings(shape: Shape, gpu: driver.Gpu) -> list[Tiling]:
     """Every tiling that suits the shape."""
     tokens = FEW_TOKENS if shape.mn_major else token_class(shape.tokens)
     splits = [count for count in (1, 2, 4, 8) if count == 1 or 8 * count <= shape.steps]
@@ -73,20 +73,20 @@ def tilings(shape: Shape, card: driver.Card) -> list[Tiling]:
     return large + small[: len(splits) if shape.tokens <= 8 * FEW_TOKENS else 0]
 
 
-def _microseconds(tiling: Tiling, shape: Shape, card: driver.Card) -> float:
+def _microseconds(tiling: Tiling, shape: Shape, gpu: driver.Gpu) -> float:
     """A rough model. Only the order that it puts tilings in matters."""
     step = tiling.rows * tiling.tokens * _LARGE_TILES.get(tiling, _SMALL_TILE_COST) / _RESULTS_A_MICROSECOND
     ending = _TILE_MICROSECONDS + _SPLIT_MICROSECONDS * (tiling.splits > 1)
-    return tiling.waves(shape, card) * (step * shape.steps / tiling.splits + ending)
+    return tiling.waves(shape, gpu) * (step * shape.steps / tiling.splits + ending)
 
 
-def default_tiling(shape: Shape, card: driver.Card) -> Tiling:
+def default_tiling(shape: Shape, gpu: driver.Gpu) -> Tiling:
     """Few tokens get the fewest splits that keep the GPU reading, since each split costs time of its own."""
-    allowed = tilings(shape, card)
+    allowed = tilings(shape, gpu)
     if shape.tokens > FEW_TOKENS:
-        return min(allowed, key=lambda tiling: _microseconds(tiling, shape, card))
+        return min(allowed, key=lambda tiling: _microseconds(tiling, shape, gpu))
     allowed.sort(key=lambda tiling: tiling.splits)
-    return next((tiling for tiling in allowed if fills(tiling.tiles(shape) * tiling.splits, card)), allowed[-1])
+    return next((tiling for tiling in allowed if fills(tiling.tiles(shape) * tiling.splits, gpu)), allowed[-1])
 
 
 @functools.cache
@@ -116,15 +116,15 @@ def _x_layout(lines: int, line_bytes: int, stride_bytes: int, box_lines: int) ->
 
 
 def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
-    x, shape, card = gemm.x, gemm.shape, driver.card(gemm.x.get_device())
-    tiling = tiling or recall("hopper", shape, card, tilings(shape, card)) or default_tiling(shape, card)
+    x, shape, gpu = gemm.x, gemm.shape, driver.gpu(gemm.x.get_device())
+    tiling = tiling or recall("hopper", shape, gpu, tilings(shape, gpu)) or default_tiling(shape, gpu)
     outer, size = int(shape.mn_major), shape.item_bytes
     layout = _x_layout(
         x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, 64 if outer else tiling.tokens
     )
     blocks = tiling.tiles(shape) * tiling.splits
     if tiling.tokens > FEW_TOKENS:  # These blocks are persistent, and load the next tile while they store the last.
-        blocks = min(blocks, card.multiprocessors)
+        blocks = min(blocks, gpu.sm_count)
     return kernel(gemm.variant, tiling, gemm.store(tiling), fold_of(shape, tiling)), blocks, TensorMap(x, layout)
 
 

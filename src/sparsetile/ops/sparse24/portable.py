@@ -18,10 +18,10 @@ _PIPELINE_BYTES = 190 * 1024  # Enough in flight to hide the latency of memory.
 _MOST_STAGES = 12
 
 
-def shared_limit(card: driver.Card) -> int:
+def shared_limit(gpu: driver.Gpu) -> int:
     """The bytes of shared memory that one block may have."""
     kib = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
-    return 1024 * kib.get(card.capability, 99)
+    return 1024 * kib.get(gpu.capability, 99)
 
 
 def _stage_bytes(tiling: Tiling, item_bytes: int, mn_major: bool) -> int:
@@ -30,43 +30,43 @@ def _stage_bytes(tiling: Tiling, item_bytes: int, mn_major: bool) -> int:
     return tiling.splits * (tiling.step_bytes(item_bytes) + padding)
 
 
-def tilings(shape: Shape, card: driver.Card) -> list[Tiling]:
+def tilings(shape: Shape, gpu: driver.Gpu) -> list[Tiling]:
     """Every tiling that suits the shape and leaves room for three stages, the largest first."""
     # These GPUs have fp8 only in their own instructions. ptxas widens it for this one, which takes many registers.
-    if shape.fp8 and card.capability[0] in (9, 10):
+    if shape.fp8 and gpu.capability[0] in (9, 10):
         return [Tiling(1, 1, min(32, token_class(shape.tokens)), splits=2)]
     found = [Tiling(1, bands, token_class(shape.tokens), splits=2) for bands in (2, 1)]
     if shape.tokens > FEW_TOKENS:  # fp8 needs registers for the results that it is about to fold.
         found = [Tiling(1, 4, 144), Tiling(1, 4, 128)] * (not shape.fp8) + [Tiling(1, 2, 128), *found]
-    return [t for t in found if 3 * _stage_bytes(t, shape.item_bytes, shape.mn_major) <= shared_limit(card)]
+    return [t for t in found if 3 * _stage_bytes(t, shape.item_bytes, shape.mn_major) <= shared_limit(gpu)]
 
 
-def default_tiling(shape: Shape, card: driver.Card) -> Tiling:
+def default_tiling(shape: Shape, gpu: driver.Gpu) -> Tiling:
     """Of the tallest tiles that keep the GPU busy, the one that leaves least of its last wave empty."""
-    allowed = tilings(shape, card)
-    filling = [tiling for tiling in allowed if fills(tiling.tiles(shape), card)] or allowed[-1:]
+    allowed = tilings(shape, gpu)
+    filling = [tiling for tiling in allowed if fills(tiling.tiles(shape), gpu)] or allowed[-1:]
     tallest = [tiling for tiling in filling if (tiling.rows, tiling.splits) == (filling[0].rows, filling[0].splits)]
-    return min(tallest, key=lambda tiling: tiling.waves(shape, card) * tiling.tokens)
+    return min(tallest, key=lambda tiling: tiling.waves(shape, gpu) * tiling.tokens)
 
 
 @functools.cache
-def kernel(variant: Variant, tiling: Tiling, store: Store, card: driver.Card) -> Kernel:
+def kernel(variant: Variant, tiling: Tiling, store: Store, gpu: driver.Gpu) -> Kernel:
     stage_bytes = _stage_bytes(tiling, variant.dtype.itemsize, variant.mn_major)
-    stages = min(_MOST_STAGES, min(_PIPELINE_BYTES, shared_limit(card)) // stage_bytes)
+    stages = min(_MOST_STAGES, min(_PIPELINE_BYTES, shared_limit(gpu)) // stage_bytes)
     pipeline = {"THREADS": 256, "STAGES": stages, "SHARED_BYTES": stages * stage_bytes}
     return launch.build_kernel("portable.cu", variant, tiling, **pipeline, STORE=store, STMATRIX=False)
 
 
 def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
-    shape, card = gemm.shape, driver.card(gemm.x.get_device())
-    tiling = tiling or recall("portable", shape, card, tilings(shape, card)) or default_tiling(shape, card)
-    return kernel(gemm.variant, tiling, gemm.store(tiling), card), tiling.tiles(shape), b""
+    shape, gpu = gemm.shape, driver.gpu(gemm.x.get_device())
+    tiling = tiling or recall("portable", shape, gpu, tilings(shape, gpu)) or default_tiling(shape, gpu)
+    return kernel(gemm.variant, tiling, gemm.store(tiling), gpu), tiling.tiles(shape), b""
 
 
 def plan(spec: Call, tiling: Tiling | None = None) -> Plan | str:
     if problem := launch.unusable(spec):
         return problem
-    capability = driver.card(spec.x.get_device()).capability
+    capability = driver.gpu(spec.x.get_device()).capability
     if capability < (8, 0):
         return OtherDevice("GPUs older than compute capability 8.0")
     if capability < (8, 9) and spec.dtype == torch.float8_e4m3fn:

@@ -1,10 +1,10 @@
-"""The cache's kernels compile for each family of cards, and fit its shared memory."""
+"""The cache's kernels compile for each family of GPUs, and fit its shared memory."""
 
 import pytest
 import torch
 
 from sparsetile import BlockMask, attention_with_cache, use_backend
-from tests.offline_triton import CARDS, assert_fit, compile_in_subprocess
+from tests.offline_triton import GPUS, assert_fit, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 
@@ -28,12 +28,12 @@ def launch_kernels(dim, queries, page_size=0, extras=False, batch=2, capacity=81
         attention_with_cache(q, cache, cache, lengths, **options)
 
 
-# The calls that come closest to each card's limit.
+# The calls that come closest to each GPU's limit.
 CALLS = {80: (128, 100), 89: (256, 8, 16), 90: (128, 1, 16, True), 100: (128, 1), 120: (128, 8, 64)}
 
 
-@pytest.mark.parametrize("capability", CARDS)
-def test_kernels_fit_the_card(capability):
+@pytest.mark.parametrize("capability", GPUS)
+def test_kernels_fit_the_gpu(capability):
     kernels = compile_in_subprocess(launch_kernels, capability, *CALLS[capability])
     assert {"append", "forward", "combine"} <= {k["name"].removeprefix("sparsetile_attention_") for k in kernels}
     assert_fit(kernels, capability)

@@ -1,11 +1,11 @@
-"""The kernels compile for each family of cards, and fit its shared memory."""
+"""The kernels compile for each family of GPUs, and fit its shared memory."""
 
 import pytest
 import torch
 
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.operation import BACKWARD, FORWARD
-from tests.offline_triton import CARDS, assert_fit, assert_one_swizzle, compile_in_subprocess
+from tests.offline_triton import GPUS, assert_fit, assert_one_swizzle, compile_in_subprocess
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 
@@ -46,7 +46,7 @@ def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
 
 EVERYTHING = "mask packed bias dropout scores"
 
-# The calls that come closest to each card's limit, and between them every option and operand type.
+# The calls that come closest to each GPU's limit, and between them every option and operand type.
 CALLS = {
     80: [("bfloat16", "bf16", 128, "mask")],
     89: [("float16", "fp16", 256, ""), ("float32", "ieee", 128, "")],
@@ -56,14 +56,14 @@ CALLS = {
 }
 
 
-def card_calls(capability):
+def gpu_calls(capability):
     for arguments in CALLS[capability]:
         both_passes(*arguments)
 
 
-@pytest.mark.parametrize("capability", CARDS)
-def test_kernels_fit_the_card(capability):
-    kernels = compile_in_subprocess(card_calls, capability, capability)
+@pytest.mark.parametrize("capability", GPUS)
+def test_kernels_fit_the_gpu(capability):
+    kernels = compile_in_subprocess(gpu_calls, capability, capability)
     assert {"forward", "query_gradients", "key_gradients"} <= {
         k["name"].removeprefix("sparsetile_attention_") for k in kernels
     }

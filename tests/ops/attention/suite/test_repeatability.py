@@ -1,4 +1,4 @@
-"""Results repeat, on problems large enough that each multiprocessor takes many tiles and races would show."""
+"""Results repeat, on problems large enough that each SM takes many tiles and races would show."""
 
 import pytest
 import torch

@@ -53,7 +53,7 @@ def _library(program, name, folder):
 
 def install(monkeypatch, folder):
     if not _can_compile():
-        pytest.skip("needs a Hopper card, or g++ 12 or later on Linux")
+        pytest.skip("needs a Hopper GPU, or g++ 12 or later on Linux")
 
     def interpret(launch, tensors):
         values = launch.arguments(tensors).values()

@@ -1,4 +1,4 @@
-"""The Triton kernels compile for every card that they claim, and new sizes select no new kernel."""
+"""The Triton kernels compile for every GPU that they claim, and new sizes select no new kernel."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ def launch(shape, dtype=torch.float16, mask=None, backward=False, offset=None):
     (BACKWARD if backward else FORWARD)(call)
 
 
-def launches_for_every_card():
+def launches_for_every_gpu():
     for capability in SHARED_BYTES:
         with compiling_for(capability):
             launch((2, 2, 3, 511), torch.bfloat16, mask=torch.bool, offset=0)
@@ -29,8 +29,8 @@ def launches_of_one_class():
         launch(shape, mask=torch.float16, offset=offset)
 
 
-def test_compiles_for_every_card():
-    kernels = compile_in_subprocess(launches_for_every_card, 90)
+def test_compiles_for_every_gpu():
+    kernels = compile_in_subprocess(launches_for_every_gpu, 90)
     assert len({kernel["hash"] for kernel in kernels}) == 2 * len(SHARED_BYTES)
     assert_fit(kernels, min(SHARED_BYTES, key=SHARED_BYTES.get))
 

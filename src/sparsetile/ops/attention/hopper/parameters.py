@@ -126,4 +126,4 @@ class Parameters:
 
     def launch_persistent(self, kernel: Kernel, tiles: int) -> None:
         """One thread block on each SM. They draw tiles from a counter that no other running launch has."""
-        self.launch(kernel, min(tiles, driver.card(self._spec.q.get_device()).multiprocessors))
+        self.launch(kernel, min(tiles, driver.gpu(self._spec.q.get_device()).sm_count))

@@ -164,7 +164,7 @@ def _launch_fused(
         grad_head_stride=grad_out.stride(-2),
     )
     # Enough blocks to even out their ends, and few enough to return quickly when they are not needed.
-    blocks = min(shares, 32 * driver.card(spec.q.get_device()).multiprocessors)
+    blocks = min(shares, 32 * driver.gpu(spec.q.get_device()).sm_count)
     parameters.launch(kernels.dq_sums_kernel(configuration, "clear_dq"), blocks)
     key_tiles = count_tiles(spec, spec.k, configuration.tile_rows)
     parameters.launch_persistent(kernels.key_gradients_kernel(configuration, True), key_tiles)

@@ -22,7 +22,7 @@ from sparsetile.ops.attention.portable.problem import (
 from sparsetile.ops.attention.portable.scores import HIDDEN, probabilities, score
 from sparsetile.ops.attention.portable.tiles import View, load_tile, mma, operand, select_plane, store_tile
 from sparsetile.ops.attention.portable.walk import Lists, Walk, first_token, plan_walk, reach_of_keys, reach_of_queries
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 _LARGEST_EXACT_LSE = tl.constexpr(LARGEST_EXACT_LSE)
 
@@ -75,7 +75,7 @@ def _load_queries(
     grad_plane = select_plane(upstream.grad_out, at.batch, at.span.start, at.head, config)
     q = operand(load_tile(q_plane, first, valid, count, config.dim, config.width), config)
     grad_out = operand(load_tile(grad_plane, first, valid, count, config.dim_v, config.width_v), config)
-    rows = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
+    rows = row_offset(problem.queries, at.span, at.batch, at.head, values_of(problem.heads)[0]) + i
     lse = tl.load(upstream.lse + rows, i < at.span.length, HIDDEN)
     delta = 0.0 if upstream.delta is None else tl.load(upstream.delta + rows, i < at.span.length, 0.0)
     gain = 1.0 if upstream.gains is None else tl.load(upstream.gains + rows, i < at.span.length, 1.0)
@@ -146,7 +146,7 @@ def _start_queries(
     rows = _load_queries(problem, known, at, first, config.own, True, config)
     i = first + tl.arange(0, config.own)
     valid = i < at.span.length
-    offsets = row_offset(problem.queries, at.span, at.batch, at.head, reveal(problem.heads)[0]) + i
+    offsets = row_offset(problem.queries, at.span, at.batch, at.head, values_of(problem.heads)[0]) + i
     out_plane = select_plane(out, at.batch, at.span.start, at.head, config)
     result = load_tile(out_plane, first, valid, config.own, config.dim_v, config.width_v)
     delta = tl.sum(result.to(tl.float32) * rows.grad_out.to(tl.float32), 1)
@@ -195,7 +195,7 @@ def sparsetile_attention_query_gradients(
     grad_q: View,
     config: tl.constexpr,
 ) -> None:
-    heads, group = reveal(problem.heads)
+    heads, group = values_of(problem.heads)
     batch, head, tile, tiles = locate(problem.queries, heads, config.own)
     tile = tiles - 1 - tile
     queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
@@ -230,7 +230,7 @@ def sparsetile_attention_query_gradients(
 def sparsetile_attention_key_gradients(
     problem: Problem, lists: Lists, upstream: Upstream, grad_k: View, grad_v: View, config: tl.constexpr
 ) -> None:
-    heads, group = reveal(problem.heads)
+    heads, group = values_of(problem.heads)
     batch, key_head, tile, _ = locate(problem.keys, heads // group, config.own)
     queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
     first = tile * config.own
@@ -290,7 +290,7 @@ def _is_visited(
     visited = (first < local.window.queries) & (first_key < tl.minimum(reach.end, local.window.keys))
     visited &= (first_key < reach.sinks) | (first_key + config.step > reach.begin)
     if keep is not None:
-        batch_stride, head_stride, row_stride = reveal(keep[1])
+        batch_stride, head_stride, row_stride = values_of(keep[1])
         offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
         offset += (row // config.owners_per_block).to(tl.int64) * row_stride + column // config.steps_per_block
         visited &= tl.load(keep[0] + offset) != 0
@@ -307,9 +307,9 @@ def sparsetile_attention_bias_gradient(
     number of shards. Each shard takes a share of the repeats. `partial` is `(shard, batch, head, query, key)` in whole
     tiles.
     """
-    owned, repeats, shards = reveal(sizes[0]), reveal(sizes[1]), reveal(sizes[2])[0]
+    owned, repeats, shards = values_of(sizes[0]), values_of(sizes[1]), values_of(sizes[2])[0]
     own_batch, own_head, own_row, own_column, shard = _unravel(tl.program_id(0), owned)
-    group = reveal(problem.heads)[1]
+    group = values_of(problem.heads)[1]
     total = tl.full((config.own, config.step), 0.0, tl.float32)
     for repeat in range(shard.to(tl.int64), repeats[0].to(tl.int64) * repeats[1] * repeats[2] * repeats[3], shards):
         at = _unravel(tl.cast(repeat, tl.int64), repeats)

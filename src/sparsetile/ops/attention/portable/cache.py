@@ -9,7 +9,7 @@ from sparsetile.ops.attention.portable.problem import Span, find_span, locate
 from sparsetile.ops.attention.portable.scores import visible
 from sparsetile.ops.attention.portable.tiles import Plane, View, load_rows, select_plane, store_rows
 from sparsetile.ops.attention.portable.walk import Reach, Walk, Window, first_token
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 _CHUNK = tl.constexpr(512)  # entries that a program checks at once
 
@@ -20,7 +20,9 @@ class Cache(NamedTuple):
     lengths: Any = None
     starts: Any = None
     pages: Any = None  # the page table, the rows, or None where sequence `b` has row `b`
-    sizes: Any = None  # concealed: the capacity, the number of pages, the batch stride of `pages`, tiles of new tokens
+    sizes: Any = (
+        None  # unspecialized: the capacity, the number of pages, the batch stride of `pages`, tiles of new tokens
+    )
     new: Any = None  # the Side of the new tokens, which has length 0 if there are none
     clashes: Any = None  # a byte for each of those tiles: it shares a slot with another. None if none can
     flags: Any = None  # of the faults: a length, a start, a missing page, a shared slot
@@ -33,7 +35,7 @@ def _read(cache: Cache, batch: tl.tensor) -> tl.tuple:
     start = length * 0 if cache.starts is None else tl.load(cache.starts + batch)
     no_keys = length == -new  # Engines pad a batch with such sequences, whose new tokens go nowhere.
     start, length, new = tl.where(no_keys, 0, start), tl.where(no_keys, 0, length), tl.where(no_keys, 0, new)
-    bad_length = (length < 0) | (length > reveal(cache.sizes)[0] - new)
+    bad_length = (length < 0) | (length > values_of(cache.sizes)[0] - new)
     bad_start = ~bad_length & ((start < 0) | (start > length))
     good = ~(bad_length | bad_start)
     start, length = tl.where(good, start, 0).to(tl.int32), tl.where(good, length, 0).to(tl.int32)
@@ -55,7 +57,7 @@ def find_slot(
 
     `page_size` is 0 for a contiguous cache.
     """
-    capacity, pages, batch_stride, _ = reveal(cache.sizes)
+    capacity, pages, batch_stride, _ = values_of(cache.sizes)
     page, slot = batch, position
     if cache.pages is not None:
         entry = cache.pages + batch.to(tl.int64) * batch_stride
@@ -74,7 +76,7 @@ def is_refused(cache: Cache, batch: tl.tensor) -> tl.tensor:
     tl.store(cache.flags[1], 1, bad_start)
     refused = bad_length | bad_start
     if cache.clashes is not None:
-        tiles = reveal(cache.sizes)[3]
+        tiles = values_of(cache.sizes)[3]
         for base in range(0, tiles, 32):
             tile = base + tl.arange(0, 32)
             refused |= tl.max(tl.load(cache.clashes + batch.to(tl.int64) * tiles + tile, tile < tiles, 0)) > 0
@@ -125,8 +127,8 @@ def _clashes(
     cache: Cache, batch: tl.tensor, begin: tl.tensor, end: tl.tensor, sizes: tl.tuple, page_size: tl.constexpr
 ) -> tl.tensor:
     """Whether another new token of the call goes to a slot of these positions, which span at most two pages."""
-    _, sequences, pages_written = reveal(sizes)
-    size = page_size if page_size else tl.maximum(reveal(cache.sizes)[0], 1)
+    _, sequences, pages_written = values_of(sizes)
+    size = page_size if page_size else tl.maximum(values_of(cache.sizes)[0], 1)
     found = batch < 0
     for base in range(0, sequences * pages_written, _CHUNK):
         index = tl.minimum(base + tl.arange(0, _CHUNK), sequences * pages_written - 1)
@@ -163,7 +165,7 @@ def sparsetile_attention_append(
 ) -> None:
     """Each program copies a tile of one head's new tokens. `sizes` holds the heads, the sequences, and the most pages
     that one of them writes to."""
-    batch, head, tile, tiles = locate(cache.new, reveal(sizes)[0], config.own)
+    batch, head, tile, tiles = locate(cache.new, values_of(sizes)[0], config.own)
     span = find_span(cache.new, batch)
     _, length, new, bad_length, bad_start = _read(cache, batch)
     tl.store(cache.flags[0], 1, bad_length & (span.length > 0))

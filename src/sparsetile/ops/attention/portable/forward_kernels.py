@@ -26,7 +26,7 @@ from sparsetile.ops.attention.portable.walk import (
     plan_walk,
     reach_of_queries,
 )
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 
 class Layout(NamedTuple):
@@ -44,7 +44,7 @@ class Results(NamedTuple):
 
     out: Any
     lse: Any
-    sizes: Any  # concealed: packs of heads, tiles of queries, splits, and the size of one split's `lse`
+    sizes: Any  # unspecialized: packs of heads, tiles of queries, splits, and the size of one split's `lse`
 
 
 @triton.jit
@@ -97,8 +97,8 @@ def sparsetile_attention_forward(
     config: tl.constexpr,
 ) -> None:
     tokens: tl.constexpr = config.own // layout.pack
-    heads, group = reveal(problem.heads)
-    packs, tiles, splits, split_rows = reveal(results.sizes)
+    heads, group = values_of(problem.heads)
+    packs, tiles, splits, split_rows = values_of(results.sizes)
     if layout.decoding:  # Neighbouring programs read neighbouring heads of the same keys.
         pack, rest = tl.program_id(0) % packs, tl.program_id(0) // packs
         tile, split, batch = rest % tiles, rest // tiles % splits, rest // tiles // splits
@@ -176,7 +176,7 @@ def sparsetile_attention_combine(
     """Each program merges some channels of one row. `shape` holds `Dv`, and the splits and channels of its tile."""
     dim: tl.constexpr = shape[0]
     parts: tl.constexpr = (dim + shape[2] - 1) // shape[2]
-    splits, rows, tokens, heads = reveal(sizes)
+    splits, rows, tokens, heads = values_of(sizes)
     row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     lse_row = (row // heads // tokens * heads + row % heads) * tokens + row // heads % tokens
     split = tl.arange(0, shape[1]).to(tl.int64)

@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention import dropout
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 _ROUNDS = tl.constexpr(dropout.ROUNDS)
 
 
 class Dropout(NamedTuple):
     seed_offset: Any
-    threshold: Any  # concealed
+    threshold: Any  # unspecialized
     gain: Any  # 1 / (1 - p)
 
 
@@ -39,7 +39,7 @@ def open_stream(dropout: Dropout, batch: tl.tensor, head: tl.tensor) -> Stream:
     offset_low, offset_high = _words(dropout.seed_offset + 1)
     zero = tl.full((), 0, tl.uint32)
     key_low, key_high, _, _ = tl.philox_impl(offset_low, offset_high, zero, zero, seed_low, seed_high, _ROUNDS)
-    threshold = reveal(dropout.threshold)[0].to(tl.uint32)
+    threshold = values_of(dropout.threshold)[0].to(tl.uint32)
     return Stream((key_low, key_high), batch.to(tl.uint32), head.to(tl.uint32), threshold, dropout.gain)
 
 

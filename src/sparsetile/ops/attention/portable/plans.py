@@ -35,25 +35,25 @@ from sparsetile.ops.attention.portable.tiling import (
 from sparsetile.ops.attention.portable.walk import list_blocks
 from sparsetile.runtime.form import Form
 from sparsetile.runtime.plan import Plan, Steps
-from sparsetile.runtime.triton_launch import TritonKernel, conceal
-from sparsetile.runtime.triton_support import card_of
+from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
+from sparsetile.runtime.triton_support import gpu_of
 
 _BIAS_PROGRAMS_PER_SM = 4
 _FEW_SPLITS = 16
 _APPEND = Tiling(own=16, step=16, warps=4, stages=1)
 _NO_CACHE = Cache()
-_NO_TOKENS = Side(None, conceal(0, 0))
+_NO_TOKENS = Side(None, unspecialized(0, 0))
 
 
 def _key_sizes(align: int, longest: int | None, k: Any, v: Any) -> tuple[int, ...]:
-    """All that changes as the keys grow, concealed: three strides of k, those of v, and the two sizes of their Side.
+    """All that changes as the keys grow, three strides of k, those of v, and the two sizes of their Side.
 
     k and v each start with a shape and its strides. `longest` is the keys' greatest length, if that is not k's own.
     """
     shape, strides = k[0], (0, *k[1])[-4:-1] + (0, *v[1])[-4:-1]
     if longest is None:
         longest = shape[-3] if shape[0] else 0
-    return conceal(*[stride // align for stride in strides], longest, shape[-3])
+    return unspecialized(*[stride // align for stride in strides], longest, shape[-3])
 
 
 def _problem(steps: Steps, spec: Call, align: int, key_sizes: tuple[Any, ...]) -> Problem:
@@ -61,14 +61,14 @@ def _problem(steps: Steps, spec: Call, align: int, key_sizes: tuple[Any, ...]) -
     sound = steps.empty((spec.batch,), torch.int8) if spec.packed else None
     dropout = None
     if spec.seed_offset is not None:
-        dropout = Dropout(spec.seed_offset, conceal(threshold(spec.dropout)), 1 / (1 - spec.dropout))
+        dropout = Dropout(spec.seed_offset, unspecialized(threshold(spec.dropout)), 1 / (1 - spec.dropout))
     return Problem(
         view(spec.q, align),
         View(spec.k, key_sizes[:3], None if spec.k.stride(-1) == 1 else spec.k.stride(-1)),
         View(spec.v, key_sizes[3:6], None if spec.v.stride(-1) == 1 else spec.v.stride(-1)),
-        Side(spec.cu_seqlens_q, conceal(spec.longest_q, spec.q.shape[-3]), sound),
+        Side(spec.cu_seqlens_q, unspecialized(spec.longest_q, spec.q.shape[-3]), sound),
         Side(spec.cu_seqlens_k, key_sizes[6:], None if spec.cached else sound),
-        conceal(heads, heads // max(key_heads, 1)),
+        unspecialized(heads, heads // max(key_heads, 1)),
         make_rules(spec),
         dropout,
     )
@@ -83,24 +83,24 @@ def _screen(steps: Steps, spec: Call, problem: Problem, *targets: tuple[Form, in
             (faults.CU_SEQLENS[s].flag(steps.device), faults.MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)
         )
     tokens = spec.q.shape[0], spec.k.shape[0]
-    sizes = [conceal(planes, form.numel() // max(planes * tokens[side], 1)) for form, side, planes, _ in targets]
+    sizes = [unspecialized(planes, form.numel() // max(planes * tokens[side], 1)) for form, side, planes, _ in targets]
     arguments = (
         sides,
-        conceal(spec.batch),
+        unspecialized(spec.batch),
         problem.queries.sound,
         flags,
         tuple(screen.Target(target[0], own) for target, own in zip(targets, sizes, strict=True)),
         len(sides),
         tuple((side, outside) for _, side, _, outside in targets),
     )
-    programs = min(targets[0][0].numel() // (8 * screen.CHUNK) + 1, 2 * card_of(steps.device).multiprocessors)
+    programs = min(targets[0][0].numel() // (8 * screen.CHUNK) + 1, 2 * gpu_of(steps.device).sm_count)
     steps.launch(TritonKernel(screen.sparsetile_attention_screen), programs, arguments)
 
 
 def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Configuration]:
     dims = spec.q.shape[-1], spec.v.shape[-1]
     blocks = (spec.block_k, spec.block_q) if kernel == "keys" else (spec.block_q, spec.block_k)
-    biased, sm = spec.bias is not None, card_of(spec.q.device).sm
+    biased, sm = spec.bias is not None, gpu_of(spec.q.device).sm
     tiling = choose_tiling(
         kernel, sm, dims, is_wide(spec), spec.precision == "tf32", biased or spec.dropout > 0, blocks
     )
@@ -159,20 +159,20 @@ def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
     k, v, new, longest = spec.new_k, spec.new_v, _NO_TOKENS, 0
     if k is not None:
         longest = spec.longest_q if k.dim() == 3 else k.shape[1]
-        new = problem.queries if k.dim() == 3 else Side(None, conceal(longest, longest))
+        new = problem.queries if k.dim() == 3 else Side(None, unspecialized(longest, longest))
     tiles, heads = -(-longest // _APPEND.own), spec.k.shape[2]
     cache = Cache(
         spec.cache_seqlens,
         spec.cache_starts,
         pages,
-        (problem.keys.sizes[0], *conceal(spec.k.shape[0], 0 if pages is None else pages.stride(0), tiles)),
+        (problem.keys.sizes[0], *unspecialized(spec.k.shape[0], 0 if pages is None else pages.stride(0), tiles)),
         new,
         steps.empty((spec.batch, tiles), torch.int8) if tiles and pages is not None else None,
         _cache_flags(steps.device, spec.block_table is not None),
     )
     if k is not None and v is not None and tiles:
         page_size = _page_size(spec) if pages is not None else 0
-        sizes = conceal(heads, spec.batch, (longest + page_size - 2) // page_size + 1 if page_size else 1)
+        sizes = unspecialized(heads, spec.batch, (longest + page_size - 2) // page_size + 1 if page_size else 1)
         compiled_for = configure((k.shape[-1], v.shape[-1]), _APPEND, (0, 0), align, "ieee")
         arguments = cache, problem.k, problem.v, view(k, align), view(v, align), sizes, page_size, compiled_for
         steps.launch(TritonKernel(sparsetile_attention_append), spec.batch * heads * tiles, arguments)
@@ -201,7 +201,7 @@ def _attend(
         list_blocks(steps, spec.keep),
         spec.sink_logits,
         None if spec.sinks is None else faults.SINK_TOKENS.flag(steps.device),
-        Results(view(out, align), lse, conceal(packs, tiles, splits, lse.numel() // splits)),
+        Results(view(out, align), lse, unspecialized(packs, tiles, splits, lse.numel() // splits)),
         Layout(decoding, pack, short, page_size, scattered),
         configure(dims, tiling, blocks, align, spec.precision, spec.bias is not None),
     )
@@ -212,7 +212,7 @@ def _attend(
 def _combine(steps: Steps, outs: Form, lses: Form, out: Form, lse: Form) -> None:
     splits, rows, (tokens, heads, dim) = outs.shape[0], lse.numel(), out.shape[-3:]
     shape = (dim, _FEW_SPLITS, 128) if splits <= _FEW_SPLITS else (dim, MAX_SPLITS, 16)
-    arguments = outs, lses, out, lse, conceal(splits, rows, tokens, heads), shape
+    arguments = outs, lses, out, lse, unspecialized(splits, rows, tokens, heads), shape
     steps.launch(TritonKernel(sparsetile_attention_combine), rows * -(-dim // shape[2]), arguments)
 
 
@@ -260,12 +260,12 @@ def _bias_gradient(steps: Steps, spec: Call, bias: Tensor, problem: Problem, ups
     tiles = (spec.batch, spec.q.shape[-2], -(-queries // tiling.own), -(-keys // tiling.step))
     owned = [1 if size == 1 else count for size, count in zip(shape, tiles, strict=True)]
     repeats = [count // own for count, own in zip(tiles, owned, strict=True)]
-    wanted = _BIAS_PROGRAMS_PER_SM * card_of(bias.device).multiprocessors
+    wanted = _BIAS_PROGRAMS_PER_SM * gpu_of(bias.device).sm_count
     shards = max(1, min(wanted // math.prod(owned), math.prod(repeats)))
     partial = steps.empty((shards, *owned[:2], owned[2] * tiling.own, owned[3] * tiling.step), torch.float32)
     mask: Any = spec.keep
-    keep = None if mask is None else (mask.seen_as(dtype=torch.uint8), conceal(*broadcast_strides(mask)[:3]))
-    sizes = conceal(*owned), conceal(*repeats), conceal(shards)
+    keep = None if mask is None else (mask.seen_as(dtype=torch.uint8), unspecialized(*broadcast_strides(mask)[:3]))
+    sizes = unspecialized(*owned), unspecialized(*repeats), unspecialized(shards)
     kernel = TritonKernel(backward_kernels.sparsetile_attention_bias_gradient, tiling.warps)
     steps.launch(kernel, shards * math.prod(owned), (problem, keep, upstream, partial, sizes, compiled_for))
     axes = [axis for axis in (3, 4) if shape[axis - 1] == 1] + [0] * (shards > 1)

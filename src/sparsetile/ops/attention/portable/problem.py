@@ -8,14 +8,14 @@ import triton.language as tl
 from sparsetile.ops.attention.call import SINKS_ONLY, Call
 from sparsetile.ops.attention.portable.tiles import broadcast_strides
 from sparsetile.ops.attention.portable.walk import Window, clamp
-from sparsetile.runtime.triton_launch import conceal, reveal
+from sparsetile.runtime.triton_launch import unspecialized, values_of
 
 
 class Side(NamedTuple):
     """The sequences of the queries or of the keys."""
 
     cu_seqlens: Any
-    sizes: Any  # concealed: the longest length, and the size of the token dimension
+    sizes: Any  # unspecialized: the longest length, and the size of the token dimension
     sound: Any = None  # a byte for each packed sequence, which is 0 if bad values spoil it
 
 
@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     v: Any
     queries: Any
     keys: Any
-    heads: Any  # concealed: query heads, and those to each key head
+    heads: Any  # unspecialized: query heads, and those to each key head
     rules: Any
     dropout: Any
 
@@ -40,7 +40,7 @@ class Span(NamedTuple):
 @triton.jit
 def find_span(side: Side, batch: tl.tensor) -> Span:
     """Whatever `cu_seqlens` holds, the span is inside the tensor and no longer than the mask and the bias."""
-    longest, total = reveal(side.sizes)
+    longest, total = values_of(side.sizes)
     if side.cu_seqlens is None:
         span = Span(0, longest)
     else:
@@ -57,13 +57,13 @@ def row_offset(side: Side, span: Span, batch: tl.tensor, head: tl.tensor, heads:
     plane = head.to(tl.int64)
     if side.cu_seqlens is None:
         plane += batch.to(tl.int64) * heads
-    return plane * reveal(side.sizes)[1] + span.start
+    return plane * values_of(side.sizes)[1] + span.start
 
 
 @triton.jit
 def locate(side: Side, heads: tl.tensor, own: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """This program's sequence, head and tile, and the number of tiles. Neighbours share a head, and so the L2 cache."""
-    tiles = (reveal(side.sizes)[0] + own - 1) // own
+    tiles = (values_of(side.sizes)[0] + own - 1) // own
     plane = tl.program_id(0) // tiles
     return plane // heads, plane % heads, tl.program_id(0) % tiles, tiles
 
@@ -77,7 +77,7 @@ _SINKS_ONLY = tl.constexpr(SINKS_ONLY)
 
 class Bias(NamedTuple):
     data: Any
-    strides: Any  # concealed: of batch, head and query
+    strides: Any  # unspecialized: of batch, head and query
     key_stride: Any  # None for 1
 
 
@@ -93,7 +93,7 @@ class Rules(NamedTuple):
     slopes: Any
     lefts: Any
     sinks: Any
-    sizes: Any  # concealed: left, right, sink tokens, the batch stride of `slopes`
+    sizes: Any  # unspecialized: left, right, sink tokens, the batch stride of `slopes`
 
 
 class HeadRules(NamedTuple):
@@ -107,18 +107,18 @@ class HeadRules(NamedTuple):
 def make_rules(call: Call) -> Rules:
     bounds = [_FAR if bound < 0 else bound for bound in (call.left, call.right, call.sink_tokens)]
     slopes, bias = call.alibi_slopes, call.bias
-    sizes = conceal(*bounds, 0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1])
+    sizes = unspecialized(*bounds, 0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1])
     planes = _NO_BIAS
     if bias is not None:
         *strides, key_stride = broadcast_strides(bias)
-        planes = Bias(bias, conceal(*strides), None if key_stride == 1 else key_stride)
+        planes = Bias(bias, unspecialized(*strides), None if key_stride == 1 else key_stride)
     return Rules(float(call.scale), float(call.softcap) or None, planes, slopes, call.lefts, call.sinks, sizes)
 
 
 @triton.jit
 def head_rules(rules: Rules, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> HeadRules:
     """`head` is one index, or a column with one for each row of the tile."""
-    left, right, sinks, slope_stride = reveal(rules.sizes)
+    left, right, sinks, slope_stride = values_of(rules.sizes)
     if rules.lefts is not None:
         left = tl.load(rules.lefts + head)
         left = tl.where(left == _SINKS_ONLY, -1, tl.where(left < 0, FAR, tl.minimum(left, FAR)))
@@ -127,6 +127,6 @@ def head_rules(rules: Rules, batch: tl.tensor, head: tl.tensor, queries: tl.tens
     slope = 0.0 if rules.slopes is None else tl.load(rules.slopes + batch.to(tl.int64) * slope_stride + head)
     bias_offset = 0
     if rules.bias.data is not None:
-        strides = reveal(rules.bias.strides)
+        strides = values_of(rules.bias.strides)
         bias_offset = batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
     return HeadRules(Window(queries, keys, keys - queries, left, right, sinks), slope, bias_offset)

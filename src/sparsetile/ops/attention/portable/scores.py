@@ -12,7 +12,7 @@ from sparsetile.ops.attention.portable import tiles
 from sparsetile.ops.attention.portable.problem import HeadRules, Rules
 from sparsetile.ops.attention.portable.tiles import mma, operand
 from sparsetile.ops.attention.portable.walk import Window
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 LOG2_E = tl.constexpr(tiles.LOG2_E)
 HIDDEN = tl.constexpr(float("-inf"))
@@ -65,7 +65,7 @@ def score(
         scores = _rounded_product(capped, rules.softcap * config.unit, config)
         derivative = 1 - capped * capped
     if rules.bias.data is not None:
-        rows = rules.bias.data + local.bias_offset + i.to(tl.int64) * reveal(rules.bias.strides)[2]
+        rows = rules.bias.data + local.bias_offset + i.to(tl.int64) * values_of(rules.bias.strides)[2]
         pointers = rows + (j if rules.bias.key_stride is None else j.to(tl.int64) * rules.bias.key_stride)
         bias = tl.load(pointers, (i < window.queries) & (j < window.keys), 0)
         if bias.dtype.is_floating():

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.portable.problem import Side
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 CHUNK = 2048
 
@@ -21,13 +21,13 @@ class Target(NamedTuple):
     """A contiguous tensor `(planes, tokens, width)`."""
 
     data: Any
-    sizes: Any  # concealed: planes and width
+    sizes: Any  # unspecialized: planes and width
 
 
 @triton.jit
 def _survey(side: Side, batch: tl.tensor) -> tl.tuple:
     """The first and the last suspect entry, `batch + 1` and -1 without any; and the greatest difference of two."""
-    total = reveal(side.sizes)[1]
+    total = values_of(side.sizes)[1]
     first, last, longest = batch + 1, batch * 0 - 1, batch * 0
     for base in range(0, batch + 1, _CHUNK):
         index = base + tl.arange(0, _CHUNK)
@@ -45,25 +45,25 @@ def _survey(side: Side, batch: tl.tensor) -> tl.tuple:
 def _gap(side: Side, batch: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
     """The tokens between the sound sequences on either side of the suspect entries."""
     begin = tl.load(side.cu_seqlens + first - 1, (first > 0) & (last >= 0), 0)
-    end = tl.load(side.cu_seqlens + last + 1, last < batch, reveal(side.sizes)[1])
+    end = tl.load(side.cu_seqlens + last + 1, last < batch, values_of(side.sizes)[1])
     return begin, tl.where(last >= 0, end, 0)
 
 
 @triton.jit
 def _is_too_long(side: Side, sequence: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     length = tl.load(side.cu_seqlens + sequence + 1, wanted, 0) - tl.load(side.cu_seqlens + sequence, wanted, 0)
-    return length > reveal(side.sizes)[0]
+    return length > values_of(side.sizes)[0]
 
 
 @triton.jit
 def _fill(target: Target, side: Side, begin: tl.tensor, end: tl.tensor, value: tl.constexpr) -> None:
     """All programs share the work."""
-    planes, width = reveal(target.sizes)
+    planes, width = values_of(target.sizes)
     size = (end - begin).to(tl.int64) * width
     chunks = tl.maximum((size + _CHUNK - 1) // _CHUNK, 0)
     for item in range(tl.program_id(0).to(tl.int64), chunks * planes, tl.num_programs(0)):
         offsets = item % chunks * _CHUNK + tl.arange(0, _CHUNK)
-        start = (item // chunks * reveal(side.sizes)[1] + begin) * width
+        start = (item // chunks * values_of(side.sizes)[1] + begin) * width
         tl.store(target.data + start + offsets, tl.full((_CHUNK,), value, tl.float32), offsets < size)
 
 
@@ -79,12 +79,12 @@ def sparsetile_attention_screen(
 ) -> None:
     """`sides` are the `count` packed ones. `flags` has the two faults of each, or is None. `fills` has a pair for each
     target: its side, and the value of the tokens outside every sequence. Every program reads all of `cu_seqlens`."""
-    batch = reveal(sizes)[0]
+    batch = values_of(sizes)[0]
     first, last, exceeded = batch + 1, batch * 0 - 1, batch < 0
     for s in tl.static_range(count):
         found = _survey(sides[s], batch)
         first, last = tl.minimum(first, found[0]), tl.maximum(last, found[1])
-        exceeded |= found[2] > reveal(sides[s].sizes)[0]
+        exceeded |= found[2] > values_of(sides[s].sizes)[0]
         if flags is not None:
             tl.store(flags[s][0], 1, found[1] >= 0)
     crossed = batch < 0
@@ -106,7 +106,7 @@ def sparsetile_attention_screen(
 
     for t in tl.static_range(len(fills)):
         side = sides[fills[t][0]]
-        total = reveal(side.sizes)[1]
+        total = values_of(side.sizes)[1]
         begin, end = _gap(side, batch, first, last)
         _fill(targets[t], side, begin, end, float("nan"))
         _fill(targets[t], side, total * 0, tl.load(side.cu_seqlens, first > 0, 0), fills[t][1])

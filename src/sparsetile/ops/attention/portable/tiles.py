@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsetile.ops.attention.portable.tiling import Tiling, padded
-from sparsetile.runtime.triton_launch import conceal, reveal
+from sparsetile.runtime.triton_launch import unspecialized, values_of
 from sparsetile.runtime.triton_support import triton_mode
 
 
@@ -33,7 +33,7 @@ class View(NamedTuple):
     """A `(batch, token, head, channel)` tensor."""
 
     data: Any
-    strides: Any  # concealed: of batch, token and head, in units of `Configuration.align`
+    strides: Any  # unspecialized: of batch, token and head, in units of `Configuration.align`
     channel_stride: Any  # None for 1
 
 
@@ -52,7 +52,7 @@ def alignment(*tensors: Tensor) -> int:
 @functools.lru_cache(1024)
 def _view_strides(strides: tuple[int, ...], align: int) -> tuple[tuple[int, ...], int | None]:
     batch, token, head, channel = (0, *strides)[-4:]
-    return conceal(batch // align, token // align, head // align), None if channel == 1 else channel
+    return unspecialized(batch // align, token // align, head // align), None if channel == 1 else channel
 
 
 def view(tensor: Tensor, align: int) -> View:
@@ -95,7 +95,7 @@ class Plane(NamedTuple):
 @triton.jit
 def select_plane(view: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, config: tl.constexpr) -> Plane:
     """The plane that starts at `token`. Vectors of indices give one start for each row of a tile."""
-    batch_stride, token_stride, head_stride = reveal(view.strides)
+    batch_stride, token_stride, head_stride = values_of(view.strides)
     token_stride = token_stride.to(tl.int64)
     offset = batch.to(tl.int64) * batch_stride + token * token_stride + head.to(tl.int64) * head_stride
     channel_stride = 1 if view.channel_stride is None else view.channel_stride

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sparsetile.ops.attention.call import Call
-from sparsetile.runtime.triton_support import card_of
+from sparsetile.runtime.triton_support import gpu_of
 
 MAX_SPLITS = 256
 
@@ -54,7 +54,7 @@ def padded(dim: int) -> int:
 
 
 def family(capability: int) -> str:
-    """Cards by their shared memory for a block: 227 KB with wgmma, at least 163 KB, or 99 KB."""
+    """GPUs by their shared memory for a block: 227 KB with wgmma, at least 163 KB, or 99 KB."""
     if capability == 90:
         return "hopper"
     return "large" if capability in (80, 87, 100, 103) else "small"
@@ -87,7 +87,7 @@ def is_wide(spec: Call) -> bool:
 
 
 def unsupported_width(spec: Call) -> str | None:
-    if max(spec.q.shape[-1], spec.v.shape[-1]) > 256 and is_wide(spec) and family(card_of(spec.q.device).sm) == "small":
+    if max(spec.q.shape[-1], spec.v.shape[-1]) > 256 and is_wide(spec) and family(gpu_of(spec.q.device).sm) == "small":
         return "32-bit head dims above 256 on a GPU with 99 KB of shared memory"
     return None
 
@@ -117,7 +117,7 @@ def has_few_queries(spec: Call) -> bool:
     if queries <= 16:
         return True
     tiles = spec.batch * spec.q.shape[-2] * -(-queries // 128)
-    return keys >= max(8192, 4 * queries) and 4 * tiles <= card_of(spec.q.device).multiprocessors
+    return keys >= max(8192, 4 * queries) and 4 * tiles <= gpu_of(spec.q.device).sm_count
 
 
 class Division(NamedTuple):
@@ -167,11 +167,11 @@ def _decoding_tile(
 
 def divide_decoding(spec: Call) -> Division:
     """Heads with different block masks read different keys, so they share no tile."""
-    q, keep, card, queries, keys = spec.q, spec.keep, card_of(spec.q.device), spec.longest_q, spec.longest_k
+    q, keep, gpu, queries, keys = spec.q, spec.keep, gpu_of(spec.q.device), spec.longest_q, spec.longest_k
     key_heads = spec.k.shape[-2]
     group = q.shape[-2] // key_heads
     tiling, pack, short = _decoding_tile(
-        card.sm,
+        gpu.sm,
         (q.shape[-1], spec.v.shape[-1]),
         is_wide(spec),
         spec.precision == "tf32",
@@ -184,7 +184,7 @@ def divide_decoding(spec: Call) -> Division:
     packs, tiles = key_heads * -(-group // pack), -(-queries // (tiling.own // pack))
     if spec.left >= 0 and spec.right >= 0 and spec.sinks is None:
         keys = min(keys, spec.sink_tokens + spec.left + spec.right + queries)
-    splits = min(card.multiprocessors * _PROGRAMS_PER_SM // (spec.batch * packs * tiles), keys // _LEAST_KEYS_PER_SPLIT)
+    splits = min(gpu.sm_count * _PROGRAMS_PER_SM // (spec.batch * packs * tiles), keys // _LEAST_KEYS_PER_SPLIT)
     if queries <= 16:
         splits = max(splits, -(-keys // _MOST_KEYS_PER_SPLIT))
     return Division(tiling, True, pack, short, packs, tiles, min(max(splits, 1), MAX_SPLITS))

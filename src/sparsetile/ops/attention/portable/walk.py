@@ -13,7 +13,7 @@ import triton.language as tl
 
 from sparsetile.ops.attention.portable.tiles import broadcast_strides
 from sparsetile.runtime.plan import Steps
-from sparsetile.runtime.triton_launch import TritonKernel, conceal, reveal
+from sparsetile.runtime.triton_launch import TritonKernel, unspecialized, values_of
 
 _CHUNK = tl.constexpr(256)
 
@@ -26,12 +26,12 @@ class Lists(NamedTuple):
     """
 
     data: Any
-    sizes: Any  # concealed: rows from one batch to the next, the same for heads, and `n`
+    sizes: Any  # unspecialized: rows from one batch to the next, the same for heads, and `n`
 
 
 @triton.jit
 def sparsetile_attention_list_blocks(keep: tl.tensor, lists: tl.tensor, sizes: tl.tuple) -> None:
-    heads, rows, columns, batch_stride, head_stride, row_stride, column_stride = reveal(sizes)
+    heads, rows, columns, batch_stride, head_stride, row_stride, column_stride = values_of(sizes)
     program = tl.program_id(0).to(tl.int64)
     plane = program // rows
     keep += plane // heads * batch_stride + plane % heads * head_stride + program % rows * row_stride
@@ -57,9 +57,9 @@ def list_blocks(steps: Steps, keep: Any, transposed: bool = False) -> Lists | No
         strides[2:], rows, columns = strides[:1:-1], columns, rows
     batch, heads = (keep.shape[axis] if strides[axis] else 1 for axis in (0, 1))
     lists = steps.empty((batch * heads * rows, 2 * columns + 2), torch.int32)
-    arguments = keep.seen_as(dtype=torch.uint8), lists, conceal(heads, rows, columns, *strides)
+    arguments = keep.seen_as(dtype=torch.uint8), lists, unspecialized(heads, rows, columns, *strides)
     steps.launch(TritonKernel(sparsetile_attention_list_blocks, warps=1), lists.shape[0], arguments)
-    return Lists(lists, conceal(heads * rows if batch > 1 else 0, rows if heads > 1 else 0, columns))
+    return Lists(lists, unspecialized(heads * rows if batch > 1 else 0, rows if heads > 1 else 0, columns))
 
 
 class Window(NamedTuple):
@@ -134,7 +134,7 @@ def _rank(ranks: tl.tensor, tile: tl.tensor, per_block: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _find_list(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    batch_rows, head_rows, columns = reveal(lists.sizes)
+    batch_rows, head_rows, columns = values_of(lists.sizes)
     row = batch * batch_rows + head * head_rows + own_tile // config.owners_per_block
     return lists.data + row.to(tl.int64) * (2 * columns + 2)
 
@@ -142,7 +142,7 @@ def _find_list(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.ten
 @triton.jit
 def is_bad_row(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Whether the tile's row of the block mask was built from bad values."""
-    return tl.load(_find_list(lists, batch, head, own_tile, config) + 2 * reveal(lists.sizes)[2] + 1) != 0
+    return tl.load(_find_list(lists, batch, head, own_tile, config) + 2 * values_of(lists.sizes)[2] + 1) != 0
 
 
 @triton.jit
@@ -166,7 +166,7 @@ def plan_walk(
             _rank(ranks, at.clear_end, config.steps_per_block),
             _rank(ranks, at.end, config.steps_per_block),
         )
-        blocks = ranks + reveal(lists.sizes)[2] + 1
+        blocks = ranks + values_of(lists.sizes)[2] + 1
     clear = at.clear_end - at.clear_begin
     return Walk((clear, at.sinks + at.end - at.begin - clear), at, blocks)
 

@@ -99,7 +99,7 @@ def kernel_by_token(variant: Variant, columns: int, experts: int, tuning: Tuning
 
 @functools.cache
 def _resident_blocks(kernel: Kernel, device: int, size: int) -> int:
-    return driver.card(device).multiprocessors if size == 1 else size * kernel.resident_clusters(device, size)
+    return driver.gpu(device).sm_count if size == 1 else size * kernel.resident_clusters(device, size)
 
 
 def chunk_size(slots: int, experts: int, sms: int, rows: int) -> int:
@@ -111,7 +111,7 @@ def chunk_size(slots: int, experts: int, sms: int, rows: int) -> int:
 def _launch(steps: Steps, x: Tensor, smooth: Tensor, ids: Tensor, q: Tensor, scales: Tensor) -> None:
     device, (tokens, topk), (experts, hidden) = x.get_device(), ids.shape, smooth.shape
     x_stride = x.stride(0) * x.element_size()
-    chunk = chunk_size(tokens * topk, experts, driver.card(device).multiprocessors, DEFAULT.rows)
+    chunk = chunk_size(tokens * topk, experts, driver.gpu(device).sm_count, DEFAULT.rows)
     ragged = (x.data_ptr() | x_stride | smooth.data_ptr()) % 16 or (q.data_ptr() | q.stride(0) | hidden) % 8
     variant = Variant(hidden, x.dtype, q.dtype != torch.int8, ids.dtype == torch.int64, not ragged)
     if columns := table_slice(tokens, topk, experts, hidden):

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsetile.ops.moe import torch as torch_backend
 from sparsetile.ops.moe.call import ExpertsCall, Projection, QuantCall
 from sparsetile.runtime.plan import Plan, Steps, eagerly
-from sparsetile.runtime.triton_support import card_of, unsupported_tensor
+from sparsetile.runtime.triton_support import gpu_of, unsupported_tensor
 
 Smoothquant = Callable[[Steps, Any, Any, Any, Any, Any], None]
 """Launches a kernel on x, smooth, ids, q and scales. The columns of x and q are adjacent, and the rest contiguous."""
@@ -85,7 +85,7 @@ def _unsupported_experts(spec: ExpertsCall) -> str | None:
         return feature
     weight = spec.down_weight
     if weight.dtype != torch.int8:
-        return "fp8 GEMMs on GPUs before sm89" if card_of(weight.device).sm < 89 else None
+        return "fp8 GEMMs on GPUs before sm89" if gpu_of(weight.device).sm < 89 else None
     return f"int8 sums of more than {_MAX_INT8_TERMS} terms" if max(weight.shape[1:]) > _MAX_INT8_TERMS else None
 
 
@@ -110,7 +110,7 @@ def plan_experts(spec: ExpertsCall, smoothquant: Smoothquant = _launch_smoothqua
         """Smooth-quant and the grouped GEMM, which writes a row for each slot."""
         (weight, scale, smooth), (_, channels, inputs) = projection, projection.weight.shape
         smoothquant(steps, x, smooth, ids, q, scales)
-        tiling = choose_tiling(slots / experts, inputs, fp8, card_of(x.device).sm)
+        tiling = choose_tiling(slots / experts, inputs, fp8, gpu_of(x.device).sm)
         most_tiles = (slots + min(experts, slots) * (tiling.rows - 1)) // tiling.rows
         tensors, sizes = (q, scales, weight, scale, to, order, counts), (*ids.shape, experts, to.shape[1], inputs)
         fold = _FOLD if fp8 and inputs > _FOLD else None

@@ -52,13 +52,13 @@ def _outer_strides(tensor: Tensor) -> list[int]:
 
 def _launch(steps: Steps, spec: Call, out: Tensor) -> None:
     from sparsetile.ops.rotary.portable.kernel import Config, Operand, Tokens, sparsetile_rotary
-    from sparsetile.runtime.triton_launch import TritonKernel, conceal
+    from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
 
     def operands(tensors: tuple[Tensor, Tensor], rank: int) -> tuple[list[Any], int]:
         strides = [([0] * rank + _outer_strides(tensor))[-rank:] for tensor in tensors]
         unit = 1 if any(stride % _VECTOR for own in strides for stride in own) else _VECTOR
         return [
-            Operand(tensor, conceal(*[stride // unit for stride in own]), None if last == 1 else last)
+            Operand(tensor, unspecialized(*[stride // unit for stride in own]), None if last == 1 else last)
             for tensor, own, last in zip(tensors, strides, [tensor.stride(-1) for tensor in tensors], strict=True)
         ], unit
 
@@ -82,8 +82,8 @@ def _launch(steps: Steps, spec: Call, out: Tensor) -> None:
     )
     count = spec.x.numel() // (heads * dim)
     sequences = spec.x.shape[0] if spec.cu_seqlens is None else spec.cu_seqlens.shape[0] - 1
-    sizes = conceal(count, length, sequences, spec.offset, positions)
+    sizes = unspecialized(count, length, sequences, spec.offset, positions)
     tokens = Tokens(steps.contiguous(spec.offsets), steps.contiguous(spec.cu_seqlens), sizes)
     flags = [fault.flag(steps.device) for fault in (BAD_POSITION, BAD_STARTS)]
-    arguments = *data, *tables, tokens, conceal(heads), -1.0 if spec.conjugate else 1.0, *flags, config
+    arguments = *data, *tables, tokens, unspecialized(heads), -1.0 if spec.conjugate else 1.0, *flags, config
     steps.launch(TritonKernel(sparsetile_rotary), -(-count // config.tokens) * -(-heads // tile_heads), arguments)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 _SEQUENCES_PER_STEP = tl.constexpr(128)
 _NAN = tl.constexpr(0x7FC00000)  # As bits, since Triton checks that a global still equals itself.
@@ -28,14 +28,14 @@ class Config(NamedTuple):
 
 class Operand(NamedTuple):
     data: Any
-    strides: Any  # concealed, in units: of batch, token and head, or of a table's row
+    strides: Any  # unspecialized, in units: of batch, token and head, or of a table's row
     channel_stride: Any  # None for 1
 
 
 class Tokens(NamedTuple):
     offsets: Any
     cu_seqlens: Any
-    sizes: Any  # concealed: all tokens, the tokens of a batch entry, sequences, the shared offset, the tables' rows
+    sizes: Any  # unspecialized: all tokens, the tokens of a batch entry, sequences, the shared offset, the tables' rows
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def _channels(operand: Operand, rows: tl.tensor, channel: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _rows(operand: Operand, batch: tl.tensor, token: tl.tensor, head: tl.tensor, unit: tl.constexpr) -> tl.tensor:
-    batch_stride, token_stride, head_stride = reveal(operand.strides)
+    batch_stride, token_stride, head_stride = values_of(operand.strides)
     tokens = batch.to(tl.int64) * batch_stride + token.to(tl.int64) * token_stride
     return (tokens[:, None, None] + head.to(tl.int64)[None, :, None] * head_stride) * unit
 
@@ -77,7 +77,7 @@ def _rows(operand: Operand, batch: tl.tensor, token: tl.tensor, head: tl.tensor,
 @triton.jit
 def _table(table: Operand, position: tl.tensor, mask: tl.tensor, config: tl.constexpr) -> tl.tensor:
     pair = tl.arange(0, config.padded_pairs)[None, None, :]
-    rows = position[:, None, None] * reveal(table.strides)[0] * config.table_unit
+    rows = position[:, None, None] * values_of(table.strides)[0] * config.table_unit
     return tl.load(_channels(table, rows, pair), mask[:, None, None] & (pair < config.pairs), 0).to(tl.float32)
 
 
@@ -94,8 +94,8 @@ def sparsetile_rotary(
     bad_starts: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    total, length, sequences, offset, positions = reveal(tokens.sizes)
-    heads = reveal(head_count)[0]
+    total, length, sequences, offset, positions = values_of(tokens.sizes)
+    heads = values_of(head_count)[0]
     head_tiles = tl.cdiv(heads, config.heads)
     head = tl.program_id(0) % head_tiles * config.heads + tl.arange(0, config.heads)
     index = tl.program_id(0) // head_tiles * config.tokens + tl.arange(0, config.tokens)

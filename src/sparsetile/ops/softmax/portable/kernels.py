@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 
 class Configuration(NamedTuple):
@@ -26,7 +26,7 @@ class Configuration(NamedTuple):
 
 class Operand(NamedTuple):
     data: Any
-    strides: Any  # concealed: of the merged leading dimensions, innermost first
+    strides: Any  # unspecialized: of the merged leading dimensions, innermost first
     column_stride: Any  # None for 1
 
 
@@ -52,7 +52,7 @@ class Span(NamedTuple):
 
 @triton.jit
 def _row_offsets(index: tl.tensor, sizes: tl.tuple, concealed_strides: tl.tuple) -> tl.tensor:
-    strides = reveal(concealed_strides)
+    strides = values_of(concealed_strides)
     offsets = tl.zeros(index.shape, tl.int64)
     for dim in tl.static_range(len(sizes) - 1):
         offsets += (index % sizes[dim]).to(tl.int64) * strides[dim]
@@ -62,8 +62,8 @@ def _row_offsets(index: tl.tensor, sizes: tl.tuple, concealed_strides: tl.tuple)
 
 @triton.jit
 def own_tile(out: Operand, leading: tl.tuple, concealed_sizes: tl.tuple, config: tl.constexpr) -> Tile:
-    count, full_width, queries, diagonal = reveal(concealed_sizes)
-    sizes = reveal(leading)
+    count, full_width, queries, diagonal = values_of(concealed_sizes)
+    sizes = values_of(leading)
     index = tl.program_id(0) * config.rows + tl.arange(0, config.rows)[:, None]
     width = tl.where(index < count, full_width.to(tl.int32), 0)
     head = tl.zeros_like(index)

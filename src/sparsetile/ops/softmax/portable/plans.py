@@ -9,7 +9,7 @@ from sparsetile.ops.softmax.call import Call, Sizes, broadcast_strides, merge_ro
 from sparsetile.ops.softmax.portable import kernels
 from sparsetile.ops.softmax.portable.kernels import Configuration, Operand
 from sparsetile.runtime.plan import Plan, Steps
-from sparsetile.runtime.triton_launch import TritonKernel, conceal
+from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
 
 _VECTOR = 8  # elements
 _WIDEST_HELD = 16384
@@ -68,9 +68,9 @@ def _launch(steps: Steps, spec: Call, out: Tensor) -> None:
         edges=vectors and ragged,
         causal=spec.causal_offset is not None,
     )
-    operands = [Operand(t, conceal(*merged), None if own[-1] == 1 else own[-1]) for t, own, merged in layouts]
+    operands = [Operand(t, unspecialized(*merged), None if own[-1] == 1 else own[-1]) for t, own, merged in layouts]
     count = out.numel() // width
-    sizes = conceal(count, width, spec.queries, spec.queries + (spec.causal_offset or 0))
+    sizes = unspecialized(count, width, spec.queries, spec.queries + (spec.causal_offset or 0))
     kernel = kernels.sparsetile_softmax_forward if spec.probs is None else kernels.sparsetile_softmax_backward
-    arguments = (*[*operands, _NO_MASK][:3], conceal(*rows.sizes), sizes, spec.scale, configuration)
+    arguments = (*[*operands, _NO_MASK][:3], unspecialized(*rows.sizes), sizes, spec.scale, configuration)
     steps.launch(TritonKernel(kernel, tiling.warps), -(-count // tiling.rows), arguments)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sparsetile.ops.sparse24.groups import ceil_div
 from sparsetile.ops.sparse24.layout import BAND_ROWS, STEP_BYTES, fragment_bytes
 from sparsetile.runtime import cache, compiler
-from sparsetile.runtime.driver import Card
+from sparsetile.runtime.driver import Gpu
 from sparsetile.runtime.operation import forget_plans
 
 FEW_TOKENS = 64
@@ -43,8 +43,8 @@ class Tiling(NamedTuple):
     def tiles(self, shape: Shape) -> int:
         return ceil_div(shape.rows, self.rows) * ceil_div(shape.tokens, self.tokens)
 
-    def waves(self, shape: Shape, card: Card) -> int:
-        return ceil_div(self.tiles(shape) * self.splits, card.multiprocessors)
+    def waves(self, shape: Shape, gpu: Gpu) -> int:
+        return ceil_div(self.tiles(shape) * self.splits, gpu.sm_count)
 
     def step_bytes(self, item_bytes: int) -> int:
         return self.groups * self.bands * fragment_bytes(item_bytes) + self.tokens * STEP_BYTES
@@ -57,8 +57,8 @@ def token_class(tokens: int) -> int:
     return 16 if tokens <= 16 else 32 if tokens <= 32 else FEW_TOKENS
 
 
-def fills(blocks: int, card: Card) -> bool:
-    return 4 * blocks >= 3 * card.multiprocessors
+def fills(blocks: int, gpu: Gpu) -> bool:
+    return 4 * blocks >= 3 * gpu.sm_count
 
 
 @functools.cache
@@ -67,17 +67,17 @@ def _source_digest(backend: str) -> str:
     return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
 
 
-def _key(backend: str, shape: Shape, card: Card) -> str:
+def _key(backend: str, shape: Shape, gpu: Gpu) -> str:
     """It covers the kernel's source, so a winner does not outlive the kernel that it was measured on."""
-    identity = repr((_source_digest(backend), tuple(map(int, shape)), card))
+    identity = repr((_source_digest(backend), tuple(map(int, shape)), gpu))
     return f"{cache.TUNED}{backend}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 
-def remember(backend: str, shape: Shape, card: Card, tiling: Tiling) -> None:
-    cache.write(_key(backend, shape, card), str(tiling).encode())
+def remember(backend: str, shape: Shape, gpu: Gpu, tiling: Tiling) -> None:
+    cache.write(_key(backend, shape, gpu), str(tiling).encode())
     forget_plans()
 
 
-def recall(backend: str, shape: Shape, card: Card, allowed: Sequence[Tiling]) -> Tiling | None:
-    name = cache.read(_key(backend, shape, card))
+def recall(backend: str, shape: Shape, gpu: Gpu, allowed: Sequence[Tiling]) -> Tiling | None:
+    name = cache.read(_key(backend, shape, gpu))
     return next((tiling for tiling in allowed if str(tiling).encode() == name), None) if name else None

@@ -12,7 +12,7 @@ import triton.language as tl
 from sparsetile.ops.attention.mask_building.call import BAD_ROW
 from sparsetile.ops.attention.portable.problem import find_span
 from sparsetile.ops.attention.selection.portable.scoring import Work, finite_peak, group_row, key_groups_seen, keys_seen
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 _CHUNK = tl.constexpr(512)
 _BAD_ROW = tl.constexpr(BAD_ROW)
@@ -131,9 +131,9 @@ def sparsetile_choose_blocks(
     config: tl.constexpr,
 ) -> None:
     """`sizes` are the mask's rows and columns, and `top_k`. Blocks that are not visible are left as they are."""
-    first_plane, _, first_row, rows, _ = reveal(work.band)
-    mask_rows, mask_columns, top_k = reveal(sizes)
-    heads = reveal(work.heads)[0]
+    first_plane, _, first_row, rows, _ = values_of(work.band)
+    mask_rows, mask_columns, top_k = values_of(sizes)
+    heads = values_of(work.heads)[0]
     plane, in_band = tl.program_id(0) // rows, tl.program_id(0) % rows
     batch, head, row = (first_plane + plane) // heads, (first_plane + plane) % heads, first_row + in_band
     queries, keys = find_span(work.queries, batch), find_span(work.keys, batch)
@@ -179,7 +179,7 @@ def sparsetile_mark_bad_rows(
     keep: tl.tensor, sound: tl.tensor, top_ps: tl.tensor, bad_top_p: tl.tensor, sizes: tl.tuple
 ) -> None:
     """One program for each plane, after the other kernels. `sizes` are the mask's heads, rows and columns."""
-    heads, rows, columns = reveal(sizes)
+    heads, rows, columns = values_of(sizes)
     plane, entries = tl.program_id(0), rows.to(tl.int64) * columns
     bad = plane < 0
     if top_ps is not None:

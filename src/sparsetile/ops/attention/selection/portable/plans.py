@@ -14,19 +14,19 @@ from sparsetile.ops.attention.selection.portable.choosing import sparsetile_choo
 from sparsetile.ops.attention.selection.portable.scoring import Work, sparsetile_pool_blocks, sparsetile_score_groups
 from sparsetile.ops.attention.selection.portable.tiling import bands, choose_layout, may_have_short_groups
 from sparsetile.runtime.plan import Plan, Steps
-from sparsetile.runtime.triton_launch import TritonKernel, conceal
-from sparsetile.runtime.triton_support import card_of
+from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
+from sparsetile.runtime.triton_support import gpu_of
 
 
 def plan(call: Call) -> Plan:
     steps, heads = Steps(call), call.q.shape[-2]
     keep = steps.full(call.mask_shape, 0, torch.uint8)
     sound = None if call.cu_seqlens_q is None else steps.empty((call.batch,), torch.int8)
-    queries = Side(steps.contiguous(call.cu_seqlens_q), conceal(call.longest_q, call.q.shape[-3]), sound)
-    keys = Side(steps.contiguous(call.cu_seqlens_k), conceal(call.longest_k, call.k.shape[-3]), sound)
+    queries = Side(steps.contiguous(call.cu_seqlens_q), unspecialized(call.longest_q, call.q.shape[-3]), sound)
+    keys = Side(steps.contiguous(call.cu_seqlens_k), unspecialized(call.longest_k, call.k.shape[-3]), sound)
     if sound is not None:  # Attention's own kernel decides which sequences are sound.
         flags = tuple([(BAD_CU_SEQLENS[s].flag(steps.device), BAD_MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)])
-        screening = (queries, keys), conceal(call.batch), sound, flags, None, 2, ()
+        screening = (queries, keys), unspecialized(call.batch), sound, flags, None, 2, ()
         steps.launch(TritonKernel(sparsetile_attention_screen), 1, screening)
     top_ps = call.top_ps
     if top_ps is not None and (top_ps.dtype != torch.float32 or top_ps.stride() != (1,)):
@@ -35,7 +35,7 @@ def plan(call: Call) -> Plan:
     if call.has_pairs:
         _select(steps, call, keep, queries, keys, top_ps)
     if sound is not None or top_ps is not None:
-        arguments = keep, sound, top_ps, BAD_TOP_P.flag(steps.device), conceal(*keep.shape[1:])
+        arguments = keep, sound, top_ps, BAD_TOP_P.flag(steps.device), unspecialized(*keep.shape[1:])
         steps.launch(TritonKernel(sparsetile_mark_bad_rows, warps=1), call.batch * heads, arguments)
     return steps.returning(keep)
 
@@ -50,15 +50,15 @@ def _select(steps: Steps, call: Call, keep: Tensor, queries: Side, keys: Side, t
         scale /= call.stride
     align, (heads, dim) = alignment(q, k), q.shape[-2:]
     aligned = align == 8 and all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k))
-    layout = choose_layout(call, card_of(steps.device).sm, streamed=aligned and q.element_size() == 2)
+    layout = choose_layout(call, gpu_of(steps.device).sm, streamed=aligned and q.element_size() == 2)
     (tiling, geometry), all_bands = layout, list(bands(call, layout))
     spec = configure((dim, dim), tiling, (0, 0), align, precision)
     space = steps.empty((max(map(layout.values, all_bands)),), torch.float32)
     fillers = None if geometry.pooled else steps.empty((all_bands[0].planes, spec.width), k.dtype)
     score = TritonKernel(sparsetile_score_groups, tiling.warps, tiling.stages)
-    choose, sizes = TritonKernel(sparsetile_choose_blocks, warps=1), conceal(*keep.shape[2:], call.top_k)
+    choose, sizes = TritonKernel(sparsetile_choose_blocks, warps=1), unspecialized(*keep.shape[2:], call.top_k)
     for band in all_bands:
-        work = Work(queries, keys, conceal(heads, heads // k.shape[-2]), conceal(*band), space)
+        work = Work(queries, keys, unspecialized(heads, heads // k.shape[-2]), unspecialized(*band), space)
         tiles = band.planes * math.ceil(layout.groups(band) / tiling.own) * band.key_tiles
         filling = fillers if may_have_short_groups(call, layout, band) else None
         steps.launch(score, tiles, (view(q, align), view(k, align), filling, work, scale, geometry, spec))
@@ -70,6 +70,6 @@ def _means(steps: Steps, tokens: Tensor, side: Side, batch: int, longest: int, b
     (heads, dim), blocks, align = tokens.shape[-2:], math.ceil(longest / block), alignment(tokens)
     means = steps.empty((batch, blocks, heads, dim), torch.float32)
     spec = configure((dim, dim), Tiling(block, min(block, 32 if dim <= 128 else 16), 4, 1), (0, 0), align, "ieee")
-    arguments = view(tokens, align), side, means, conceal(blocks, heads), lag, spec
+    arguments = view(tokens, align), side, means, unspecialized(blocks, heads), lag, spec
     steps.launch(TritonKernel(sparsetile_pool_blocks), batch * blocks * heads, arguments)
     return means

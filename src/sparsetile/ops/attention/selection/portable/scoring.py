@@ -12,7 +12,7 @@ import triton.language as tl
 from sparsetile.ops.attention.portable.problem import Side, Span, find_span
 from sparsetile.ops.attention.portable.tiles import Plane, View, load_tile, mma, operand, select_plane
 from sparsetile.ops.attention.selection.call import FILLER_KEYS
-from sparsetile.runtime.triton_launch import reveal
+from sparsetile.runtime.triton_launch import values_of
 
 _STRIP = tl.constexpr(16)
 _FILLER_KEYS = tl.constexpr(FILLER_KEYS)
@@ -21,8 +21,8 @@ _FILLER_KEYS = tl.constexpr(FILLER_KEYS)
 class Work(NamedTuple):
     queries: Any
     keys: Any
-    heads: Any  # concealed: query heads, and those to each key head
-    band: Any  # concealed: a `tiling.Band`
+    heads: Any  # unspecialized: query heads, and those to each key head
+    band: Any  # unspecialized: a `tiling.Band`
     space: Any  # fp32 (planes, query groups, cells): log2 of the sum of exp(score) over each visible cell
 
 
@@ -31,7 +31,7 @@ def group_row(
     work: Work, plane: tl.tensor, group: tl.tensor, geometry: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
     """The start of a query group's cells in the workspace. The plane and the group count from the band's first."""
-    _, _, _, rows, key_tiles = reveal(work.band)
+    _, _, _, rows, key_tiles = values_of(work.band)
     row = plane.to(tl.int64) * rows * (geometry.block_q // geometry.group_q) + group
     return work.space + row * key_tiles * (config.step // geometry.cell)
 
@@ -76,7 +76,7 @@ def sparsetile_pool_blocks(
     tokens: View, side: Side, means: tl.tensor, sizes: tl.tuple, lag: tl.constexpr, config: tl.constexpr
 ) -> None:
     """Fills `means (B, blocks, heads, D)`. Neighbouring programs take neighbouring heads, which lie side by side."""
-    blocks, heads = reveal(sizes)
+    blocks, heads = values_of(sizes)
     program = tl.program_id(0)
     batch, first = program // heads // blocks, program // heads % blocks * config.own - lag
     span = find_span(side, batch)
@@ -172,8 +172,8 @@ def sparsetile_score_groups(
 
     `fillers` is None for a band without short groups.
     """
-    first_plane, planes, first_row, rows, key_tiles = reveal(work.band)
-    heads, sharing = reveal(work.heads)
+    first_plane, planes, first_row, rows, key_tiles = values_of(work.band)
+    heads, sharing = values_of(work.heads)
     per_block: tl.constexpr = geometry.block_q // geometry.group_q
     cells: tl.constexpr = config.step // geometry.cell
     tiles = tl.cdiv(rows * per_block, config.own)

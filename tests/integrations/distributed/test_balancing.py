@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sparsetile import BlockMask
-from sparsetile.integrations.distributed.dealing import deal
+from sparsetile.integrations.distributed.balancing import deal
 from sparsetile.integrations.distributed.work import head_work
 from sparsetile.ops.attention.api import describe
 from sparsetile.ops.attention.operation import FORWARD
