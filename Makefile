@@ -7,7 +7,7 @@ export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 # pip would compile thousands of modules that nothing imports. Python caches those that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint sanitize stress test test-all test-gpu
+.PHONY: demo lint sanitize stress test test-all test-gpu test-old-nvrtc test-programs
 
 demo: $(SETUP)
 	$(PYTHON) -m sparsetile demo
@@ -24,6 +24,16 @@ test: lint
 
 test-all: lint
 	CUDA_VISIBLE_DEVICES= $(PYTEST)
+
+# PyTorch's builds for CUDA 12 bring an NVRTC whose ptxas serialises GEMMs more readily. These tests fail if it does.
+OLD_NVRTC ?= 12.8.93
+test-old-nvrtc: $(SETUP)
+	test -d .venv/nvrtc-$(OLD_NVRTC) || $(PYTHON) -m pip install --quiet --no-deps --target .venv/nvrtc-$(OLD_NVRTC) \
+		"cuda-bindings==12.9.*" nvidia-cuda-nvrtc-cu12==$(OLD_NVRTC)
+	$(PYTHON) -m tests.ops.attention.hopper.old_nvrtc .venv/nvrtc-$(OLD_NVRTC) -q -k "False-False-False" -m "not exhaustive"
+
+test-programs: $(SETUP)
+	$(PYTHON) tests/programs/check.py
 
 # A signal cannot interrupt the wait for a kernel that hangs, so timeouts use a thread.
 test-gpu: $(SETUP)

@@ -20,9 +20,7 @@ class Cache(NamedTuple):
     lengths: Any = None
     starts: Any = None
     pages: Any = None  # the page table, the rows, or None where sequence `b` has row `b`
-    sizes: Any = (
-        None  # unspecialized: the capacity, the number of pages, the batch stride of `pages`, tiles of new tokens
-    )
+    sizes: Any = None  # unspecialized: the capacity, the pages, the batch stride of `pages`, tiles of new tokens
     new: Any = None  # the Side of the new tokens, which has length 0 if there are none
     clashes: Any = None  # a byte for each of those tiles: it shares a slot with another. None if none can
     flags: Any = None  # of the faults: a length, a start, a missing page, a shared slot
