@@ -1,7 +1,8 @@
 """Measures what sparse prefill costs a language model: perplexity and passkey retrieval, against density.
 
 Each prompt is a window of the text, with a five-digit passkey stated inside it and asked for at its end. One prefill
-gives the perplexity of the text's own tokens, and a cache from which the model must decode the passkey.
+is given labels, so that no selection looks ahead, and gives the perplexity of the text's own tokens. A second one is
+as in `generate`, and fills the cache from which the model must decode the passkey.
 
     python examples/sparse_prefill_quality.py book.txt
 """
@@ -46,19 +47,21 @@ def hide_passkey(tokenizer: PreTrainedTokenizerBase, window: Tensor, depth: floa
 
 
 @torch.no_grad()
-def run(model: PreTrainedModel, trial: Trial) -> tuple[Tensor, bool]:
+def run(model: PreTrainedModel, trial: Trial, look_ahead: bool) -> tuple[Tensor, bool]:
     """The losses of the text, and whether greedy decoding gives the answer."""
-    keyword = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )  # It was renamed.
+    # transformers has renamed this argument.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache = {keyword: DynamicCache(config=model.config)}
     logits = model(trial.prompt[None], **cache).logits[0]
     decoded = torch.cat((logits[-1:], model(trial.answer[None], **cache).logits[0, :-1])).argmax(1)
+    if not look_ahead:
+        del logits
+        logits = model(trial.prompt[None], labels=trial.prompt[None], use_cache=False).logits[0]
     return losses(logits, trial.prompt)[trial.is_text[1:]], torch.equal(decoded, trial.answer)
 
 
-def measure(model: PreTrainedModel, trials: list[Trial]) -> tuple[float, str]:
-    each, found = zip(*(run(model, trial) for trial in trials), strict=True)
+def measure(model: PreTrainedModel, trials: list[Trial], look_ahead: bool) -> tuple[float, str]:
+    each, found = zip(*(run(model, trial, look_ahead) for trial in trials), strict=True)
     return torch.cat(each).mean().exp().item(), " ".join("yes" if hit else "no" for hit in found)
 
 
@@ -70,6 +73,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=positive, default=4, help="their passkeys lie at evenly spread depths")
     parser.add_argument("--methods", nargs="+", choices=["antidiagonal", "pooled"], default=["antidiagonal", "pooled"])
     parser.add_argument("--top-p", nargs="+", type=float, default=[0.9, 0.95, 0.98])
+    parser.add_argument("--look-ahead", action="store_true", help="score the second prefill: faster, but flattering")
     arguments = parser.parse_args()
     if arguments.tokens < LEAST_TOKENS or not all(0 < share <= 1 for share in arguments.top_p):
         parser.error(f"--tokens must be at least {LEAST_TOKENS}, and each --top-p above 0 and at most 1")
@@ -80,12 +84,12 @@ def main() -> None:
     model = load_model(arguments.model, attn_implementation="sparsetile")
 
     print(f"{'method':<13}{'top_p':>6}{'density':>9}{'perplexity':>12}{'change':>9}  passkeys found, earliest first")
-    dense, found = measure(model, trials)
+    dense, found = measure(model, trials, look_ahead=True)  # Exact attention needs only one prefill.
     print(f"{'dense':<19}{1:9.1%}{dense:12.3f}{'':9}  {found}", flush=True)
     for top_p in arguments.top_p:
         for method in arguments.methods:
             with sparse_prefill(model, method, top_p=top_p, min_tokens=LEAST_TOKENS // 2) as prefill:
-                result, found = measure(model, trials)
+                result, found = measure(model, trials, arguments.look_ahead)
             print(
                 f"{method:<13}{top_p:6}{prefill.density:9.1%}{result:12.3f}{result / dense - 1:+9.2%}  {found}",
                 flush=True,

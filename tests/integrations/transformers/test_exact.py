@@ -48,6 +48,18 @@ def test_training_with_padding(device, kind, padding, tokens):
     assert_trains_alike(*twins(kind, device), padded(padding, tokens, device))
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
+@pytest.mark.parametrize("tokens", [15, 40])
+def test_padding_on_the_right_gets_eager_attentions_results_too(device, kind, tokens):
+    """Diffusion pipelines use a text encoder's states there, and some training scripts leave it in the loss."""
+    models, inputs = twins(kind, device), padded("right", tokens, device)
+    outputs = [model(**inputs, labels=inputs["input_ids"]) for model in models]
+    pairs = zip(outputs, models, strict=True)
+    assert_close(
+        *((output.logits, torch.autograd.grad(output.loss, list(model.parameters()))) for output, model in pairs)
+    )
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_on_packed_sequences(device, kind):
     assert_trains_alike(*twins(kind, device), packed([[20, 1, 9], [30], [3, 27]], device))
@@ -66,6 +78,8 @@ def test_a_collators_sequence_bounds_separate_sequences_even_with_a_cache(device
     assert_close(ours(**batch, use_cache=True).logits, each_alone(eager, TEXTS, device))
     with pytest.raises(ValueError, match="cu_seq_lens_q must come with max_length_k"):
         ours(**{**batch, "max_length_k": None})
+    with pytest.raises(ValueError, match="Gemma2Attention has 27 tokens, but cu_seq_lens_q ends at 24"):
+        ours(**{**batch, "cu_seq_lens_q": batch["cu_seq_lens_q"][:-1]})
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("bert", {}), ("modernbert", {"local_attention": 8})])
@@ -149,6 +163,8 @@ def test_a_prompt_in_pieces(device, kind, static, padding):
         piece = {name: rows[:, begin if name == "input_ids" else 0 : end] for name, rows in inputs.items()}
         pieces.append(ours(**piece, past_key_values=cache).logits)
     real = real_tokens(inputs)
+    if padding == "right":
+        real[:, :48] = True  # This padding is within a window's reach of a token.
     assert_close(torch.cat(pieces, 1)[real], eager(**inputs).logits[real])
 
 
@@ -249,10 +265,11 @@ def test_the_tokens_of_an_image_see_each_other(device):
     assert_generates_alike(eager, ours, inputs, new=2)
 
 
-@pytest.mark.parametrize("kind", ["bloom", "gpt_neo", "xglm"])
+@pytest.mark.parametrize("kind", ["bloom", "gpt_neo", "led", "xglm"])
 def test_a_model_with_its_own_attention_code_keeps_it_and_says_so(kind, monkeypatch):
     sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"attention_types": [[["global", "local"], 1]]} if kind == "gpt_neo" else {}
+    sizes |= {"attention_window": 2, "decoder_layers": 1, "decoder_attention_heads": 2} if kind == "led" else {}
     default = AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
     monkeypatch.setattr(logger, "warning_once", (warnings := []).append)
     ours = AutoModel.from_config(copy.deepcopy(default.config), attn_implementation="sparsetile").eval()
@@ -261,6 +278,12 @@ def test_a_model_with_its_own_attention_code_keeps_it_and_says_so(kind, monkeypa
     assert f"{type(ours).__name__} has its own attention code" in warnings[0]
     inputs = padded("right", 10, "cpu")
     assert_close(ours(**inputs)[0], default(**inputs)[0])
+
+
+def test_a_decoders_layer_is_causal_without_a_mask(device):
+    model, q = twins("llama", device)[1], torch.randn(1, 2, 5, 16, device=device)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2)
+    assert_close(attention_forward(model.model.layers[0].self_attn, q, q, q, None)[0], expected)
 
 
 def test_a_subclass_whose_source_cannot_be_read_still_gets_our_attention(device):

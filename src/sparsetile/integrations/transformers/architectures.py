@@ -64,6 +64,16 @@ def takes_bool_masks(config_class: type) -> bool:
 
 
 @torch.compiler.assume_constant_result
+def knows_its_causality(layer_class: type, config_class: type) -> bool:
+    """Whether a layer's `is_causal` holds when it gets no mask. Eager attention never reads it, so transformers has
+    wrong ones in towers, and in encoders that run on nothing else."""
+    if not layer_class.__module__.startswith("transformers.models."):
+        return True
+    generates = any(model.can_generate() for model in _models_of(config_class))
+    return reads_text(config_class) and (generates or _takes_bool_masks(config_class))
+
+
+@torch.compiler.assume_constant_result
 def reads_text(config_class: type) -> bool:
     """False for the configuration of a vision or audio tower."""
     models = _models_of(config_class)

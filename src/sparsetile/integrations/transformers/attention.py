@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 import sparsetile
-from sparsetile.integrations.transformers.architectures import logger, reads_text
+from sparsetile.integrations.transformers.architectures import knows_its_causality, logger, reads_text
 from sparsetile.integrations.transformers.masks import LazyMask
 from sparsetile.integrations.transformers.patterns import Pattern, pattern_for
-from sparsetile.integrations.transformers.rules import Rule
+from sparsetile.integrations.transformers.rules import Rule, is_readable
 from sparsetile.integrations.transformers.visibility import Side, Visibility, is_aligned, kept_pairs
 from sparsetile.runtime.checks import needs_gradient
+from sparsetile.runtime.private import version_of
 
 _REFUSED = {
     "block_indices": "picks blocks of keys for a kernel of its own",
@@ -66,8 +67,10 @@ def _check(module: nn.Module, extras: dict[str, Any]) -> None:
 
 
 def _is_causal(module: nn.Module, extras: dict[str, Any]) -> bool:
-    causal = extras.get("is_causal")
-    return bool(getattr(module, "is_causal", False) if causal is None else causal)
+    if (causal := extras.get("is_causal")) is not None:
+        return bool(causal)
+    flagged = bool(getattr(module, "is_causal", False))
+    return flagged and knows_its_causality(type(module), type(getattr(module, "config", None)))
 
 
 def _visibility(
@@ -110,7 +113,28 @@ def _stated_sides(
     names = ("cu_seq_lens_q", "max_length_q", "cu_seq_lens_k", "max_length_k")
     if missing := [name for name in names if extras.get(name) is None]:
         raise ValueError(f"cu_seq_lens_q must come with {', '.join(missing)}")
-    return Side(extras[names[0]], extras[names[1]]), Side(extras[names[2]], extras[names[3]])
+    queries, keys = Side(extras[names[0]], extras[names[1]]), Side(extras[names[2]], extras[names[3]])
+    if not described or seen.real is None:
+        _check_bounds(module, "cu_seq_lens_q", queries.cu_seqlens, q)
+    if not described:  # Otherwise the keys past the last bound are a static cache's unused slots.
+        _check_bounds(module, "cu_seq_lens_k", keys.cu_seqlens, k)
+    return queries, keys
+
+
+def _check_bounds(module: nn.Module, name: str, bounds: Tensor, tokens: Tensor) -> None:
+    """A model may add tokens of its own, such as a class token or compressed keys, which belong to no text."""
+    if is_readable(bounds):
+        count, end = tokens.shape[:2].numel(), _last_bound(bounds, 0 if bounds.is_inference() else version_of(bounds))
+        if end != count:
+            raise ValueError(
+                f"{type(module).__name__} has {count} tokens, but {name} ends at {end}; pad the batch instead"
+            )
+
+
+@functools.lru_cache(maxsize=2)
+def _last_bound(bounds: Tensor, version: int) -> int:
+    """Only the first layer of a pass waits for it."""
+    return int(bounds[-1])
 
 
 def _with_rule(options: dict[str, Any], rule: Rule) -> dict[str, Any]:
@@ -132,7 +156,7 @@ def _unbiased(
     if stated and seen.real is not None:
         return None
     if sides := stated or seen.sides:
-        return _packed(q, k, v, sides, options, pattern_for(module, q, sides[1].longest, rule))
+        return _packed(q, k, v, sides, seen.trailing, options, pattern_for(module, q, sides[1].longest, rule))
     if seen.spans is not None and "dropout" not in options and not needs_gradient(q, k, v, options["sink_logits"]):
         pattern_for(module, q, seen.slots, rule)
         return sparsetile.attention_with_cache(q, k, v, seen.spans.ends, cache_starts=seen.spans.starts, **options)
@@ -151,17 +175,28 @@ def _moved(tokens: Tensor, order: Tensor | None) -> Tensor:
 
 
 def _packed(
-    q: Tensor, k: Tensor, v: Tensor, sides: tuple[Side, Side], options: dict[str, Any], pattern: Pattern | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sides: tuple[Side, Side],
+    trailing: Side | None,
+    options: dict[str, Any],
+    pattern: Pattern | None,
 ) -> Tensor:
-    (queries, keys), shape = sides, q.shape[:2]
-    q = _moved(q.flatten(0, 1), queries.order)
+    (queries, keys), tokens = sides, q.flatten(0, 1)
     k, v = _moved(k.flatten(0, 1), keys.order), _moved(v.flatten(0, 1), keys.order)
-    packing = queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest
-    if pattern is None:
-        out = sparsetile.attention_varlen(q, k, v, *packing, **options)
-    else:
-        out = pattern.attend(q, k, v, packing, options)
-    return _moved(out, queries.places).unflatten(0, shape)
+
+    def attend(side: Side, options: dict[str, Any]) -> Tensor:
+        moved, packing = _moved(tokens, side.order), (side.cu_seqlens, keys.cu_seqlens, side.longest, keys.longest)
+        if pattern is not None:
+            return _moved(pattern.attend(moved, k, v, packing, options), side.places)
+        return _moved(sparsetile.attention_varlen(moved, k, v, *packing, **options), side.places)
+
+    out = attend(queries, options)
+    if trailing is not None and pattern is None:  # Each call gives zeros for the other's queries.
+        window = options["window"] and (options["window"][0] - trailing.longest, None)
+        out = out + attend(trailing, {**options, "causal": False, "window": window})
+    return out.unflatten(0, q.shape[:2])
 
 
 def _biased(

@@ -42,6 +42,8 @@ class Visibility(NamedTuple):
     # The same, as the kernels take it. Without either, a layer cuts off the unused slots or else builds a bias.
     spans: Spans | None = None
     sides: tuple[Side, Side] | None = None
+    # The padding after each row's last token, which sees that row's tokens. Diffusion models use its hidden states.
+    trailing: Side | None = None
 
 
 def arrange(seen: Visibility, static: bool, device: torch.device | str) -> Visibility:
@@ -62,7 +64,7 @@ def arrange(seen: Visibility, static: bool, device: torch.device | str) -> Visib
         else:
             runs, unbroken = _runs(rows)
             aligned = bool((runs[1] == rows.shape[1]).all())
-    spans = sides = None
+    spans = sides = trailing = None
     plain = real is None and not isinstance(end, Tensor)
     if queries <= DECODED_TOKENS and unbroken and (aligned or not rule.has_diagonal):
         if runs is not None:
@@ -76,11 +78,17 @@ def arrange(seen: Visibility, static: bool, device: torch.device | str) -> Visib
         keys = (torch.arange(slots, device=device) < end).expand(batch, -1)
         keys = keys if real is None else keys & real
         if rule.has_diagonal:
-            query_side = _compact(keys.index_select(1, torch.arange(queries, device=device) + diagonal))
+            own = torch.arange(queries, device=device) + diagonal
+            query_side = _compact(keys.index_select(1, own))
+            if rule.reach is None and not aligned:
+                trailing = _compact((keys.flip(1).cumsum(1) == 0).flip(1).index_select(1, own))
+            elif rule.reach and runs is not None and not aligned:
+                width = min(rule.reach, rows.shape[1] - int(runs[1].min()))
+                trailing = _following(torch.from_numpy(runs[1]).to(device) - diagonal, width, queries)
         else:  # Perhaps cross-attention, where the padding says nothing of the queries.
             query_side = Side(torch.arange(batch + 1, dtype=torch.int32, device=device) * queries, queries)
         sides = query_side, _compact(keys)
-    return Visibility(rule, batch, queries, slots, diagonal, real, spans, sides)
+    return Visibility(rule, batch, queries, slots, diagonal, real, spans, sides, trailing)
 
 
 def _runs(rows: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -111,6 +119,18 @@ def _compact(real: Tensor) -> Side:
     places = torch.where(flat, ranks - 1, ranks[-1] + tokens - ranks)
     cu_seqlens = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
     return Side(cu_seqlens, real.shape[1], torch.empty_like(places).scatter(0, places, tokens), places)
+
+
+def _following(firsts: Tensor, width: int, queries: int) -> Side:
+    """For each row, the `width` queries from `firsts` on, so that one window fits all rows. Some may not exist.
+
+    All other queries read a last token that is outside every sequence, and so get zeros.
+    """
+    rows, steps = (torch.arange(count, device=firsts.device) for count in (len(firsts) + 1, max(width, queries)))
+    order = rows[:-1, None] * queries + (firsts[:, None] + steps[:width]).clamp(0, queries - 1)
+    past = steps[:queries] - firsts[:, None]
+    places = torch.where((past >= 0) & (past < width), rows[:-1, None] * width + past, len(firsts) * width)
+    return Side((rows * width).int(), width, F.pad(order.flatten(), (0, 1)), places.flatten())
 
 
 def is_aligned(seen: Visibility) -> bool:
