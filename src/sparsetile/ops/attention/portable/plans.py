@@ -46,7 +46,7 @@ _NO_TOKENS = Side(None, unspecialized(0, 0))
 
 
 def _key_sizes(align: int, longest: int | None, k: Any, v: Any) -> tuple[int, ...]:
-    """All that changes as the keys grow, three strides of k, those of v, and the two sizes of their Side.
+    """All that changes as the keys grow: three strides of k, those of v, and the two sizes of their Side.
 
     k and v each start with a shape and its strides. `longest` is the keys' greatest length, if that is not k's own.
     """
