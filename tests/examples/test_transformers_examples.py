@@ -78,6 +78,7 @@ def test_a_text_that_is_short_or_missing_is_named(run, inputs):
 def test_prefill_speed(run, monkeypatch):
     options = "--tokens", 1024, "--layers", 1, "--repeats", 1, "--density", 0.5
     assert run("prefill_speed.py", *options)[-1][:2] == ["1024", "58.3%"]  # 21 of 36 blocks
-    monkeypatch.setattr(sparsetile, "attention", lambda q, k, v, **_: torch.zeros_like(q))
+    attention = sparsetile.attention
+    monkeypatch.setattr(sparsetile, "attention", lambda *tensors, **options: attention(*tensors, **options) * 0)
     with pytest.raises(SystemExit, match="differs from SDPA's"):
         run("prefill_speed.py", *options)

@@ -14,6 +14,7 @@ from sparsetile.runtime.checks import is_recording
 
 def wrappers_and_model(model: nn.Module) -> list[nn.Module]:
     """The wrappers of torch.compile, peft and data parallelism, outermost first, and last the model inside them."""
+    inner: nn.Module | None
     children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
     if "_orig_mod" in children:
         inner = children["_orig_mod"]

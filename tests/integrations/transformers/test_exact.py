@@ -269,7 +269,7 @@ def test_the_tokens_of_an_image_see_each_other(device):
 def test_a_model_with_its_own_attention_code_keeps_it_and_says_so(kind, monkeypatch):
     sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"attention_types": [[["global", "local"], 1]]} if kind == "gpt_neo" else {}
-    sizes |= {"attention_window": 2, "decoder_layers": 1, "decoder_attention_heads": 2} if kind == "led" else {}
+    sizes |= {"attention_window": 4, "decoder_layers": 1, "decoder_attention_heads": 2} if kind == "led" else {}
     default = AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
     monkeypatch.setattr(logger, "warning_once", (warnings := []).append)
     ours = AutoModel.from_config(copy.deepcopy(default.config), attn_implementation="sparsetile").eval()

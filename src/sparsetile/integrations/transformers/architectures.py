@@ -25,10 +25,12 @@ def choose_implementation(model: PreTrainedModel, requested_attention: str | Non
         return _check_implementation(model, requested_attention, is_init_check)
     # A user's subclass may have no source for transformers to inspect, so the library's class answers for it.
     shipped: Any = next((c for c in type(model).__mro__ if c.__module__.startswith("transformers.models.")), None)
-    if shipped is not None and issubclass(shipped, PreTrainedModel):
+    if hasattr(shipped, "_can_set_attn_implementation"):
         if not shipped._can_set_attn_implementation():
             kept = _check_implementation(model, None, is_init_check)
-            logger.warning_once(f"{shipped.__name__} has its own attention code, so it runs on {kept}, not on {NAME}")
+            logger.warning_once(
+                f"{shipped.__name__} has its own attention code, which stays on {kept} and not on {NAME}"
+            )
             return kept
         for name, layers in vars(sys.modules[shipped.__module__]).items():
             if name.endswith("_ATTENTION_CLASSES"):  # Some of its layers are looked up by the implementation's name.
@@ -36,7 +38,7 @@ def choose_implementation(model: PreTrainedModel, requested_attention: str | Non
     return NAME
 
 
-def _descendants(base: type) -> Iterator[Any]:
+def _descendants(base: Any) -> Iterator[Any]:
     for child in base.__subclasses__():
         yield child
         yield from _descendants(child)

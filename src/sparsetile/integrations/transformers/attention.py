@@ -96,10 +96,10 @@ def _stated_sides(
     module: nn.Module, seen: Visibility | Tensor, q: Tensor, k: Tensor, extras: dict[str, Any]
 ) -> tuple[Side, Side] | None:
     """The texts that a padding-free collator names, if they are this layer's. A vision tower may get them too."""
-    described = isinstance(seen, Visibility)
-    if extras.get("cu_seq_lens_q") is None or (described and seen.real is not None and seen.batch > 1):
+    rule, padded = (seen.rule, seen.real is not None) if isinstance(seen, Visibility) else (None, False)
+    if extras.get("cu_seq_lens_q") is None or (padded and len(q) > 1):
         return None  # Padded rows are the sequences themselves, as for FlashAttention.
-    if not (seen.rule.causal if described else _is_causal(module, extras)):
+    if not (_is_causal(module, extras) if rule is None else rule.causal):
         config = getattr(module, "config", None)
         if not reads_text(type(config)):
             return None
@@ -114,9 +114,11 @@ def _stated_sides(
     if missing := [name for name in names if extras.get(name) is None]:
         raise ValueError(f"cu_seq_lens_q must come with {', '.join(missing)}")
     queries, keys = Side(extras[names[0]], extras[names[1]]), Side(extras[names[2]], extras[names[3]])
-    if not described or seen.real is None:
+    if extras.get("indices") is not None and rule is not None and rule.sequences is None:
+        raise ValueError(f"{type(module).__name__} has picked its keys across the packed texts; pass use_cache=False")
+    if not padded:
         _check_bounds(module, "cu_seq_lens_q", queries.cu_seqlens, q)
-    if not described:  # Otherwise the keys past the last bound are a static cache's unused slots.
+    if rule is None:  # Otherwise the keys past the last bound are a static cache's unused slots.
         _check_bounds(module, "cu_seq_lens_k", keys.cu_seqlens, k)
     return queries, keys
 
