@@ -62,6 +62,7 @@ class Operation(Generic[C]):
         alike: Saves planning for a tensor that grows from call to call. It gets the shape, strides, dtype, device and
             address modulo 16 of each tensor, by field, and returns other shapes and strides for some of them, or None.
             It promises that both sets pass the same checks, and need the same plan but for its `Steps.numbers`.
+        substitute: From a checked spec, another for the back ends to plan in its place and the reason, or None.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Operation(Generic[C]):
         check_values: Callable[[C], None] | None = None,
         flops: Callable[[C], int] | None = None,
         alike: Callable[[dict[int, Any]], dict[int, Any] | None] | None = None,
+        substitute: Callable[[C], tuple[C, str] | None] | None = None,
     ) -> None:
         self.name, self.description, self.results, self.derivative = name.rstrip("_"), description, results, derivative
         self.subclasses: dict[type, Callable[[C], tuple[Tensor, ...]]] = {}
@@ -92,6 +94,7 @@ class Operation(Generic[C]):
             if typing.get_origin(hint) is typing.Annotated
         )
         self._check, self._backends, self._check_values, self._alike = check, backends, check_values, alike
+        self._substitute = substitute
         self._written = tuple(map(self.fields.index, writes))
         self._kinds: dict[tuple[type, ...], _Kinds] = {}
         self._entry = functools.lru_cache(_PLANS)(self._plan)
@@ -172,8 +175,10 @@ class Operation(Generic[C]):
         for at, form in by_field.items():
             fields[at] = Form(at, *form)
         spec: Any = self.checked((*fields, *scalars))
-        backend, plan, reason = backends.choose(self.name, self._backends, spec, spec.backend)
-        record = tracing.Record(self.name, backend, getattr(spec, "precision", None), reason, ())
+        planned, why = (self._substitute and self._substitute(spec)) or (spec, None)
+        backend, plan, reason = backends.choose(self.name, self._backends, planned, spec.backend)
+        reason = f"{why}; {reason}" if why and reason else why or reason
+        record = tracing.Record(self.name, backend, getattr(planned, "precision", None), reason, ())
         return _Entry(plan, spec[self.tensor_fields :], record)
 
     def _with_scalars(self, call: Any, entry: _Entry) -> C:

@@ -15,7 +15,7 @@ class Record(NamedTuple):
     operation: str
     backend: str
     precision: str | None  # attention's
-    reason: str | None  # why the device's fastest back end did not run it
+    reason: str | None  # why the device's fastest back end did not run it, or not in the precision that was asked for
     shapes: tuple[tuple[int, ...], ...]  # of its first tensors
 
 

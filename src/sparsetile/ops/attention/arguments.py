@@ -21,11 +21,11 @@ LARGEST_EXACT_LSE = 256.0
 """A bias such as -1e9 can give a row so large a log-sum-exp that rounding takes the logarithm of the sum out of it.
 Above this magnitude, backward adds up such a row's probabilities again, and divides by their sum."""
 
-PRECISIONS = ("ieee", "tf32", "fp16", "bf16")
+PRECISIONS = ("ieee", "tf32", "fp16", "bf16", "int8")
 
 Window = tuple[int | Tensor | None, int | None]
 
-_OWN_PRECISION = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "ieee"}
+OWN_PRECISION = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "ieee"}
 
 _NO_CAP = 2.0**64
 """A cap this large changes no score below 2^52, and the kernels' arithmetic would overflow near fp32's limit."""
@@ -207,7 +207,7 @@ def _fp32_precision(cuda: bool) -> str:
 
 
 def default_precision(q: Tensor) -> str:
-    return _OWN_PRECISION.get(q.dtype) or _fp32_precision(q.is_cuda)
+    return OWN_PRECISION.get(q.dtype) or _fp32_precision(q.is_cuda)
 
 
 def operand_precision(precision: str | None, q: Tensor) -> str:

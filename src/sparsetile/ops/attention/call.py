@@ -18,6 +18,8 @@ PAGE_MULTIPLE = 16
 SINKS_ONLY = -(2**31)
 """An entry of `Call.lefts` for a head with no local window: it acts as the bound `c + 1 <= j`."""
 
+NO_INT8_BACKWARD = 'precision="int8" is for inference, and has no backward pass; train without it'
+
 _NOT_GIVEN: Any = None
 """The default of a scalar that the checks fill in."""
 
@@ -192,6 +194,8 @@ def check(call: Call) -> Call:
         arguments.check_qkv(q, k, call.v, packed=False)
         batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     _check_score_tensors(call, (batch, q.shape[-2], queries, keys))
+    if call.precision == "int8":
+        _check_int8(call)
     if call.out is not None:
         _check_backward(call)
     fields: list[Any] = list(call)
@@ -223,6 +227,17 @@ def _check_score_tensors(call: Call, scores: tuple[int, int, int, int]) -> None:
         shape = call.alibi_slopes.shape
         if len(shape) != 2 or shape[1] != heads or (shape[0] != 1 and shape[0] != batch):
             raise ValueError(f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), got {tuple(shape)}")
+
+
+def _check_int8(call: Call) -> None:
+    if call.q.dtype == torch.float64:
+        raise TypeError('precision="int8" takes float16, bfloat16 or float32 tensors, got float64')
+    if call.cached:
+        raise ValueError('attention_with_cache does not take precision="int8"; use attention for a long prompt')
+    if call.dropout:
+        raise ValueError(f'precision="int8" is for inference, and takes no dropout; got dropout={call.dropout}')
+    if call.out is not None:
+        raise RuntimeError(NO_INT8_BACKWARD)
 
 
 def _check_backward(call: Call) -> None:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import hopper, portable
+from sparsetile.ops.attention import hopper, int8, portable
 from sparsetile.ops.attention import torch as torch_backend
 from sparsetile.ops.attention.arguments import sum_dtype
-from sparsetile.ops.attention.call import INPUTS, Call, check, with_rounded_keys
+from sparsetile.ops.attention.call import INPUTS, NO_INT8_BACKWARD, Call, check, with_rounded_keys
 from sparsetile.ops.attention.values import check_values
 from sparsetile.runtime import private
 from sparsetile.runtime.checks import needs_gradient
@@ -65,6 +65,10 @@ def _differentiate(
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     fields: Any = (*inputs, *_NO_CACHE, out, lse, grad_out, grad_lse, bias_grad, *scalars)
     call = Call(*fields)
+    if call.precision == "int8":
+        never = _REFUSE(grad_out if grad_lse is None else grad_lse, NO_INT8_BACKWARD)
+        pairs = zip(inputs, needed, strict=False)
+        return tuple(never.to(x.dtype).expand(x.shape) if wanted else None for x, wanted in pairs)
     if torch.are_deterministic_algorithms_enabled():
         call = call._replace(deterministic=True)
     dq, dk, dv, delta, grad_bias = BACKWARD(call)
@@ -86,6 +90,7 @@ FORWARD: Operation[Call] = Operation(
     check_values=check_values,
     flops=_forward_flops,
     alike=with_rounded_keys,
+    substitute=int8.substitute,
 )
 
 BACKWARD = Operation(
@@ -129,12 +134,12 @@ def attend_to_cache(call: Call) -> tuple[Tensor, ...]:
     return _WithoutBackward.apply(*results, *[x.view_as(x) for x in floats if x is not None and x.requires_grad])
 
 
-def _refuse(grad: Tensor) -> NoReturn:
-    raise RuntimeError(_NO_BACKWARD)
+def _refuse(grad: Tensor, message: str) -> NoReturn:
+    raise RuntimeError(message)
 
 
 # A compiler traces the backward pass ahead of time. Inside an operator, the error waits until that pass really runs.
-_REFUSE = register("attention_with_cache_backward(Tensor grad) -> Tensor", _refuse, lambda grad: grad.new_empty(()))
+_REFUSE = register("refuse_backward(Tensor grad, str message) -> Tensor", _refuse, lambda grad, _: grad.new_empty(()))
 
 
 class _WithoutBackward(torch.autograd.Function):
@@ -147,5 +152,5 @@ class _WithoutBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        never = _REFUSE(grad_out)
+        never = _REFUSE(grad_out, _NO_BACKWARD)
         return None, None, *[never.to(dtype).expand(shape) for shape, dtype in ctx.inputs]

@@ -6,11 +6,13 @@ a graph.
 """
 
 from sparsetile.ops.attention.call import Call
-from sparsetile.ops.attention.torch import cache, passes
+from sparsetile.ops.attention.torch import cache, int8, passes
 from sparsetile.runtime.plan import Plan, eagerly
 
 
 def forward(spec: Call) -> Plan:
+    if spec.precision == "int8":
+        return eagerly(lambda call: passes.forward(call, int8.Forward), spec)
     return eagerly(cache.attend if spec.cached else passes.forward, spec)
 
 

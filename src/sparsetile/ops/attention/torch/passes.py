@@ -12,17 +12,17 @@ from sparsetile.ops.attention.torch import scores
 from sparsetile.ops.attention.torch.schedule import Batch, Span, batches
 from sparsetile.ops.attention.torch.scores import Arithmetic, accumulate, gather
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
+def forward(call: Call, kind: "type[Forward] | None" = None) -> tuple[Tensor, Tensor]:
     if call.packed and call.batch:
         sound, (spoiled, _), faults = values.survey_packing(call)
     else:
         sound, spoiled, faults = None, None, []
     if call.has_pairs:
         with torch.autocast(call.q.device.type, enabled=False):
-            state = _Forward(call)
+            state = (kind or Forward)(call, sound)
             for batch in batches(call, sound):
                 state.run(batch)
         out, lse = state.out.view(call.out_shape), _heads_first(call, state.lse)
@@ -75,11 +75,11 @@ def _heads_first(call: Call, column: Tensor) -> Tensor:
     return column.view(call.q.shape[:-1]).mT.clone(memory_format=torch.contiguous_format)
 
 
-def _exp_(x: Tensor) -> Tensor:
-    return x.mul_(_LOG2_E).exp2_()
+def exp_(x: Tensor) -> Tensor:
+    return x.mul_(LOG2_E).exp2_()
 
 
-def _store(table: Tensor, batch: Batch, values: Tensor) -> None:
+def store(table: Tensor, batch: Batch, values: Tensor) -> None:
     table.index_copy_(0, batch.rows[batch.real], values[batch.real].to(table.dtype))
 
 
@@ -95,8 +95,8 @@ class _Pass:
         return self.q.new_zeros(shape, dtype=self.arithmetic.dtype)
 
 
-class _Forward(_Pass):
-    def __init__(self, call: Call) -> None:
+class Forward(_Pass):
+    def __init__(self, call: Call, sound: Tensor | None) -> None:
         super().__init__(call)
         self.out = self.q.new_zeros(len(self.q), self.v.shape[1])
         self.lse = self.zeros(len(self.q), 1).fill_(-math.inf)
@@ -114,14 +114,14 @@ class _Forward(_Pass):
             logits = scores.bias_and_mask(call, batch, span, logits)
             previous, peak = peak, torch.maximum(peak, logits.amax(-1, keepdim=True))
             shift = peak.masked_fill(peak == -math.inf, 0)
-            weights, decay = _exp_(logits.sub_(shift)), _exp_(previous - shift)
+            weights, decay = exp_(logits.sub_(shift)), exp_(previous - shift)
             total = total * decay + weights.sum(-1, keepdim=True)
             if (dropped := scores.dropped(call, batch, span)) is not None:
                 weights.masked_fill_(dropped, 0)
             out.mul_(decay).add_(arithmetic.product(arithmetic.operand(weights), self.load(self.v, span.rows)))
         total.masked_fill_(peak == -math.inf, 1).masked_fill_(batch.tiles.spoiled[..., None], math.nan)
-        _store(self.out, batch, out.div_(total * (1 - call.dropout)))
-        _store(self.lse, batch, peak + total.log())
+        store(self.out, batch, out.div_(total * (1 - call.dropout)))
+        store(self.lse, batch, peak + total.log())
 
 
 class _Backward(_Pass):
@@ -148,12 +148,12 @@ class _Backward(_Pass):
         grad_q, totals = torch.zeros_like(q), self._totals(batch, q, lse)
         for span in batch.spans:
             grad_q += self._step(batch, span, q, grad_out, (lse, totals), delta)
-        _store(self.grad_q, batch, grad_q.mul_(self.call.scale))
-        _store(self.delta, batch, delta)
+        store(self.grad_q, batch, grad_q.mul_(self.call.scale))
+        store(self.delta, batch, delta)
 
     def _probabilities(self, batch: Batch, span: Span, logits: Tensor, lse: Tensor) -> Tensor:
         """Rounding may leave a huge score above its row's log-sum-exp, but no probability is above 1."""
-        return _exp_(scores.bias_and_mask(self.call, batch, span, logits).sub_(lse).clamp_max_(0))
+        return exp_(scores.bias_and_mask(self.call, batch, span, logits).sub_(lse).clamp_max_(0))
 
     def _totals(self, batch: Batch, q: Tensor, lse: Tensor) -> Tensor | None:
         """What the probabilities add up to in rows whose log-sum-exp a huge bias has rounded. None without any."""

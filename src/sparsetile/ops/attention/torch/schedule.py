@@ -93,7 +93,7 @@ def _tile_size(block: int) -> int:
     return math.gcd(block, _TILE)  # A call without a mask has blocks of 0, which gives _TILE.
 
 
-def _sequences(x: Tensor, cu_seqlens: Tensor | None, sound: Tensor | None) -> tuple[Tensor, Tensor]:
+def sequences(x: Tensor, cu_seqlens: Tensor | None, sound: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each sequence's first token and length. One that is not sound has no tokens."""
     if cu_seqlens is None or sound is None:
         starts = torch.arange(len(x), device=x.device) * x.shape[1]
@@ -113,8 +113,8 @@ def _windows(call: Call) -> tuple[Tensor, Tensor]:
 
 def _all_tiles(call: Call, sound: Tensor | None) -> Tiles:
     heads, size = call.q.shape[-2], _tile_size(call.block_q)
-    start_q, queries = _sequences(call.q, call.cu_seqlens_q, sound)
-    start_k, keys = _sequences(call.k, call.cu_seqlens_k, sound)
+    start_q, queries = sequences(call.q, call.cu_seqlens_q, sound)
+    start_k, keys = sequences(call.k, call.cu_seqlens_k, sound)
     per_head = (queries + size - 1) // size
     counts = per_head * heads
     b = torch.repeat_interleave(counts)

@@ -1,0 +1,60 @@
+"""What the back ends of 8-bit attention share: the recipe, and which calls it applies to.
+
+Keys are quantised in groups of `group_size`, counted from each sequence's first key, for each KV head. A key is *valid*
+if it is inside its sequence and no per-key bias hides it. Other keys count as zeros, and in no mean or maximum. So no
+other sequence, padding or unkept block reaches a result. All rounding is to the nearest even number, and every maximum
+below is at least 1e-30 and propagates NaN.
+
+- Rotation spreads an outlier channel over all of them: q' = q R and k' = k R in fp32, with `rotation`'s R of width W.
+- Each query has a scale: qs = max|q'| / 127 and Q8 = round(q' / qs).
+- Each group has a mean m of k', itself in 8 bits: ms = max|m| / 127 and M8 = round(m / ms). What remains, r = k' - ms M8,
+  has one scale for the group: ks = max|r| / 127 and K8 = round(r / ks).
+- Each group's values have a scale: vs = max|v| / 448 and V8 = e4m3(v / vs).
+- A score is (scale / W) qs (ks Q8.K8 + ms Q8.M8). Softcap, bias, ALiBi and the masks follow. Call that, in base 2, x.
+- With `top` a query's largest x in a group, clamp(round(126 + 8 (x - top)), 0, 126) is the byte of an e4m3 number. The
+  weight is that number times 2^top / 448. The denominator sums these same weights, and groups are added in fp32.
+- Rounding q loses (scale / W) (q' - qs Q8).(ms M8) of every score, which is large when the keys share an offset. It is
+  put back for the whole row with the M8 of one visited group. That changes only the log-sum-exp and the share of the
+  sink logit, except under softcap, where it is added before the cap.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention.arguments import OWN_PRECISION
+from sparsetile.ops.attention.call import Call
+
+SMALLEST_MAXIMUM = 1e-30
+
+
+def group_size(call: Call) -> int:
+    """The keys that share a mean and scales. A group never straddles two blocks of the mask."""
+    return math.gcd(call.block_k, 64) if call.block_q % 128 or call.block_k % 128 else 128
+
+
+def rotated_width(call: Call) -> int:
+    return 1 << (max(64, call.q.shape[-1], call.v.shape[-1]) - 1).bit_length()
+
+
+def is_per_key(bias: Tensor) -> bool:
+    """Whether a 4-D bias, or its form, is the same for every head and query, as key padding is."""
+    shape, strides = bias.shape, bias.stride()
+    return (shape[1] == 1 or strides[1] == 0) and (shape[2] == 1 or strides[2] == 0)
+
+
+def rotation(width: int, device: torch.device | str) -> Tensor:
+    """Hadamard's matrix in fp32, so R R^T = width I. Signs on its rows keep it from focusing a constant vector."""
+    index = torch.arange(width, device=device)
+    bits = (index[:, None] >> torch.arange(width.bit_length(), device=device)) & 1
+    flips = (bits[:, 0:6:2] * bits[:, 1:6:2]).sum(1, keepdim=True) + (bits[:, None] * bits).sum(2)
+    return (1 - 2 * (flips % 2)).float()
+
+
+def substitute(spec: Call) -> tuple[Call, str] | None:
+    """`Operation`'s `substitute`: a bias that 8 bits cannot take runs in the inputs' own precision."""
+    if spec.precision != "int8" or spec.bias is None or is_per_key(spec.bias):
+        return None
+    own = spec._replace(precision=OWN_PRECISION.get(spec.q.dtype, "ieee"))
+    return own, "int8 does not support a bias that differs between heads or queries"
