@@ -19,7 +19,7 @@ OPTIONAL = ("diffusers", "safetensors", "transformers")
 MARKS = {
     "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
     "pruning.md": {'"smol-2-4"': "file"},
-    "transformers.md": {"sparse_prefill(model": "download", "book.txt": "file"},
+    "transformers.md": {"sparse_prefill(model": "download", "set_precision(model": "download", "book.txt": "file"},
 }
 """For each page, what the blocks that hold a piece of text need.
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -49,6 +50,7 @@ class Tally:
     """
 
     _SPARSE = ("kept", "visible", "sparse")
+    IN_PRECISION = "in precision"  # Counted like a reason, for the calls that took a setting's precision.
 
     def __init__(self, reasons: tuple[str, ...], device: torch.device) -> None:
         self._names = (*self._SPARSE, *reasons)
@@ -99,8 +101,8 @@ class SparseSetting(ABC):
     Reading any of its figures waits for the GPU.
     """
 
-    def __init__(self, tallies: dict[int, Tally]) -> None:
-        self._tallies = tallies
+    def __init__(self, tallies: dict[int, Tally], precisions: Iterable[Tally] = ()) -> None:
+        self._tallies, self._precisions = tallies, list(precisions)
 
     @property
     def density(self) -> float | None:
@@ -120,6 +122,11 @@ class SparseSetting(ABC):
         return self._total()["sparse"]
 
     @property
+    def precision_calls(self) -> int:
+        """How many calls ran in the `precision` that the setting was given."""
+        return sum(tally.read()[Tally.IN_PRECISION] for tally in self._precisions)
+
+    @property
     def exact_calls(self) -> int:
         """How many of these layers' calls were exact."""
         return sum(self.exact_reasons.values())
@@ -127,11 +134,12 @@ class SparseSetting(ABC):
     @property
     def exact_reasons(self) -> dict[str, int]:
         """Why calls were exact, each reason with its number of calls."""
-        return {name: count for name, count in self._total().most_common() if name not in Tally._SPARSE}
+        others = (*Tally._SPARSE, Tally.IN_PRECISION)
+        return {name: count for name, count in self._total().most_common() if name not in others}
 
     def reset(self) -> None:
         """Forget the calls so far."""
-        for tally in self._tallies.values():
+        for tally in (*self._tallies.values(), *self._precisions):
             tally.reset()
 
     @abstractmethod
@@ -145,6 +153,8 @@ class SparseSetting(ABC):
         parts = [f"{len(self._tallies)} layers", f"{self.sparse_calls} sparse calls"]
         if (density := self.density) is not None:
             parts.append(f"{density:.1%} of the blocks kept")
+        if calls := self.precision_calls:
+            parts.append(f"{calls} calls in the given precision")
         parts += [f"{count} exact calls because {reason}" for reason, count in self.exact_reasons.items()]
         return f"{type(self).__name__}({'; '.join(parts)})"
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import sparsetile
+from sparsetile.integrations._precision import Precision
 from sparsetile.integrations._setting import Tally
 
 Layout = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -26,9 +27,17 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class WanProcessor:
     """Attends in tile order, and returns the tokens in the model's. It is dense unless `sparse`."""
 
-    def __init__(self, sparse: bool, block_size: int, selection: dict[str, Any] | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        sparse: bool,
+        block_size: int,
+        selection: dict[str, Any] | None,
+        precision: str | None,
+        device: torch.device,
+    ) -> None:
         self.sparse, self.block_size, self.selection = sparse, block_size, selection
         self.tally = Tally((EARLY_STEP,), device)
+        self.precision = Precision(precision, device)
 
     def __call__(
         self,
@@ -47,7 +56,8 @@ class WanProcessor:
         q, k, v = attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else (attn.to_q(x), attn.to_k(x), attn.to_v(x))
         q, k, v = (part.unflatten(-1, (attn.heads, -1)) for part in (attn.norm_q(q), attn.norm_k(k), v))
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
-        out = sparsetile.attention(q, k, v, block_mask=self._mask(q, k, always, is_sparse) if self.sparse else None)
+        mask = self._mask(q, k, always, is_sparse) if self.sparse else None
+        out = sparsetile.attention(q, k, v, **self.precision.apply(attn, q, k, v, {"block_mask": mask}))
         out = out.flatten(2).index_select(1, inverse)
         for layer in attn.to_out:
             out = layer(out)

@@ -21,10 +21,12 @@ _WHOLE_AXIS = 2**30
 
 
 class SparseAttention(SparseSetting):
-    """What `sparse_attention` returns."""
+    """What `sparse_attention` and `dense_attention` return."""
 
     def __init__(self, transformer: Any, processors: list[WanProcessor], hooks: LayoutHooks) -> None:
-        super().__init__({index: processor.tally for index, processor in enumerate(processors) if processor.sparse})
+        precisions = [processor.precision.tally for processor in processors]
+        sparse = {index: processor.tally for index, processor in enumerate(processors) if processor.sparse}
+        super().__init__(sparse or dict(enumerate(precisions)), precisions)
         self._transformer, self._processors, self._layout = transformer, processors, hooks
         earlier = getattr(transformer, _ATTRIBUTE, ())
         if earlier:
@@ -76,6 +78,7 @@ def sparse_attention(
     layers: Iterable[int] | None = None,
     dense_above: float | None = None,
     block_size: int = 128,
+    precision: str | None = None,
 ) -> SparseAttention:
     """Make a Wan transformer's self-attention block-sparse. Cross-attention stays, and an earlier setting waits.
 
@@ -88,6 +91,7 @@ def sparse_attention(
         layers: The layers to make sparse; negative numbers count from the end. The default is all.
         dense_above: Steps with a higher timestep keep every block. Wan's timesteps fall from 1000 to 0.
         block_size: Tokens in a block: 16, 32 or a multiple of 64.
+        precision: Of all self-attention, in dense layers and steps too. With "int8", training keeps the model's own.
     """
     model = _wan_transformer(transformer)
     if method not in _METHODS:
@@ -110,10 +114,18 @@ def sparse_attention(
         )
     hooks = LayoutHooks(None if window is None else _reach(window), block_size, dense_above)
     processors = [
-        WanProcessor(sparse, block_size, selection, device_of(block))
+        WanProcessor(sparse, block_size, selection, precision, device_of(block))
         for sparse, block in zip(chosen, model.blocks, strict=True)
     ]
     return SparseAttention(model, processors, hooks)
+
+
+def dense_attention(transformer: nn.Module, precision: str | None = None) -> SparseAttention:
+    """Run a Wan transformer's self-attention on sparsetile with every block kept, in `precision`, such as "int8".
+
+    The handle's exact calls are those that kept the model's own precision, as training does.
+    """
+    return sparse_attention(transformer, layers=(), precision=precision)
 
 
 def _wan_transformer(transformer: nn.Module) -> Any:

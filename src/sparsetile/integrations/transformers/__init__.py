@@ -6,7 +6,8 @@ except ModuleNotFoundError as error:
     raise ImportError('this integration needs transformers: pip install "transformers>=5.17"') from error
 
 from sparsetile.integrations.transformers.experts import quantize_experts
+from sparsetile.integrations.transformers.precision import AttentionPrecision, set_precision
 from sparsetile.integrations.transformers.registration import register
 from sparsetile.integrations.transformers.sparse import SparsePrefill, sparse_prefill
 
-__all__ = ["SparsePrefill", "quantize_experts", "register", "sparse_prefill"]
+__all__ = ["AttentionPrecision", "SparsePrefill", "quantize_experts", "register", "set_precision", "sparse_prefill"]

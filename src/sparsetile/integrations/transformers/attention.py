@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import sparsetile
 from sparsetile.integrations.transformers.architectures import knows_its_causality, logger, reads_text
 from sparsetile.integrations.transformers.masks import LazyMask
-from sparsetile.integrations.transformers.patterns import Pattern, pattern_for
+from sparsetile.integrations.transformers.patterns import Pattern, pattern_for, with_precision
 from sparsetile.integrations.transformers.rules import Rule, is_readable
 from sparsetile.integrations.transformers.visibility import Side, Visibility, is_aligned, kept_pairs
 from sparsetile.runtime.checks import needs_gradient
@@ -52,7 +52,7 @@ def attention_forward(
         if out is not None:
             return out, None
     pattern_for(module, q, k.shape[1], None)
-    return _biased(q, k, v, seen, stated, extras, options), None
+    return _biased(module, q, k, v, seen, stated, extras, options), None
 
 
 def _check(module: nn.Module, extras: dict[str, Any]) -> None:
@@ -158,16 +158,20 @@ def _unbiased(
     if stated and seen.real is not None:
         return None
     if sides := stated or seen.sides:
-        return _packed(q, k, v, sides, seen.trailing, options, pattern_for(module, q, sides[1].longest, rule))
+        pattern = pattern_for(module, q, sides[1].longest, rule)
+        return _packed(q, k, v, sides, seen.trailing, with_precision(module, q, k, v, options, pattern), pattern)
     if seen.spans is not None and "dropout" not in options and not needs_gradient(q, k, v, options["sink_logits"]):
         pattern_for(module, q, seen.slots, rule)
+        options = with_precision(module, q, k, v, options)
         return sparsetile.attention_with_cache(q, k, v, seen.spans.ends, cache_starts=seen.spans.starts, **options)
     if seen.real is not None or rule.sequences is not None or (rule.causal and isinstance(seen.diagonal, Tensor)):
         return None
     end: Any = seen.diagonal + seen.queries if rule.causal else seen.slots
     if end < seen.slots:
         k, v = k[:, :end], v[:, :end]
-    if (pattern := pattern_for(module, q, end, rule)) is not None:
+    pattern = pattern_for(module, q, end, rule)
+    options = with_precision(module, q, k, v, options, pattern)
+    if pattern is not None:
         return pattern.attend(q, k, v, None, options)
     return sparsetile.attention(q, k, v, **options)
 
@@ -202,6 +206,7 @@ def _packed(
 
 
 def _biased(
+    module: nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -226,9 +231,10 @@ def _biased(
         terms.append(_picked_keys(extras["indices"], k.shape[1]))
     given = [term for term in terms if term is not None]
     bias = functools.reduce(_combine, given) if given else None
+    options = with_precision(module, q, k, v, {**options, "bias": bias})
     if extras.get("sinks") is None:
-        return sparsetile.attention(q, k, v, bias=bias, **options)
-    out, lse = sparsetile.attention(q, k, v, bias=bias, return_lse=True, **options)
+        return sparsetile.attention(q, k, v, **options)
+    out, lse = sparsetile.attention(q, k, v, return_lse=True, **options)
     # One more logit for each query, `(B, H, S, 1)`, takes its share of the softmax.
     return (out * (lse[..., None] - extras["sinks"]).sigmoid().transpose(1, 2)).to(out.dtype)
 

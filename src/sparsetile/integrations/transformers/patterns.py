@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import sparsetile
+from sparsetile.integrations._precision import TRAINING, Precision
 from sparsetile.integrations._setting import Tally
 from sparsetile.integrations.transformers.architectures import logger
 from sparsetile.integrations.transformers.rules import Rule
@@ -15,15 +16,18 @@ from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 ATTRIBUTE = "_sparsetile_patterns"
 """Of an attention module: the patterns of its settings, oldest first. The last one applies."""
 
+PRECISIONS = "_sparsetile_precisions"
+"""The same for `set_precision`."""
+
 Packing = tuple[Tensor, Tensor, int, int]
 """`cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
 
-TRAINING = "the model is training"
 DECODING = f"they have at most {DECODED_TOKENS} new tokens"
 SHORT = "no sequence has min_tokens keys"
 BIASED = "they need a bias"
 WINDOWED = "the layer has a sliding window"
 BIDIRECTIONAL = "the mask is not causal"
+OVERRIDDEN = "sparse_prefill has a precision of its own"
 
 
 class ForwardPass:
@@ -67,6 +71,24 @@ def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | None) -> "
     return None
 
 
+def with_precision(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], pattern: "Pattern | None" = None
+) -> dict[str, Any]:
+    """A call's keywords with the precision of its sparse pattern, or else of its layer."""
+    settings = getattr(module, PRECISIONS, None)
+    if pattern is not None and pattern.precision is not None:
+        if settings is not None:
+            settings[-1].tally.add_exact(OVERRIDDEN, q)
+        return pattern.precision.apply(module, q, k, v, options)
+    if settings is None:
+        return options
+    setting: Precision = settings[-1]
+    if setting.name == "int8" and q.shape[1] <= DECODED_TOKENS:
+        setting.tally.add_exact(DECODING, q)
+        return options
+    return setting.apply(module, q, k, v, options)
+
+
 class Rows(NamedTuple):
     """For each sequence, and each of its blocks of queries."""
 
@@ -83,6 +105,7 @@ class Pattern:
         self.local = local  # every query sees this many latest tokens, its own included
         self.tally = Tally((TRAINING, DECODING, SHORT, BIASED, WINDOWED, BIDIRECTIONAL), device)
         self.replaced: list[tuple[Any, str | None]] = []  # configurations, each with the implementation that it had
+        self.precision: Precision | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any]) -> Tensor:
         """Stands for a causal call of `attention`, or with `packing` of `attention_varlen`."""

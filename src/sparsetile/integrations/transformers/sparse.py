@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,17 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from sparsetile.integrations._precision import Precision
 from sparsetile.integrations._setting import SparseSetting, device_of, selection_keywords, wrappers_and_model
 from sparsetile.integrations.transformers.architectures import NAME
-from sparsetile.integrations.transformers.patterns import ATTRIBUTE, Pattern, Selected, Streaming, this_thread
+from sparsetile.integrations.transformers.patterns import (
+    ATTRIBUTE,
+    PRECISIONS,
+    Pattern,
+    Selected,
+    Streaming,
+    this_thread,
+)
 from sparsetile.integrations.transformers.registration import register
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.ops.attention.block_mask import block_pair
@@ -22,34 +30,51 @@ _METHODS = ("antidiagonal", "pooled", "streaming")
 _RECOMMENDED_TOP_P = 0.98
 
 
-class SparsePrefill(SparseSetting):
-    """What `sparse_prefill` returns. Its densities are shares of the causally visible blocks."""
+class LayerSetting(SparseSetting):
+    """Adds an entry to an attribute of some layers, and keeps the model on our attention while any setting remains."""
 
-    def __init__(self, chain: list[nn.Module], modules: dict[int, nn.Module], patterns: dict[int, Pattern]) -> None:
-        super().__init__({index: pattern.tally for index, pattern in patterns.items()})
-        self._modules, self._patterns = modules, patterns
-        self._replaced = _switch(chain[-1], self._active())
-        for index, pattern in patterns.items():
-            pattern.replaced = self._replaced
-            setattr(modules[index], ATTRIBUTE, (*getattr(modules[index], ATTRIBUTE, ()), pattern))
-        self._hooks = _watch_labels(chain)
+    def __init__(
+        self,
+        model: nn.Module,
+        attribute: str,
+        modules: dict[int, nn.Module],
+        entries: Mapping[int, Pattern | Precision],
+        precisions: Iterable[Precision | None],
+    ) -> None:
+        tallies = {index: entry.tally for index, entry in entries.items()}
+        super().__init__(tallies, [precision.tally for precision in precisions if precision is not None])
+        self._model, self._attribute, self._modules, self._entries = model, attribute, modules, entries
+        self._hooks: list[RemovableHandle] = []
+        self._replaced = _switch(model, self._active())
+        for index, entry in entries.items():
+            entry.replaced = self._replaced
+            setattr(modules[index], attribute, (*getattr(modules[index], attribute, ()), entry))
 
     def remove(self) -> None:
         """Give these layers back their earlier setting, and the model its attention if no other setting remains."""
         for hook in self._hooks:
             hook.remove()
-        for index, pattern in self._patterns.items():
+        for index, entry in self._entries.items():
             module = self._modules[index]
-            if others := tuple(other for other in getattr(module, ATTRIBUTE, ()) if other is not pattern):
-                setattr(module, ATTRIBUTE, others)
-            elif hasattr(module, ATTRIBUTE):
-                delattr(module, ATTRIBUTE)
+            if others := tuple(other for other in getattr(module, self._attribute, ()) if other is not entry):
+                setattr(module, self._attribute, others)
+            elif hasattr(module, self._attribute):
+                delattr(module, self._attribute)
         if not self._active():
             _restore(self._replaced)
         self._replaced = []
 
-    def _active(self) -> list[Pattern]:
-        return [pattern for module in self._modules.values() for pattern in getattr(module, ATTRIBUTE, ())]
+    def _active(self) -> list[Pattern | Precision]:
+        names = (ATTRIBUTE, PRECISIONS)
+        return [entry for module in self._model.modules() for name in names for entry in vars(module).get(name, ())]
+
+
+class SparsePrefill(LayerSetting):
+    """What `sparse_prefill` returns. Its densities are shares of the causally visible blocks."""
+
+    def __init__(self, chain: list[nn.Module], modules: dict[int, nn.Module], patterns: dict[int, Pattern]) -> None:
+        super().__init__(chain[-1], ATTRIBUTE, modules, patterns, [pattern.precision for pattern in patterns.values()])
+        self._hooks = _watch_labels(chain)
 
 
 def sparse_prefill(
@@ -65,6 +90,7 @@ def sparse_prefill(
     layers: Iterable[int] | None = None,
     block_size: int | tuple[int, int] = 128,
     min_tokens: int = 1024,
+    precision: str | None = None,
 ) -> SparsePrefill:
     """Switch the model to sparsetile's attention, and make long prompts sparse. Decoding and training stay exact.
 
@@ -80,6 +106,7 @@ def sparse_prefill(
         layers: The layers to make sparse; negative numbers count from the end. The default is all.
         block_size: The blocks that are selected, and in which the density is counted.
         min_tokens: A sequence with fewer keys, cached ones included and padding left out, stays exact.
+        precision: Of the sparse calls, such as "int8". `set_precision` reaches the other calls too.
     """
     if method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
@@ -92,9 +119,8 @@ def sparse_prefill(
         local_tokens = 1024 if method == "streaming" else 128
     min_tokens = _at_least("min_tokens", min_tokens, DECODED_TOKENS + 1)
     common = block_pair(block_size), min_tokens, _at_least("local_tokens", local_tokens, 1)
-    chain = wrappers_and_model(model)
-    if not isinstance(inner := chain[-1], PreTrainedModel):
-        raise TypeError(f"model must be a transformers model, got {type(inner).__name__}")
+    chain = chain_of(model)
+    inner = chain[-1]
     modules = _causal_layers(inner)
     config: Any = inner.config.get_text_config(decoder=True)
     chosen = modules if layers is None else _indices("layers", layers, config.num_hidden_layers)
@@ -113,7 +139,18 @@ def sparse_prefill(
             selection["top_p"] = _RECOMMENDED_TOP_P
         selection = selection_keywords(config.num_attention_heads, method=method, block_size=common[0], **selection)
         patterns = {index: Selected(*common, device_of(modules[index]), selection) for index in chosen}
+    if precision is not None:
+        for index, pattern in patterns.items():
+            pattern.precision = Precision(precision, device_of(modules[index]))
     return SparsePrefill(chain, modules, patterns)
+
+
+def chain_of(model: nn.Module) -> list[Any]:
+    """A transformers model's wrappers, and last the model."""
+    chain = wrappers_and_model(model)
+    if not isinstance(chain[-1], PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(chain[-1]).__name__}")
+    return chain
 
 
 def _configs(model: nn.Module) -> list[Any]:
@@ -126,7 +163,7 @@ def _configs(model: nn.Module) -> list[Any]:
     return list(found.values())
 
 
-def _switch(model: Any, earlier: list[Pattern]) -> list[tuple[Any, str | None]]:
+def _switch(model: Any, earlier: list[Pattern | Precision]) -> list[tuple[Any, str | None]]:
     """Puts the model on our attention. Returns what the last of its settings to be removed must restore."""
     replaced = [
         (config, config._attn_implementation) for config in _configs(model) if config._attn_implementation != NAME
