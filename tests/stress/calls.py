@@ -108,6 +108,16 @@ def long_dense_attention(make):
     return lambda: sparsetile.attention(q, k, v, return_lse=True)
 
 
+def int8_attention(make, block, dim, with_options=False):
+    tensors, bounds = _packed(make, 150, 200, dim)
+    build_mask, valid = _block_mask(make, block, 150, 200), make.hold(torch.rand(3, 1, 1, 200) < 0.9)
+    left, sinks = (make.indices([200, 70] * make.copies, 201) for _ in range(2))
+    options = {"window": (left, None), "sink_tokens": sinks, "bias": valid, "precision": "int8", "return_lse": True}
+    if with_options:
+        options |= {"softcap": 3.0, "alibi_slopes": _score_options(make)["alibi_slopes"], "bias": make.randn(200)}
+    return lambda: sparsetile.attention_varlen(*tensors, *bounds, 150, 200, block_mask=build_mask(), **options)
+
+
 def attention_with_bias(make):
     tensors = *(make.randn(2, 50, make.copies, 40) for _ in "qkv"), make.randn(make.copies, 50, 50)
     return partial(_both_passes, lambda *x: sparsetile.attention(*x[:3], bias=x[3], deterministic=True), *tensors)
@@ -201,6 +211,8 @@ WITH_INDICES = {
     **DECLINED,
     "packed-attention": (BOTH, packed_attention),
     "attention-with-options": (BOTH, attention_with_options),
+    "int8-attention": (BOTH, partial(int8_attention, block=128, dim=128)),
+    "int8-attention-with-options": (BOTH, partial(int8_attention, block=64, dim=56, with_options=True)),
     "head-patterns": (HOPPER, head_patterns),
     "mask-from-numbers": (HOPPER, mask_from_numbers),
     "paged-decoding": (PORTABLE, paged_decoding),

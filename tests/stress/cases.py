@@ -15,6 +15,7 @@ from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, mask
 from tests.faults import noting
 from tests.ops.attention.cache.caches import Scene
 from tests.ops.attention.fusing import always_fusing
+from tests.ops.attention.int8.rounding import check_int8
 from tests.ops.attention.oracle import check_attention
 from tests.ops.attention.selection import scenes
 from tests.ops.moe import oracle as moe
@@ -31,11 +32,12 @@ def unchecked():
     return mock.patch("sparsetile.runtime.operation.checks_values", lambda tensor: False)
 
 
-def _head_dims(d):
+def _head_dims(d, int8=False):
     if d.backend == "hopper":
         widest = d.pick("widest", (64, 128), KERNELS)
         return d.pick("dim", range(widest - 56, widest + 1, 8)), d.pick("dim_v", range(8, widest + 1, 8))
-    return d.pick("dims", ((64, 64), (128, 128), (31, 59), (192, 128), (1, 8), (72, 256), (512, 264)), PORTABLE)
+    dims = (64, 64), (128, 128), (31, 59), (192, 128), (1, 8), (72, 256), (512, 264)
+    return d.pick("dims", dims[:-1] if int8 else dims, PORTABLE)
 
 
 def _block_mask(d, batch, heads, queries, keys):
@@ -69,9 +71,9 @@ def _attention_options(d, batch, heads, queries, keys):
     return options
 
 
-def attention(d, packed=False):
+def attention(d, packed=False, int8=False):
     longest, most = (100, 2) if d.interpreted else (700, 3) if d.device.type == "cuda" else (300, 3)
-    dtype, (dim, dim_v) = d.floats(fp32=d.backend != "hopper"), _head_dims(d)
+    dtype, (dim, dim_v) = d.floats(fp32=d.backend == "torch" if int8 else d.backend != "hopper"), _head_dims(d, int8)
     batch, key_heads = d.pick("batch", range(1, most + 1)), d.pick("key heads", range(1, most))
     heads = key_heads * d.pick("group", range(1, most + 1))
     if packed:
@@ -85,6 +87,8 @@ def attention(d, packed=False):
     shapes = {"q": (*rows, heads, dim), "k": (*columns, key_heads, dim), "v": (*columns, key_heads, dim_v)}
     inputs = [d.lay_out(name, d.randn(*shape, dtype=dtype)) for name, shape in shapes.items()]
     options = _attention_options(d, batch, heads, queries, keys)
+    if int8:
+        return _in_8_bits(d, (*inputs, *packing), options, (d.pick("bias batch", (1, batch)), 1, 1, keys))
     if d.pick("dropout", (False, False, True), KERNELS):
         # These scale by a power of two. Else a row with one key has a rounding error that plain PyTorch lacks.
         options |= {"dropout": d.pick("dropout rate", (0.5, 0.75)), "seed_offset": torch.randint(2**62, (2,))}
@@ -99,8 +103,20 @@ def attention(d, packed=False):
         check_attention(*inputs, *packing, **options)
 
 
+def _in_8_bits(d, inputs, options, bias_shape):
+    if bias := d.pick("bias", (None, None, "float", "bool"), KERNELS):
+        valid = d.flags(*bias_shape)
+        values = valid if bias == "bool" else d.randn(*bias_shape, dtype=inputs[0].dtype).where(valid, -torch.inf)
+        options["bias"] = d.lay_out("bias", values)
+    check_int8(d.backend, *inputs, **options)
+
+
 def attention_varlen(d):
     attention(d, packed=True)
+
+
+def int8_attention(d):
+    attention(d, packed=d.flag("packed", PORTABLE), int8=True)
 
 
 def attention_with_cache(d):

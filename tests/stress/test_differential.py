@@ -23,6 +23,7 @@ CUDA_ONLY = ALL if GPU and torch.cuda.get_device_capability() >= (8, 9) else ("t
 BACKENDS = {
     "attention": ALL,
     "attention_varlen": ALL,
+    "int8_attention": ALL,
     "attention_with_cache": NO_HOPPER,
     "huge_scores": ALL,
     "bad_offsets": ALL,
