@@ -79,7 +79,7 @@ class Operation(Generic[C]):
         check_values: Callable[[C], None] | None = None,
         flops: Callable[[C], int] | None = None,
         alike: Callable[[dict[int, Any]], dict[int, Any] | None] | None = None,
-        substitute: Callable[[C], tuple[C, str] | None] | None = None,
+        substitute: Callable[[C], tuple[C, str | None] | None] | None = None,
     ) -> None:
         self.name, self.description, self.results, self.derivative = name.rstrip("_"), description, results, derivative
         self.subclasses: dict[type, Callable[[C], tuple[Tensor, ...]]] = {}

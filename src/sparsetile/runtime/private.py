@@ -50,6 +50,18 @@ def in_backward_pass() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def may_be_checkpointed() -> bool:
+    """Whether this code may be one of checkpointing's two runs, or inside any other autograd function.
+
+    An autograd function's `forward`, which is reentrant checkpointing's first run, turns off forward-mode gradients as
+    `no_grad` does not. The other kind of checkpointing hooks the saving of tensors.
+    """
+    if torch.is_inference_mode_enabled():
+        return False
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or not _C._is_fwd_grad_enabled() or in_backward_pass()
+
+
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 

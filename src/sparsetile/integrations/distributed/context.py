@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from sparsetile.integrations.distributed import exchange, shards
 from sparsetile.integrations.distributed.plan import ContextPlan, agreed_work, gather, make_plan
-from sparsetile.ops.attention import arguments, operation
+from sparsetile.ops.attention import arguments, int8, operation
 from sparsetile.ops.attention.api import check_keywords, describe
 from sparsetile.ops.attention.arguments import Window
 from sparsetile.ops.attention.block_mask import BlockMask
@@ -124,7 +124,8 @@ def _whole_call(
         for x, tokens in ((q, tokens_q), (k, tokens_k), (v, tokens_k))
     )
     check_keywords("context_parallel_attention", options)
-    return operation.FORWARD.checked(describe(whole_q, whole_k, whole_v, **options))._replace(q=q, k=k, v=v)
+    call = operation.FORWARD.checked(describe(whole_q, whole_k, whole_v, **options))
+    return int8.sparing_training(call._replace(q=q, k=k, v=v))
 
 
 def _check_plan(plan: ContextPlan, q: Tensor, k: Tensor, group: dist.ProcessGroup | None) -> None:

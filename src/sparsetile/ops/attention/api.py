@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import arguments, operation
+from sparsetile.ops.attention import arguments, int8, operation
 from sparsetile.ops.attention.arguments import UNBOUNDED, Window
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.call import OPTIONS, Call, Gradients
@@ -26,8 +26,8 @@ Packing = tuple[Tensor, Tensor, int, int]
 
 _DEFAULTS = tuple(Call._field_defaults.values())
 _POSITIONS = {name: at for at, name in enumerate(Call._fields)}
-_RIGHT, _BACKEND, _PRECISION, _DETERMINISTIC = (
-    _POSITIONS[name] for name in ("right", "backend", "precision", "deterministic")
+_RIGHT, _BACKEND, _MAY_USE_INT8, _PRECISION, _DETERMINISTIC = (
+    _POSITIONS[name] for name in ("right", "backend", "may_use_int8", "precision", "deterministic")
 )
 _NOT_WITH_CACHE = ("bias", "dropout", "generator", "seed_offset", "deterministic")
 
@@ -71,9 +71,14 @@ def describe(
     for name, value in fields.items():
         values[_POSITIONS[name]] = value
     values[_RIGHT], values[_BACKEND] = 0 if causal else right, forced_backend()
-    values[_PRECISION] = arguments.operand_precision(values[_PRECISION], q)
+    precision = arguments.operand_precision(values[_PRECISION], q)
+    if values[_PRECISION] is None and precision == "int8":
+        precision, values[_MAY_USE_INT8] = arguments.default_precision(q), True
+    values[_PRECISION] = precision
     values[_DETERMINISTIC] = bool(values[_DETERMINISTIC]) or torch.are_deterministic_algorithms_enabled()
     call = Call(*values)
+    if values[_MAY_USE_INT8]:
+        call = int8.sparing_training(call)
     if seed_offset is None and type(call.dropout) in (float, int) and call.dropout == 0:
         return call
     call = operation.FORWARD.checked(call)  # A refused call advances no generator.
@@ -164,7 +169,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **op
         dropout: The share of probabilities to drop.
         generator: Draws dropout's random state, in place of the device's default generator.
         seed_offset: int64 `(2,)`, from `dropout_state`. Fixes dropout's mask, and no generator advances.
-        precision: Operand type of the inner products: "ieee", "tf32", "fp16" or "bf16".
+        precision: Operand type of the inner products: "ieee", "tf32", "fp16", "bf16" or, for inference, "int8".
         deterministic: Make all gradients repeat bit for bit.
         return_lse: Also return each row's natural log-sum-exp, in fp32, `(B, H, Sq)`.
 

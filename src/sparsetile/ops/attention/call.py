@@ -67,6 +67,7 @@ class Call(NamedTuple):
     right: int = UNBOUNDED  # likewise; causal is 0
     sink_tokens: int = 0  # 0 to 2**29
     backend: str = ""  # the back end that the user forced, or "" for the fastest
+    may_use_int8: bool = False  # the environment variable asks for it, in place of `precision`, where it is faster
 
     # The scalar options. Each is a keyword of the public functions, with this default and this check.
     scale: float = _NOT_GIVEN  # any finite number, 0 and negative ones too
@@ -97,6 +98,16 @@ class Call(NamedTuple):
             return min(self.max_seqlen_k, self.k.shape[-3])
         pages, size = self.k.shape[:2]
         return 0 if not pages else size if self.block_table is None else size * self.block_table.shape[1]
+
+    @property
+    def keys_seen(self) -> int:
+        """About how many keys a query of the longest sequence sees on average, if the block mask hides none."""
+        keys = self.longest_k
+        if self.right >= 0:
+            keys = min(keys, keys - min(self.longest_q, keys) // 2 + self.right)
+            if self.left >= 0 and self.sinks is None:
+                keys = min(keys, self.sink_tokens + self.left + self.right)
+        return keys
 
     @property
     def has_pairs(self) -> bool:

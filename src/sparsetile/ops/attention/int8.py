@@ -7,7 +7,7 @@ below is at least 1e-30 and propagates NaN.
 
 - Rotation spreads an outlier channel over all of them: q' = q R and k' = k R in fp32, with `rotation`'s R of width W.
 - Each query has a scale: qs = max|q'| / 127 and Q8 = round(q' / qs).
-- Each group has a mean m of k', itself in 8 bits: ms = max|m| / 127 and M8 = round(m / ms). What remains, r = k' - ms M8,
+- Each group has a mean m of k', itself in 8 bits: ms = max|m| / 127 and M8 = round(m / ms). The rest, r = k' - ms M8,
   has one scale for the group: ks = max|r| / 127 and K8 = round(r / ks).
 - Each group's values have a scale: vs = max|v| / 448 and V8 = e4m3(v / vs).
 - A score is (scale / W) qs (ks Q8.K8 + ms Q8.M8). Softcap, bias, ALiBi and the masks follow. Call that, in base 2, x.
@@ -19,14 +19,25 @@ below is at least 1e-30 and propagates NaN.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparsetile.ops.attention.arguments import OWN_PRECISION
 from sparsetile.ops.attention.call import Call
+from sparsetile.ops.attention.portable.tiling import has_few_queries
+from sparsetile.runtime import driver, private
+from sparsetile.runtime.checks import needs_gradient
+from sparsetile.runtime.plan import Plan
 
 SMALLEST_MAXIMUM = 1e-30
+
+_LEAST_QUERIES = 2048
+_LEAST_KEYS = {(64, False): 4096, (64, True): 16384, (128, False): 2048, (128, True): 16384}
+"""For 8 bits to be faster, a sequence needs that many queries, each seeing this many keys on average. The table goes by
+the rotated width, and by whether there is a block mask, whose density the host does not know."""
 
 
 def group_size(call: Call) -> int:
@@ -52,9 +63,38 @@ def rotation(width: int, device: torch.device | str) -> Tensor:
     return (1 - 2 * (flips % 2)).float()
 
 
-def substitute(spec: Call) -> tuple[Call, str] | None:
-    """`Operation`'s `substitute`: a bias that 8 bits cannot take runs in the inputs' own precision."""
-    if spec.precision != "int8" or spec.bias is None or is_per_key(spec.bias):
+def sparing_training(call: Call) -> Call:
+    """Withdraws the environment variable's request if a backward pass may depend on the call.
+
+    Checkpointing runs a function twice, and the two runs must agree whichever of their calls record a gradient.
+    """
+    tensors = [x for x in (call.q, call.k, call.v, call.bias, call.sink_logits) if isinstance(x, Tensor)]
+    if needs_gradient(*tensors) or (not is_dynamo_compiling() and private.may_be_checkpointed()):
+        return call._replace(may_use_int8=False)
+    return call
+
+
+def is_faster(spec: Call) -> bool:
+    """Whether the Hopper kernels save more time in 8 bits than quantising takes."""
+    sequences = max(spec.batch, 1) if spec.packed else 1  # The maximum lengths of packed ones may be overestimates.
+    queries, keys = spec.q.shape[-3] // sequences, min(spec.keys_seen, spec.k.shape[-3] // sequences)
+    least_keys = _LEAST_KEYS.get((rotated_width(spec), spec.keep is not None), math.inf)
+    return queries >= _LEAST_QUERIES and keys >= least_keys and not has_few_queries(spec)
+
+
+def substitute(plan_on_hopper: Callable[[Call], Plan | str], spec: Call) -> tuple[Call, str | None] | None:
+    """`Operation`'s `substitute`. A bias that 8 bits cannot take runs in the inputs' own precision."""
+    if spec.precision != "int8" and not spec.may_use_int8:
         return None
-    own = spec._replace(precision=OWN_PRECISION.get(spec.q.dtype, "ieee"))
-    return own, "int8 does not support a bias that differs between heads or queries"
+    if spec.bias is not None and not is_per_key(spec.bias):
+        own = spec if spec.may_use_int8 else spec._replace(precision=OWN_PRECISION.get(spec.q.dtype, "ieee"))
+        return own, "int8 does not support a bias that differs between heads or queries"
+    if not spec.may_use_int8:
+        return None
+    if spec.dropout:
+        return spec, "int8 does not support dropout"
+    in_8_bits = spec._replace(precision="int8")
+    on_hopper = spec.backend in ("", "hopper") and not driver.off_hopper(spec.q)
+    if on_hopper and is_faster(spec) and not isinstance(plan_on_hopper(in_8_bits), str):
+        return in_8_bits, None
+    return spec, "int8 is not known to be faster for this call"

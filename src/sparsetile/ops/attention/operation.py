@@ -1,6 +1,7 @@
 """Attention's four operations: forward, backward, and forward over a KV cache that is only read or also appended to."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ from sparsetile.runtime.registration import Derivative, no_derivative, refuse_ta
 
 _NO_CACHE = (None,) * (Call._fields.index("out") - INPUTS)
 _SCALARS = Call._fields.index("max_seqlen_q")
+_MAY_USE_INT8 = Call._fields.index("may_use_int8")
 _NO_BACKWARD = "attention_with_cache has no backward pass; call it under torch.no_grad(), or train with attention"
 
 
@@ -79,7 +81,13 @@ def _differentiate(
     return dq, dk, dv, grad_bias if bias_grad else None, grad_sinks
 
 
-FORWARD: Operation[Call] = Operation(
+class _Forward(Operation[Call]):
+    def run_operator(self, call: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """A compiled graph learns only when it runs whether checkpointing will run it again."""
+        return super().run_operator(int8.sparing_training(Call(*call)) if call[_MAY_USE_INT8] else call)
+
+
+FORWARD: Operation[Call] = _Forward(
     "attention",
     Call,
     check=_check,
@@ -90,7 +98,7 @@ FORWARD: Operation[Call] = Operation(
     check_values=check_values,
     flops=_forward_flops,
     alike=with_rounded_keys,
-    substitute=int8.substitute,
+    substitute=partial(int8.substitute, hopper.forward),
 )
 
 BACKWARD = Operation(

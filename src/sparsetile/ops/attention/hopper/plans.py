@@ -104,12 +104,7 @@ def _may_fuse(spec: Call, configuration: Configuration) -> bool:
         return False
     if spec.packed and spec.q.shape[0] < spec.batch * configuration.query_step:
         return False  # Each sequence's accumulators are padded to whole steps, which would more than double them.
-    keys = spec.longest_k
-    if spec.right >= 0:
-        keys = min(keys, keys - min(spec.longest_q, keys) // 2 + spec.right)
-        if spec.left >= 0 and spec.sinks is None:
-            keys = min(keys, spec.sink_tokens + spec.left + spec.right)
-    return keys > _fusing_keys(configuration)
+    return spec.keys_seen > _fusing_keys(configuration)
 
 
 def backward(spec: Call) -> Plan | str:
