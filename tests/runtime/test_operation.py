@@ -72,6 +72,7 @@ def test_lazy_and_batched_tensors_give_their_values():
     assert torch.equal(scale(torch._neg_view(x)), -2 * x)
     assert torch.equal(scale(torch._efficientzerotensor(3, 4)[1:]), torch.zeros(2, 4))
     assert torch.equal(torch.vmap(scale, 1, 1)(x), 2 * x)
+    assert torch.vmap(scale, 1)(x[:, :0]).shape == (0, 3)
     assert scale(x.to("meta")[1:]).shape == (2, 4)
     with pytest.raises(TypeError, match="x must be a dense tensor"):
         scale(x.to_sparse())
@@ -86,6 +87,9 @@ def test_every_way_to_differentiate_finds_the_one_formula():
     assert torch.allclose(torch.autograd.grad(loss(x), x)[0], 18 * x)
     assert torch.allclose(torch.func.grad(loss)(x), 18 * x)
     assert torch.allclose(torch.vmap(torch.func.grad(loss))(x), 18 * x)
+    assert torch.allclose(torch.func.grad(lambda x: torch.vmap(loss)(x).sum())(x), 18 * x)
+    assert torch.allclose(torch.autograd.grad(torch.vmap(loss)(x).sum(), x)[0], 18 * x)
+    assert torch.equal(torch.func.functionalize(scale)(x.detach()), 2 * x)
     assert torch.allclose(torch.func.jacrev(scale)(x[0]), 2 * torch.eye(4))
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=True)
     assert torch.allclose(torch.autograd.grad(compiled(x), x)[0], 18 * x)
@@ -97,7 +101,7 @@ def test_forward_mode_is_refused_at_any_depth():
     def inner(x):
         return torch.func.jvp(lambda y: y * scale(x), (x,), (x,))[1]
 
-    for function in (scale, inner):
+    for function in (scale, inner, torch.vmap(scale)):
         with pytest.raises(NotImplementedError, match="toy_scale has no forward-mode derivative"):
             torch.func.jvp(function, (x,), (x,))
 

@@ -14,11 +14,18 @@ def checks_values(tensor: Tensor) -> bool:
     return tensor.is_cpu or environment.read("SPARSETILE_CHECK") not in ("", "0")
 
 
+def is_eager_transform() -> bool:
+    """Whether a transform of `torch.func` is running, and no compiler is tracing it."""
+    return private.is_transformed() and not torch.compiler.is_compiling()
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
+        if private.is_transformed() and not torch.compiler.is_compiling():
+            return any(tensor is not None and private.requires_grad_at_any_level(tensor) for tensor in tensors)
     return False
 
 

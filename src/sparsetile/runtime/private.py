@@ -42,6 +42,13 @@ def is_watched() -> bool:
     return _dispatch_modes() or _is_tracing() or is_transformed() or forward_ad._current_level >= 0
 
 
+def requires_grad_at_any_level(x: Tensor) -> bool:
+    """Under `torch.func`, `requires_grad` speaks only for the innermost transform, and under `vmap` it is False."""
+    while not x.requires_grad and _C._functorch.is_functorch_wrapped_tensor(x):
+        x = _C._functorch.get_unwrapped(x)
+    return x.requires_grad
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

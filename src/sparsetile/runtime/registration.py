@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sparsetile.runtime import private
+from sparsetile.runtime.checks import is_eager_transform, needs_gradient
 from sparsetile.runtime.imports import when_imported
 
 _library = torch.library.Library("sparsetile", "FRAGMENT")
@@ -65,6 +66,10 @@ def _as_tuple(returned: Any) -> tuple[Tensor, ...]:
     return () if returned is None else (returned,) if isinstance(returned, Tensor) else tuple(returned)
 
 
+def _is_tracked(x: Tensor) -> bool:
+    return x.requires_grad or (private.is_transformed() and x.is_floating_point())
+
+
 class Operator:
     def __init__(
         self,
@@ -78,7 +83,7 @@ class Operator:
         derivative: Any = operation.derivative
         assert derivative is None or not writes, "PyTorch cannot differentiate an operator that writes to its inputs"
         self._name, self._description, self._derivative = operation.name, description, derivative
-        self._tensor_fields = operation.tensor_fields
+        self._tensor_fields, self._shapes = operation.tensor_fields, shapes
         self._inputs = tuple(map(operation.fields.index, derivative.inputs)) if derivative else ()
 
         _library.define(_schema(name, description, writes, operation.results), tags=(torch.Tag.pt2_compliant_tag,))
@@ -103,15 +108,15 @@ class Operator:
         """Runs a checked call through the dispatcher."""
         if self._derivative is None:
             return self._call_without_gradients(call)
-        if private.in_forward_mode():
-            refuse_tangents(self._name, *[call[at] for at in self._inputs])
-        if private.is_transformed() and not torch.compiler.is_compiling():
+        inputs = [call[at] for at in self._inputs]
+        refuse_tangents(self._name, *inputs)
+        if is_eager_transform() and (private.in_forward_mode() or needs_gradient(*inputs)):
             return _as_tuple(self._transformed.apply(*call))
         return _as_tuple(self._operator(*call))
 
     def _call_without_gradients(self, call: Any) -> tuple[Tensor, ...]:
         """The dispatcher resolves a lazily negated input, but cannot write back to one."""
-        tensors = [x.detach() if x is not None and x.requires_grad else x for x in call[: self._tensor_fields]]
+        tensors = [x.detach() if x is not None and _is_tracked(x) else x for x in call[: self._tensor_fields]]
         written = () if torch.compiler.is_compiling() else self._written
         negated = {at: tensors[at] for at in written if tensors[at].is_neg()}
         for at, view in negated.items():
@@ -125,10 +130,11 @@ class Operator:
         """`run(call)` as a node of autograd's graph, for ordinary tensors in eager code."""
         return self._apply(run, call, *[call[at] for at in self._inputs])
 
-    def _save(self, ctx: Any, inputs: Any, output: Any) -> None:
+    def _save(self, ctx: Any, inputs: Any, output: Any) -> Any:
         tensors, ctx.kept = self._derivative.save(self._description(*inputs), *_as_tuple(output))
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
+        return tensors
 
     def _gradients(self, ctx: Any, needed: Sequence[bool], grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         if grads[0] is None and all(grad is None for grad in grads):
@@ -154,8 +160,11 @@ class Operator:
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             return None, None, *self._gradients(ctx, ctx.needs_input_grad[2:], grads)
 
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            ctx.save_for_forward(*self._save(ctx, inputs, output))  # Or `vmap` fails before `jvp` can say why.
+
         def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-            raise NotImplementedError(_NO_TANGENTS.format(self._name))
+            raise no_tangents(self._name)
 
         def function(**members: Any) -> Any:
             static = {name: staticmethod(member) if callable(member) else member for name, member in members.items()}
@@ -163,7 +172,7 @@ class Operator:
 
         return function(forward=forward, backward=backward), function(
             forward=lambda *fields: self._operator(*fields),
-            setup_context=self._save,
+            setup_context=setup_context,
             backward=self._backward,
             jvp=jvp,
             generate_vmap_rule=True,
@@ -179,18 +188,25 @@ class Operator:
             for entry in range(info.batch_size)
         ]
         results = [torch.stack(parts) for parts in zip(*entries, strict=True)]
+        if not entries:
+            entry = [x if dim is None else x.new_empty(x.shape[:dim] + x.shape[dim + 1 :]) for x, dim in pairs]
+            results = [like.new_empty(0, *like.shape) for like in self._shapes(self._description(*entry))]
         return _as_returned(results), _as_returned([0] * len(results))  # type: ignore[list-item]
 
 
-_NO_TANGENTS = "sparsetile's {} has no forward-mode derivative; use backward"
+def no_tangents(operation: str) -> NotImplementedError:
+    return NotImplementedError(f"sparsetile's {operation} has no forward-mode derivative; use backward")
 
 
 def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
-    """PyTorch would silently take a registered operator's forward-mode derivative to be zero."""
-    if private.in_forward_mode() and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise NotImplementedError(_NO_TANGENTS.format(operation))
+    """PyTorch would silently take a registered operator's forward-mode derivative to be zero.
+
+    Under `torch.func` only an autograd function's `jvp` sees the tangents of every level, so it must refuse them there.
+    """
+    if not private.in_forward_mode() or is_eager_transform():
+        return
+    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise no_tangents(operation)
 
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -5,7 +5,9 @@ import torch
 
 import sparsetile
 from sparsetile.ops.rotary.api import rotary
+from tests.faults import noting
 from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess
+from tests.ops.attention.suite.problems import capture
 from tests.ops.rotary import oracle
 
 
@@ -40,6 +42,34 @@ def test_derivatives_of_any_order_and_under_vmap():
         assert torch.autograd.gradgradcheck(lambda x, i=inplace: rotary(x * x, *tables, inplace=i), x)
     gradients = torch.vmap(torch.func.grad(lambda x: rotary(x, *tables).sum()))(x.detach()[None])
     torch.testing.assert_close(gradients[0], rotary(torch.ones_like(x), *tables, conjugate=True))
+
+
+def test_a_rotation_in_place_keeps_the_gradient_that_a_transform_hides():
+    (x, weights), tables = torch.randn(2, 3, 1, 2, 1, 6), oracle.tables(2, 4, "cpu")
+    expected = rotary(weights[:, 0], *tables, conjugate=True)[:, None]
+
+    def loss(x):
+        return (torch.vmap(lambda entry: rotary(entry * 1, *tables, inplace=True))(x) * weights).sum()
+
+    def through_an_inner_gradient(x):
+        return torch.func.grad(lambda factor: factor * loss(x))(torch.ones(()))
+
+    torch.testing.assert_close(torch.func.grad(loss)(x), expected)
+    torch.testing.assert_close(torch.func.grad(through_an_inner_gradient)(x), expected)
+    torch.testing.assert_close(torch.autograd.grad(loss(x.requires_grad_()), x)[0], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+def test_a_valid_replay_clears_no_note(backend, device):
+    x, offsets = torch.ones(1, 2, 1, 8, device=device), torch.zeros(1, dtype=torch.int32, device=device)
+    tables = oracle.tables(6, 8, device)
+    graph, out = capture(lambda: rotary(x, *tables, offsets))
+    with noting("outside cos and sin"):
+        for offset in (5, 4):
+            offsets.fill_(offset)
+            graph.replay()
+    assert out.isfinite().all()
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -91,8 +91,9 @@ def test_forward_mode_is_refused_inside_another(inplace):
     def inner(x):
         return torch.func.jvp(lambda y: y * softmax(x * 1, inplace=inplace), (x,), (x,))[1]
 
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(inner, (torch.ones(3),), (torch.ones(3),))
+    for function in (inner, torch.vmap(lambda x: softmax(x * 1, inplace=inplace))):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jvp(function, (torch.ones(2, 3),), (torch.ones(2, 3),))
 
 
 def test_tensors_that_are_not_what_their_memory_says(backend, device):

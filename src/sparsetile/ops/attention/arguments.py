@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime import environment, private
+from sparsetile.runtime.checks import needs_gradient
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor
 
@@ -173,7 +174,7 @@ def sum_dtype(q: Tensor) -> torch.dtype:
 
 def slope_rows(alibi_slopes: Tensor, q: Tensor) -> Tensor:
     check_tensor("alibi_slopes", alibi_slopes, ALL_FLOATS)
-    if alibi_slopes.requires_grad and torch.is_grad_enabled():
+    if needs_gradient(alibi_slopes):
         raise ValueError("alibi_slopes receives no gradient; detach it, or learn the slopes through `bias`")
     return (alibi_slopes[None] if alibi_slopes.dim() == 1 else alibi_slopes).to(sum_dtype(q))
 

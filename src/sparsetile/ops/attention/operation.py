@@ -12,9 +12,9 @@ from sparsetile.ops.attention.arguments import sum_dtype
 from sparsetile.ops.attention.call import INPUTS, Call, check, with_rounded_keys
 from sparsetile.ops.attention.values import check_values
 from sparsetile.runtime import private
-from sparsetile.runtime.checks import needs_gradient
+from sparsetile.runtime.checks import is_eager_transform, needs_gradient
 from sparsetile.runtime.operation import Operation
-from sparsetile.runtime.registration import Derivative, no_derivative, refuse_tangents, register
+from sparsetile.runtime.registration import Derivative, no_derivative, no_tangents, refuse_tangents, register
 
 _NO_CACHE = (None,) * (Call._fields.index("out") - INPUTS)
 _SCALARS = Call._fields.index("max_seqlen_q")
@@ -120,13 +120,15 @@ _READING, _APPENDING = (
 
 def attend_to_cache(call: Call) -> tuple[Tensor, ...]:
     floats: Any = call.q, call.k, call.v, call.new_k, call.new_v, call.sink_logits
-    if private.in_forward_mode():
+    if forward_mode := private.in_forward_mode():
         refuse_tangents("attention_with_cache", *floats)
     results = (_READING if floats[3] is None else _APPENDING)(call)
+    if forward_mode and is_eager_transform():
+        return _WithoutDerivatives.apply(*results, *[x for x in floats if x is not None])
     if not needs_gradient(*floats):
         return results
     # torch.compile refuses a tensor that is passed twice, as one may be for both caches.
-    return _WithoutBackward.apply(*results, *[x.view_as(x) for x in floats if x is not None and x.requires_grad])
+    return _WithoutBackward.apply(*results, *[x.view_as(x) for x in floats if needs_gradient(x)])
 
 
 def _refuse(grad: Tensor) -> NoReturn:
@@ -140,12 +142,26 @@ _REFUSE = register("attention_with_cache_backward(Tensor grad) -> Tensor", _refu
 class _WithoutBackward(torch.autograd.Function):
     """Lets inference run with gradients enabled, while training fails where it would lose them."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, out: Tensor, lse: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
-        return out.clone(), lse.clone()
+    def forward(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """The two results, and then the inputs that they depend on."""
+        return tensors[0].clone(), tensors[1].clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        ctx.inputs = [(x.shape, x.dtype) for x in inputs[2:]]
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         never = _REFUSE(grad_out)
         return None, None, *[never.to(dtype).expand(shape) for shape, dtype in ctx.inputs]
+
+
+class _WithoutDerivatives(_WithoutBackward):
+    """Apart from its base, because torch.compile cannot trace a function that has a `jvp`."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise no_tangents("attention_with_cache")

@@ -28,7 +28,7 @@ def rotary(
     if not inplace:
         return ROTARY(call)[0]
     differentiated = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
-    if not (differentiated or private.in_forward_mode()):
+    if not (differentiated or private.is_transformed() or private.in_forward_mode()):
         ROTARY_IN_PLACE(call)
         return x
     if is_plain(x) and private.autograd_allows_writing(x):

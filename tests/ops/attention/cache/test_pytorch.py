@@ -82,6 +82,30 @@ def test_forward_mode_is_refused(device):
         scene.run()
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_no_transform_takes_the_missing_derivative_for_zero():
+    (q, k, v), lengths = torch.randn(3, 2, 1, 5, 2, 8), torch.tensor([5])
+    mapped = torch.vmap(lambda q: q + attention_with_cache(q, k[0], v[0], lengths))
+
+    def nested(q):
+        return torch.func.jvp(lambda y: y * mapped(q), (q,), (q,))[1]
+
+    assert torch.equal(mapped(q)[1], q[1] + attention_with_cache(q[1], k[0], v[0], lengths))
+    for function in (mapped, nested):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jvp(function, (q,), (q,))
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        torch.func.grad(lambda q: mapped(q).sum())(q)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        mapped(q.requires_grad_()).sum().backward()
+
+
+def test_mapped_caches_are_appended_to():
+    (q, k, v), caches, lengths = torch.randn(3, 2, 1, 5, 2, 8), torch.zeros(2, 2, 1, 9, 2, 8), torch.tensor([0])
+    torch.vmap(lambda q, k, v, *caches: attention_with_cache(q, *caches, lengths, k=k, v=v))(q, k, v, *caches)
+    assert torch.equal(caches[:, :, :, :5], torch.stack((k, v)))
+
+
 def test_autograd_notices_the_append(backend, device):
     scene = Scene(device, [3, 20], 32)
     loss = (scene.caches[0] * torch.ones((), device=device, requires_grad=True)).sum()

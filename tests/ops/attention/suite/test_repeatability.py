@@ -47,7 +47,7 @@ def check_many_times(inputs, **options):
     ],
     ids=str,
 )
-def test_many_more_tiles_than_multiprocessors(make, always_fused, block, share, causal, deterministic):
+def test_many_more_tiles_than_sms(make, always_fused, block, share, causal, deterministic):
     mask = block and make.mask(520, 700, block=block, planes=(6, 16), share=share)
     inputs = make.qkv(520, 700, batch=6, heads=16, key_heads=4)
     check_many_times(inputs, block_mask=mask, causal=causal, deterministic=deterministic)
