@@ -10,8 +10,6 @@ holds the entry's 16 random bits: the low half for even `j`, the high half for o
 least `threshold(p)`. So one evaluation serves the 8 entries that one thread holds of a 16 x 16 tensor-core tile.
 """
 
-import ctypes
-from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -22,8 +20,6 @@ from sparsetile.runtime.scalars import check_count, check_finite
 
 ROUNDS = 7
 _WORD = 0xFFFFFFFF
-
-_forward_states: deque[int | None] = deque(maxlen=2**14)  # of users' generators, at the latest draws
 
 
 def threshold(p: float) -> int:
@@ -90,22 +86,25 @@ def dropout_state(device: torch.device | str | int, generator: torch.Generator |
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
     if generator.device.type != device.type:
         raise ValueError(f"generator is on {generator.device}; use torch.Generator(device={str(device)!r})")
-    _refuse_unrepeatable_draw(generator)
-    return torch.randint(2**62, (2,), device=device, generator=generator)
-
-
-def _refuse_unrepeatable_draw(generator: torch.Generator) -> None:
-    """Checkpointing runs a forward pass again inside backward, and restores only the default generators for it."""
-    capturing = generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    held = None if capturing else generator.get_state()
-    state = None if held is None else hash(ctypes.string_at(held.data_ptr(), held.nbytes))
-    if not private.in_backward_pass():
-        _forward_states.appendleft(state)
-    elif capturing or state not in _forward_states:
+    if private.in_backward_pass() and not _repeats_its_draw(generator):
         raise RuntimeError(
             "checkpointing does not restore `generator`, so this pass would drop other entries than the forward pass "
             "did; draw seed_offset=dropout_state(device, generator) outside the checkpointed function, and pass it in"
         )
+    return torch.randint(2**62, (2,), device=device, generator=generator)
+
+
+def _repeats_its_draw(generator: torch.Generator) -> bool:
+    """Checkpointing runs a forward pass again inside backward, and restores only the default generators for it.
+
+    Any other generator has moved on since its forward draw, unless the checkpointed function has just seeded it.
+    """
+    if any(generator is default for default in (torch.default_generator, *torch.cuda.default_generators)):
+        return True
+    if generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False  # Its state cannot be read now.
+    seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+    return generator.get_state().tolist() == seeded.get_state().tolist()
 
 
 def dropout_mask(seed_offset: Tensor, shape: Sequence[int], p: float) -> Tensor:

@@ -53,6 +53,13 @@ def test_func_grad_and_its_vmap(make):
         assert_alike(first, wanted[0])
 
 
+def test_slopes_that_need_a_gradient_are_refused_under_vmap():
+    q = torch.randn(1, 5, 2, 8)
+    mapped = torch.vmap(lambda slopes: sparsetile.attention(q, q, q, alibi_slopes=slopes))
+    with pytest.raises(ValueError, match="alibi_slopes receives no gradient"):
+        torch.func.grad(lambda slopes: mapped(slopes).sum())(torch.rand(3, 2))
+
+
 def test_flops_are_counted_as_for_sdpa():
     q, starts = torch.randn(1, 64, 12, 64, requires_grad=True), torch.tensor([0, 16, 64])
     with FlopCounterMode(display=False) as counter:
@@ -63,6 +70,14 @@ def test_flops_are_counted_as_for_sdpa():
     with FlopCounterMode(display=False) as counter:
         sparsetile.attention_varlen(q[0], q[0], q[0], starts, starts, 64, 64)
     assert counter.get_total_flops() == 4 * 12 * 64 * (16**2 + 48**2)
+
+
+def test_the_profiler_names_both_passes():
+    q = torch.randn(1, 8, 2, 8, requires_grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        sparsetile.attention(q, q, q).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert names >= {"sparsetile::attention (torch)", "sparsetile::attention_backward (torch)"}
 
 
 @on()
@@ -78,24 +93,26 @@ def test_trace_names_both_passes(make):
 @on("torch", "hopper-64")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_generator_under_checkpointing_repeats_its_draw_or_is_refused(make, reentrant):
-    inputs, generator = make.qkv(20), torch.Generator(make.device)
+    q, k, v = make.qkv(20)
+    own = torch.Generator(make.device)
+    default = torch.default_generator if q.is_cpu else torch.cuda.default_generators[make.device.index]
 
-    def gradient(run, reseed):
+    def gradient(generator, checkpointed):
         def attend(v):
-            used = generator.manual_seed(5) if reseed else generator
-            return sparsetile.attention(*inputs[:2], v, dropout=0.5, generator=used)
+            return sparsetile.attention(q, k, v, dropout=0.5, generator=generator())
 
-        leaf = inputs[2].clone().requires_grad_()
-        run(attend, leaf).sum().backward()
+        leaf = v.clone().requires_grad_()
+        (checkpoint(attend, leaf, use_reentrant=reentrant) if checkpointed else attend(leaf)).sum().backward()
         return leaf.grad
 
-    def checkpointed(function, v):
-        return checkpoint(function, v, use_reentrant=reentrant)
-
-    assert torch.equal(gradient(checkpointed, True), gradient(lambda function, v: function(v), True))
-    generator.seed()
+    expected = gradient(lambda: own.manual_seed(5), False)
+    assert torch.equal(gradient(lambda: own.manual_seed(5), True), expected)
+    default.manual_seed(5)
+    assert torch.equal(gradient(lambda: default, True), expected)
+    gradient(lambda: own, False)  # That a forward pass once drew from the next state must not excuse it.
+    own.manual_seed(5)
     with pytest.raises(RuntimeError, match="seed_offset"):
-        gradient(checkpointed, False)
+        gradient(lambda: own, True)
 
 
 @on(*KERNELS)
