@@ -46,6 +46,14 @@ class Fault:
         """For a back end that reads the values on the host."""
         _notes[self._at] = 1
 
+    def note_if(self, bad: Tensor) -> None:
+        """Notes the fault if any entry is true. On a GPU the note is read and written back in the stream's order."""
+        if bad.is_cuda:
+            flag = self.flag(bad.device)
+            flag.copy_(flag.to(bad.device, non_blocking=True) | bad.any(), non_blocking=True)
+        elif bad.any():
+            self.note()
+
 
 def _pin() -> Tensor:
     """PyTorch's allocator may pin memory while a CUDA graph is being captured. The driver's own call may not."""

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.rotary.call import BAD_POSITION, BAD_STARTS, Call
-from sparsetile.runtime.checks import is_recording
-from sparsetile.runtime.faults import Fault
 from sparsetile.runtime.plan import Plan, eagerly
 
 
@@ -20,19 +18,11 @@ def plan_in_place(spec: Call) -> Plan:
     return eagerly(overwrite, spec)
 
 
-def _report(fault: Fault, found: Tensor) -> None:
-    """Reading the answer waits for a GPU, which a CUDA graph cannot do."""
-    if is_recording(found):
-        fault.flag(found.device).copy_(found.any().view(torch.uint8), non_blocking=True)
-    elif found.any():
-        fault.note()
-
-
 def _locate_packed(tokens: int, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's sequence, whether it has exactly one, and whether bad bounds spoil it."""
     starts, ends = cu_seqlens[:-1].long(), cu_seqlens[1:].long()
     valid = (starts >= 0) & (starts <= ends) & (ends <= tokens)
-    _report(BAD_STARTS, ~valid)
+    BAD_STARTS.note_if(~valid)
     # A running sum of what enters and leaves gives the count of a token's sequences, and the sum of their numbers.
     weights = torch.stack((torch.ones_like(starts), torch.arange(len(starts), device=starts.device))) * valid
     steps = (
@@ -71,7 +61,7 @@ def _rotated(call: Call) -> Tensor:
         positions = positions - cu_seqlens[sequence] + (0 if offsets is None else offsets[sequence])
     existing = positions.clamp(0, len(cos) - 1)
     outside = found & (existing != positions)
-    _report(BAD_POSITION, outside)
+    BAD_POSITION.note_if(outside)
     out = _rotate(x, cos[existing], sin[existing], call)
     if cu_seqlens is not None:
         torch.where(found[:, None, None], out, x, out=out)

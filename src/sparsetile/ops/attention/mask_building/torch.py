@@ -23,19 +23,10 @@ from sparsetile.runtime.faults import Fault
 _MAX_BOUND = 2**30  # as in head_patterns.cu
 
 
-def note_if(fault: Fault, bad: Tensor) -> None:
-    """Notes the fault if any entry is true. On a GPU the note is read and written back in the stream's order."""
-    if bad.is_cuda:
-        flag = fault.flag(bad.device)
-        flag.copy_(flag.to(bad.device, non_blocking=True) | bad.any(), non_blocking=True)
-    elif bad.any():
-        fault.note()
-
-
 def _as_bytes(numbers: Tensor, fault: Fault) -> Tensor:
     keep = (numbers != 0).to(torch.uint8, memory_format=torch.contiguous_format)
     bad = (numbers != keep.to(numbers.dtype)).any(-1, keepdim=True)
-    note_if(fault, bad)
+    fault.note_if(bad)
     return keep.masked_fill_(bad, BAD_ROW)
 
 
@@ -47,10 +38,10 @@ def from_indices(call: Indices) -> Tensor:
     columns, blocks = call.columns(), call.key_blocks
     outside = (columns < -1) | (columns >= blocks)
     bad = outside.any(-1)
-    note_if(BAD_INDICES, bad)
+    BAD_INDICES.note_if(bad)
     if call.counts is not None:
         bad_counts = (call.counts < 0) | (call.counts.long() > columns.shape[-1])
-        note_if(BAD_COUNTS, bad_counts)
+        BAD_COUNTS.note_if(bad_counts)
         bad |= bad_counts
     # Ignored entries land in one more column, which is then cut off.
     keep = columns.new_zeros((*columns.shape[:-1], blocks + 1), dtype=torch.uint8)
@@ -77,8 +68,8 @@ def from_patterns(call: Patterns) -> tuple[Tensor, Tensor, Tensor]:
     sizes = types.new_full((call.heads, 2), -1) if call.streaming is None else call.streaming.reshape(-1, 2)
     sizes = sizes.long().clamp(max=_MAX_BOUND)
     bad_plane, bad_streaming = (types > 0) & (planes >= call.planes), (types < 0) & (sizes < 0).any(1)
-    note_if(BAD_PLANE, bad_plane)
-    note_if(BAD_STREAMING, bad_streaming)
+    BAD_PLANE.note_if(bad_plane)
+    BAD_STREAMING.note_if(bad_streaming)
     bad = bad_plane | bad_streaming
     if call.has_blocks:
         keep.fill_(1)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sum_dtype
 from sparsetile.ops.attention.mask_building.call import BAD_ROW
-from sparsetile.ops.attention.mask_building.torch import note_if
 from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, FILLER_KEYS, Call
 
 _CHUNK = 2**22
@@ -36,7 +35,7 @@ def select(call: Call) -> Tensor:
         keep.masked_fill_(bad[:, None, None, None], BAD_ROW)
     if call.top_ps is not None:
         bad = ~((call.top_ps > 0) & (call.top_ps <= 1))
-        note_if(BAD_TOP_P, bad)
+        BAD_TOP_P.note_if(bad)
         keep.masked_fill_(bad[:, None, None], BAD_ROW)
     return keep
 
@@ -55,8 +54,8 @@ def _bad_sequences(call: Call, starts: Tensor) -> Tensor:
     sound = (before[1:] | after[:-1]) & ~(suspects.any() & overlap.any())
     too_long = sound & (starts.diff() > longest)
     for side in range(2):
-        note_if(BAD_CU_SEQLENS[side], suspect[side])
-        note_if(BAD_MAX_SEQLEN[side], too_long[side])
+        BAD_CU_SEQLENS[side].note_if(suspect[side])
+        BAD_MAX_SEQLEN[side].note_if(too_long[side])
     return ~sound | too_long.any(0)
 
 
