@@ -140,7 +140,7 @@ def select_blocks(d):
         lengths = (d.length(side, longest, least=0) for side in ("queries", "keys"))
         (q, k), packing = scenes.draw(d.device, *lengths, batch=batch, **shape), None
     q, k = d.lay_out("q", q), d.lay_out("k", k)
-    keep = scenes.check(q, k, packing, **options)
+    keep = scenes.check(q, k, packing, select=sparsetile.select_blocks, **options)  # It may be disguised.
     if packing and d.flag("bad length"):
         _select_with_a_bad_length(d, q, k, packing, options, keep)
 
@@ -251,6 +251,16 @@ def rotary(d):
     poison_free_memory(d.device)
     out = apply_rotary(*tensors, offsets, starts, None, interleaved, inplace, conjugate)
     rotary_oracle.assert_matches(tensors[0] if inplace else out, expected)
+    if torch.is_tensor(offsets) and d.flag("bad offset"):
+        b, offsets = d.pick("sequence", [b for b, length in enumerate(lengths) if length]), offsets.clone()
+        offsets[b] = d.pick("value", (-lengths[b], rows, 2**31 - 1))
+        tensors[0].copy_(x)
+        with unchecked(), noting("rotary was given seqlen_offsets"):
+            out = apply_rotary(*tensors, offsets, starts, None, interleaved, inplace, conjugate)
+        spoiled = slice(sum(lengths[:b]), sum(lengths[: b + 1])) if packed else b
+        assert out[spoiled].isnan().all()
+        out[spoiled] = expected[spoiled] = 0
+        rotary_oracle.assert_matches(out, expected)
 
 
 def _expert_ids(d, tokens, topk, experts):

@@ -127,7 +127,7 @@ def bad_pages(d):
     lengths = d.note("lengths", [d.length("length", 550) for _ in range(3)])
     scene = Scene(d.device, lengths, 576, queries, page_size=page_size, rows=None if page_size else [2, 0, 1])
     scene.caches = [d.guards.place("cache", cache, written=True) for cache in scene.caches]
-    clean, b = scene.check()[0], d.pick("sequence", range(3))
+    clean, b = scene.check(sparsetile.attention_with_cache)[0], d.pick("sequence", range(3))
     name = d.pick("argument", ("cache_seqlens", "block_table" if page_size else "cache_rows"))
     if name == "cache_seqlens":
         scene.cache_seqlens[b] = d.pick("value", (-25, 577 - queries, 2**31 - 1))
@@ -135,5 +135,5 @@ def bad_pages(d):
         at = (b, d.random.randrange(lengths[b] + queries) // page_size) if page_size else b
         scene.keywords[name][d.note("entry", at)] = d.pick("value", (-1, len(scene.caches[0]), 2**31 - 1))
     with _unchecked(), noting(name):
-        out = scene.run()[0]
+        out = scene.run(sparsetile.attention_with_cache)[0]
     assert _assert_nan_or_as_before(out, clean, "out").tolist() == [other == b for other in range(3)]
