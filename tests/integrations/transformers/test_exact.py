@@ -191,6 +191,19 @@ def test_a_mask_of_token_pairs_replaces_causality(device, additive):
     assert_close(ours(ids, attention_mask=bias if additive else keep).logits, eager(ids, attention_mask=bias).logits)
 
 
+def test_rows_that_a_mask_of_token_pairs_hides_wholly_have_eagers_gradients(device):
+    """Left padding gives such rows, whose every score rounds to the mask's `finfo.min`."""
+    models, ids = twins("llama", device), padded("no mask", 20, device)["input_ids"]
+    keep = torch.ones(3, 1, 20, 20, dtype=torch.bool, device=device).tril()
+    keep[1:, :, :, :8] = False
+    bias = torch.where(keep, 0.0, torch.finfo(torch.float32).min)
+    expected, found = (
+        torch.autograd.grad(model(ids, attention_mask=bias, labels=ids).loss, model.get_input_embeddings().weight)[0]
+        for model in models
+    )
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
 @pytest.mark.parametrize(("kind", "changes"), [("bert", {}), ("modernbert", {"local_attention": 8})])
 @pytest.mark.parametrize(("padding", "tokens"), [("no mask", 30), ("right", 12), ("both", 30), ("holes", 30)])
 @torch.no_grad()
