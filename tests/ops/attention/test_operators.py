@@ -5,11 +5,13 @@ import logging
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 import sparsetile
 from sparsetile.ops.attention import operation
 from sparsetile.ops.attention import torch as torch_backend
 from sparsetile.ops.attention.api import describe
+from sparsetile.ops.attention.call import OPTIONS
 from sparsetile.runtime import backends
 from sparsetile.runtime.operation import forget_plans
 
@@ -82,6 +84,33 @@ def test_every_option_reaches_the_kernel_in_every_call(launches):
     for given in options * 2:
         sparsetile.attention(q, q, q, **given)
         assert given.items() <= launches[-1].arguments.items()
+
+
+OTHER_VALUES = {"scale": 0.5, "softcap": 0.5, "dropout": 0.5, "precision": "bf16"}
+"""For each scalar option, a value that changes the result."""
+
+
+@pytest.mark.parametrize("name", backends.NAMES)
+@pytest.mark.parametrize("option", [option for option in OPTIONS if option != "deterministic"])
+def test_no_back_end_ignores_a_scalar_option(request, name, option):
+    """It refuses the option, or else the option changes its result or what its kernels are given."""
+    assert option in OTHER_VALUES, f"give {option} a value in OTHER_VALUES"
+    launches = [] if name == "torch" else request.getfixturevalue("launches")
+    q = torch.randn(1, 32, 2, 64, dtype=torch.float16)
+
+    def effect(**options):
+        launches.clear()
+        with sparsetile.use_backend(name):
+            out = sparsetile.attention(q, q, q, **options)
+        given = [(launch.kernel, tree_leaves(launch.arguments)) for launch in launches]
+        return [(kernel, [x for x in leaves if not torch.is_tensor(x)]) for kernel, leaves in given] or out.tolist()
+
+    usual = effect()
+    assert effect() == usual
+    try:
+        assert effect(**{option: OTHER_VALUES[option]}) != usual
+    except ValueError as error:
+        assert "was forced, but does not support" in str(error)
 
 
 @pytest.mark.parametrize(
