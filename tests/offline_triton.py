@@ -75,7 +75,7 @@ def _describe(kernel):
         "shared": kernel.metadata.shared,
         "tensor_memory": tensor_memory,
     }
-    code = kernel.asm["ttgir"]
+    code = kernel.asm.get("ttgir", "")
     operands = re.findall(r"x(\d+)x\w+, #ttg.dot_op<\{opIdx = 0, parent = #mma\d*, kWidth = (\d+)", code)
     return record | {
         "swizzles": sorted(set(re.findall(r"swizzlingByteWidth = (\d+)", code))),

@@ -224,8 +224,11 @@ def _signature(compiled: Any, kinds: list[str]) -> _Signature:
     """Triton drops the leaves that it specialised on, and adds pointers to scratch memory, which none here uses."""
     passed = [at for at, kind in enumerate(kinds) if kind != "constexpr"]
     codes = ["Q" if kinds[at].startswith("*") else _CODES[kinds[at]] for at in passed]
-    header = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
-    sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", header[1] if header else "")]
+    if "ptx" in compiled.asm:
+        header = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+        sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", header[1] if header else "")]
+    else:  # With TRITON_STORE_BINARY_ONLY, only the driver can check the size of the arguments.
+        sizes = list(map(struct.calcsize, [*codes, "Q", "Q"]))
     codes += "Q" * (len(sizes) - len(codes))
     about = compiled.metadata
     if sizes != list(map(struct.calcsize, codes)) or about.global_scratch_size or about.profile_scratch_size:
