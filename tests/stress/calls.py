@@ -169,10 +169,11 @@ def smoothquant(make, tokens, hidden, dtype=INT8, ids_dtype=torch.int32):
     return partial(sparsetile.moe_smoothquant, x, smooth, ids, dtype=dtype)
 
 
-def experts(make):
-    layer, tokens = sparsetile.QuantizedExperts.from_float(*float_weights(4, 256, 128), None), 9 * make.copies
-    ids = make.indices(torch.randint(4, (tokens, 2)), 4, torch.int64)
-    inputs, layer = (make.randn(tokens, 256), ids, make.randn(tokens, 2)), layer.to(make.device)
+def experts(make, tokens=9, sizes=(4, 256, 128), dtype=INT8):
+    layer = sparsetile.QuantizedExperts.from_float(*float_weights(*sizes), None, dtype=dtype)
+    tokens *= make.copies
+    ids = make.indices(torch.randint(layer.experts, (tokens, 2)), layer.experts, torch.int64)
+    inputs, layer = (make.randn(tokens, layer.hidden), ids, make.randn(tokens, 2)), layer.to(make.device)
     return lambda: (layer(*inputs),)
 
 
@@ -212,6 +213,8 @@ WITH_INDICES = {
     "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),
     "ragged-smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2055)),
     "experts": (BOTH, experts),
+    "int8-grouped-gemm": (HOPPER, partial(experts, tokens=290, sizes=(3, 656, 144))),
+    "fp8-grouped-gemm": (HOPPER, partial(experts, tokens=290, sizes=(3, 656, 144), dtype=FP8)),
     "rotary": (PORTABLE, partial(rotary, packed=False)),
     "packed-rotary": (PORTABLE, partial(rotary, packed=True)),
 }

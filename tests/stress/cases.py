@@ -287,15 +287,17 @@ def moe_smoothquant(d):
 
 
 def quantized_experts(d):
-    sizes = d.pick("sizes", ((4, 256, 128), (3, 141, 75), (9, 128, 320)), PORTABLE)
+    sizes = d.pick("sizes", ((4, 256, 128), (3, 141, 75), (9, 128, 320), (2, 656, 144)), KERNELS)
     has_fp8 = d.device.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
-    options = {"dtype": d.pick("quantised", (moe.INT8, moe.FP8)[: 1 + has_fp8], PORTABLE)}
-    options["activation"] = d.pick("activation", tuple(moe.ACTIVATIONS), PORTABLE)
+    options = {"dtype": d.pick("quantised", (moe.INT8, moe.FP8)[: 1 + has_fp8], KERNELS)}
+    options["activation"] = d.pick("activation", tuple(moe.ACTIVATIONS), KERNELS)
     layer = test_experts.build(d.device, sizes, **options)
     layer.load_state_dict(
         {name: d.guards.place(name, saved) for name, saved in layer.state_dict().items()}, assign=True
     )
     tokens = d.length("tokens", 24 if d.interpreted else 300, least=15)  # The check takes a median over them.
+    if d.device.type == "cuda":  # Hopper has a GEMM of its own for experts with many rows.
+        tokens += d.pick("more tokens", (0, 400))
     topk = d.pick("topk", (1, 2, 3), PORTABLE)
     x, _, weights = test_experts.inputs(layer, tokens, topk, d.floats())
     test_experts.check(layer, d.lay_out("x", x), _expert_ids(d, tokens, topk, sizes[0]), d.lay_out("weights", weights))

@@ -17,3 +17,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 """The quantised types, and the value that a row's largest magnitude becomes."""
+
+ACTIVATION_CODES = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}
+"""`Activation` in include/activation.cuh."""

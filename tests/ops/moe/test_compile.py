@@ -1,5 +1,6 @@
 """The kernels compile for each family of GPUs, without spills on Hopper."""
 
+import itertools
 import re
 
 import pytest
@@ -11,11 +12,13 @@ from sparsetile.ops.moe.hopper import (
     MAX_HIDDEN,
     Variant,
     chunk_size,
+    grouped_gemm,
     kernel_by_expert,
     kernel_by_token,
     table_slice,
 )
 from sparsetile.runtime import compiler
+from sparsetile.runtime.numerics import ACTIVATION_CODES
 from tests.offline_triton import GPUS, SHARED_BYTES, assert_fit, compile_in_subprocess
 from tests.ops.moe.oracle import FP8, INT8
 
@@ -29,8 +32,10 @@ needs_nvrtc = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compil
 
 def assert_clean(kernel):
     _, log = compiler.compile_program(kernel.program, "sm_90a")
-    assert "warning" not in log and set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
+    assert not re.search(r"warning|C75\d\d", log), log  # The second is the remark that MMAs were serialised.
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
     assert kernel.shared_bytes + sum(map(int, re.findall(r"(\d+) bytes smem", log))) <= SHARED_BYTES[90]
+    return log
 
 
 @needs_nvrtc
@@ -46,6 +51,20 @@ def test_the_hopper_kernel_fits_registers_and_shared_memory(hidden, fp8):
 def test_the_kernel_with_a_table_fits_too(hidden, experts):
     variant = Variant(hidden, DTYPES[hidden % 3], experts > 32, experts > 32, hidden % 8 == 0)
     assert_clean(kernel_by_token(variant, table_slice(5000, 4, experts, hidden), experts))
+
+
+QUICK_GEMMS = [(torch.bfloat16, "silu", 4), (torch.float16, None, 0)]
+GEMMS = [
+    pytest.param(*gemm, marks=() if gemm in QUICK_GEMMS else pytest.mark.exhaustive)
+    for gemm in itertools.product(DTYPES, ACTIVATION_CODES, (0, 2, 4))
+]
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("dtype", "activation", "fold_steps"), GEMMS, ids=str)
+def test_the_grouped_gemm_fits_and_is_not_serialised(dtype, activation, fold_steps):
+    log = assert_clean(grouped_gemm.kernel(dtype, activation, fold_steps))
+    assert "Used 168 registers" in log  # Claiming registers waits forever unless the block starts with all of them.
 
 
 def test_a_table_that_does_not_fit_or_pay_is_not_used():

@@ -174,6 +174,28 @@ def test_trace_names_the_back_end_whose_kernels_ran(launches, monkeypatch, force
     assert sum(isinstance(launch.kernel, Kernel) for launch in launches) == (2 if ran == "hopper" else 0)
 
 
+@pytest.mark.skipif(torch.cuda.is_available() or bool(compiler.unavailable()), reason="needs NVRTC, and no GPU")
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "tokens", "offset", "folds"),
+    [
+        (FP8, (2, 1024, 512), 200, 0, [4, 2]),
+        (INT8, (2, 1024, 512), 200, 0, [0, 0]),
+        (FP8, (2, 1024, 512), 200, 8, [4, None]),
+        (FP8, (2, 1024, 24), 200, 0, [4, None]),
+        (FP8, (2, 1024, 20), 200, 0, [None, None]),
+        (FP8, (2, 1024, 512), 5, 0, [None, None]),
+    ],
+)
+def test_each_gemm_with_many_aligned_rows_is_hoppers_own(launches, dtype, sizes, tokens, offset, folds):
+    """`folds` has the steps between the folds of each GEMM, or None where it is Triton's."""
+    layer = QuantizedExperts(*sizes, dtype=dtype)
+    weight = layer.down_weight
+    weight.data = weight.new_empty(weight.numel() + offset)[offset:].view(weight.shape)
+    layer(*inputs(layer, tokens))
+    kernels = [launch.kernel for launch in launches if launch.kernel.name == "sparsetile_grouped_gemm"]
+    assert [dict(k.program.defines)["FOLD_STEPS"] if isinstance(k, Kernel) else None for k in kernels] == folds
+
+
 def test_one_compiled_graph_serves_every_length(device):
     layer = build(device)
     torch.compiler.reset()
@@ -244,14 +266,29 @@ def test_the_largest_tiles_match_and_repeat(device, dtype):
 
 
 @pytest.mark.gpu
-def test_never_waits_and_replays_on_a_new_routing(device):
+@both_types
+@pytest.mark.parametrize("sizes", [(70, 272, 144), (2, 16, 16), (3, 1168, 656)], ids=str)
+def test_many_rows_with_ragged_edges_and_a_nan_token(device, dtype, sizes):
+    """More experts than a warp searches at once, one with most of the slots, and one with none."""
+    layer = build(device, sizes, dtype=dtype)
+    x, ids, weights = inputs(layer, 1500, 3)
+    ids[:, 0], ids[ids == 0] = sizes[0] - 1, -1
+    clean = check(layer, x, ids, weights)
+    x[0, 5] = torch.nan
+    result = layer(x, ids, weights)
+    assert result[0].isnan().all() and torch.equal(result[1:], clean[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [40, 400])
+def test_never_waits_and_replays_on_a_new_routing(device, tokens):
     layer = build(device)
-    tensors = inputs(layer, 40)
+    tensors = inputs(layer, tokens)
     layer(*tensors)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = layer(*tensors)
-    for old, new in zip(tensors, inputs(layer, 40), strict=True):
+    for old, new in zip(tensors, inputs(layer, tokens), strict=True):
         old.copy_(new)
     tensors[1][:, 0], tensors[1][::3, 1] = 3, -1
     graph.replay()

@@ -30,13 +30,17 @@ VARIANTS = [
 H100 = driver.Gpu((9, 0), 132)
 HOPPER = sorted({tiling for tokens in (16, 32, 64, 512) for tiling in hopper.tilings(Shape(1, tokens, 64, 2), H100)})
 MN_MAJOR = hopper.tilings(Shape(1, 512, 8, 2, mn_major=True), H100)
-LONG_FP8 = Shape(1, 512, 16, 1, fp8=True)
+LONG_FP8 = Shape(1, 512, 32, 1, fp8=True)
 FOLDING = hopper.tilings(LONG_FP8, H100)
 # The variants take turns, so that each tiling is compiled once.
 BUILDS = [(VARIANTS[at % len(VARIANTS)], tiling, hopper.Fold()) for at, tiling in enumerate(HOPPER)]
 BUILDS += [(VARIANTS[0]._replace(mn_major=True), tiling, hopper.Fold()) for tiling in MN_MAJOR]
 BUILDS += [(Variant(FP8, BF16, x_scale=True), tiling, hopper.fold_of(LONG_FP8, tiling)) for tiling in FOLDING]
-BUILDS += [(VARIANTS[1], FOLDING[1], hopper.fold_of(LONG_FP8._replace(fast_accum=False), FOLDING[1]))]
+BUILDS += [
+    (VARIANTS[1], tiling, hopper.fold_of(shape, tiling))
+    for shape in (LONG_FP8._replace(steps=8), LONG_FP8._replace(fast_accum=False))
+    for tiling in hopper.tilings(shape, H100)[1:2]
+]
 
 
 def name(value):
@@ -161,7 +165,7 @@ def test_the_portable_loop_ends_at_every_stage(backend, tokens, mn_major, device
 @pytest.mark.parametrize("tiling", FOLDING, ids=name)
 def test_every_hopper_tiling_folds_sums_that_only_grow(backend, tiling, device):
     """The loop ends at each place where it can, and the last length is the longest for packed totals."""
-    for columns in (768, 1024, 1280, 14336, 32768):
+    for columns in (768, 1024, 3072, 3328, 3584, 3840, 14336, 65536):
         call, expected = gemm(FP8, 136, 264, columns, device, offset=2)
         assert (run(hopper, tiling, call) - expected).norm() < 0.004 * expected.norm(), columns
 

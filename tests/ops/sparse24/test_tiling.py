@@ -9,7 +9,7 @@ from sparsetile.runtime.driver import Gpu
 H100 = Gpu((9, 0), 132)
 SHAPES = [
     Shape(rows, tokens, steps, *kind)
-    for rows, tokens, steps in itertools.product((1, 4096, 14336), (1, 17, 64, 65, 600, 10**6), (2, 64, 416))
+    for rows, tokens, steps in itertools.product((1, 4096, 14336), (1, 17, 64, 65, 600, 10**6), (2, 8, 64, 416, 600))
     for kind in ((2,), (2, True), (1,), (1, False, True), (1, False, True, False))
 ]
 
@@ -47,12 +47,12 @@ def test_the_choice_is_what_a_search_on_an_h100_finds(size, fastest):
     assert str(hopper.default_tiling(Shape(*size, 2), H100)) == fastest
 
 
-def test_no_fp8_accumulator_runs_for_more_than_512_columns():
+def test_no_fp8_accumulator_runs_for_more_than_1024_columns_or_512_in_a_short_sum():
     for shape in SHAPES:
         for tiling in hopper.tilings(shape, H100):
-            fold = hopper.fold_of(shape, tiling)
-            assert (fold.steps or shape.steps) <= (4 if shape.fast_accum else 2) if shape.fp8 else not fold.steps
-            assert not fold.packed or (shape.fast_accum and shape.steps <= 256)
+            fold, longest = hopper.fold_of(shape, tiling), 8 if shape.steps // tiling.splits >= 24 else 4
+            assert (fold.steps or shape.steps) <= (longest if shape.fast_accum else 2) if shape.fp8 else not fold.steps
+            assert not fold.packed or (shape.fast_accum and shape.steps <= 64 * fold.steps)
 
 
 def test_a_winner_is_kept_for_its_shape_and_gpu_alone(monkeypatch, tmp_path):

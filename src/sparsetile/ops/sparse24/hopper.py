@@ -32,14 +32,15 @@ _SMALL_TILE_COST = 1.6
 _RESULTS_A_MICROSECOND = 70_000  # for one step, on one SM, at a cost of 1
 _TILE_MICROSECONDS, _SPLIT_MICROSECONDS = 3, 2
 
-_FOLD_STEPS = 4  # of 128 fp8 columns each. docs/design/gemm-kernels.md derives it.
-_FOLD_PARTS = 4
-_MOST_PACKED_STEPS = 256  # Beyond them, what a bf16 total leaves in the accumulator is as large as a run's own sum.
-_WIDEST_FP32_TOTALS = 192
+# In steps of 128 fp8 columns. docs/design/gemm-kernels.md derives them.
+_SHORT_RUN, _LONG_RUN, _STEPS_FOR_LONG_RUNS = 4, 8, 24
+_MOST_PACKED_RUNS = 64  # Beyond them, what a bf16 total leaves in the accumulator is as large as a run's own sum.
+_PACKS_TOTALS = {Tiling(2, 1, 256): True, Tiling(3, 1, 192): True, Tiling(2, 1, 192): False, Tiling(2, 1, 128): False}
+"""The large tiles that have registers for totals, and whether those have to be bf16."""
 
 
 class Fold(NamedTuple):
-    """How the fp8 accumulator is moved into totals. `Totals` in hopper.cu explains the fields."""
+    """How the fp8 accumulator is moved into totals. `Totals` in fold.cuh explains the fields."""
 
     steps: int = 0  # 0 for never
     parts: int = 1
@@ -47,14 +48,15 @@ class Fold(NamedTuple):
 
 
 def _fold_steps(shape: Shape) -> int:
-    steps = _FOLD_STEPS if shape.fast_accum else 2
+    steps = 2 if not shape.fast_accum else _LONG_RUN if shape.steps >= _STEPS_FOR_LONG_RUNS else _SHORT_RUN
     return steps if shape.fp8 and shape.steps > steps else 0
 
 
 def fold_of(shape: Shape, tiling: Tiling) -> Fold:
     steps = _fold_steps(shape)
-    parts = min(steps, _FOLD_PARTS) if tiling.tokens > FEW_TOKENS else 1
-    return Fold(steps, parts, tiling.tokens > _WIDEST_FP32_TOTALS) if steps else Fold()
+    if steps and tiling.tokens > FEW_TOKENS:
+        return Fold(steps, steps, _PACKS_TOTALS[tiling])
+    return Fold(min(steps, _SHORT_RUN))  # A split's sum may be short, and these tiles wait for memory in any case.
 
 
 def tilings(shape: Shape, gpu: driver.Gpu) -> list[Tiling]:
@@ -67,9 +69,9 @@ def tilings(shape: Shape, gpu: driver.Gpu) -> list[Tiling]:
     large = list(_LARGE_TILES)
     if shape.mn_major:
         large = [tiling for tiling in large if tiling.tokens % 64 == 0]
-    if _fold_steps(shape):  # The other tiles leave no registers for totals.
-        packs = shape.fast_accum and shape.steps <= _MOST_PACKED_STEPS
-        large = [t for t in large if (t.groups, t.bands) == (2, 1) and (packs or t.tokens <= _WIDEST_FP32_TOTALS)]
+    if run := _fold_steps(shape):
+        packs = shape.fast_accum and shape.steps <= _MOST_PACKED_RUNS * run
+        large = [tiling for tiling, packed in _PACKS_TOTALS.items() if packs or not packed]
     return large + small[: len(splits) if shape.tokens <= 8 * FEW_TOKENS else 0]
 
 

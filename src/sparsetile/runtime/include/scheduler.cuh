@@ -10,6 +10,12 @@ DEV int draw_tile(u32* counter, int tiles, int dealt) {
   return uniform(drawn) + dealt;
 }
 
+// Numbers tiles down stripes of STRIPE rows of tiles, so that those running together share both operands in L2.
+template <int STRIPE> DEV int2 tile_at(int index, int tiles_m, int tiles_n) {
+  const int top = index / (STRIPE * tiles_n) * STRIPE, height = min(STRIPE, tiles_m - top), within = index - top * tiles_n;
+  return {top + within % height, within / height};
+}
+
 // Carries items of work from the scheduler's warp to the producer's, and on to the consumers.
 //
 // The scheduler leads the producer by at most LEAD items, and the producer must lead the oldest item that any other warp

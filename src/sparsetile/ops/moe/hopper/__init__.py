@@ -1,4 +1,4 @@
-"""The back end for the H100 and H200: smooth-quant in CUDA C++. The layer's other kernels are the portable ones."""
+"""The back end for the H100 and H200: smooth-quant and the grouped GEMM in CUDA C++. The rest is portable's."""
 
 import functools
 from pathlib import Path
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsetile.ops.moe import portable
 from sparsetile.ops.moe.call import ExpertsCall, QuantCall
+from sparsetile.ops.moe.hopper.grouped_gemm import FLOAT_CODES, launch_gemm
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.compiler import Program
 from sparsetile.runtime.kernel import Kernel
@@ -17,7 +18,6 @@ from sparsetile.runtime.plan import Plan, Steps
 MAX_HIDDEN = 20480
 """A block holds a smooth row and a smoothed token in its registers."""
 
-_INPUTS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 _MAX_CHUNK = 4096
 _MAX_BLOCKS = 2**31 - 1
 _PIPELINE_BYTES = 200 * 1024
@@ -52,7 +52,7 @@ class Variant(NamedTuple):
     aligned: bool  # whether every row can be read and written 8 values at a time
 
     def program(self, source: str, **more: int) -> Program:
-        defines = {"HIDDEN": self.hidden, "INPUT": _INPUTS[self.dtype], "FP8": self.fp8, "WIDE_IDS": self.wide_ids}
+        defines = {"HIDDEN": self.hidden, "INPUT": FLOAT_CODES[self.dtype], "FP8": self.fp8, "WIDE_IDS": self.wide_ids}
         return Program(Path(__file__).with_name(source), tuple((defines | {"ALIGNED": self.aligned} | more).items()))
 
 
@@ -132,4 +132,4 @@ def plan_smoothquant(spec: QuantCall) -> Plan | str:
 def plan_experts(spec: ExpertsCall) -> Plan | str:
     experts, hidden, intermediate = spec.down_weight.shape
     refusal = _unsupported(spec.x, max(hidden, intermediate), spec.ids.numel(), experts)
-    return refusal or portable.plan_experts(spec, _launch)
+    return refusal or portable.plan_experts(spec, _launch, launch_gemm)

@@ -1,5 +1,5 @@
-// The PTX that smooth-quant needs. The arithmetic is spelled out because fast math would flush subnormal values and
-// approximate divisions.
+// The PTX that these kernels need. Smooth-quant's arithmetic is spelled out because fast math would flush subnormal values
+// and approximate divisions.
 #pragma once
 #include "element.cuh"
 #include "pipeline.cuh"
@@ -29,6 +29,10 @@ template <int BYTES> DEV void copy_async(u32 to, const void* from, bool present)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
+}
+// One of the barrier's arrivals, once all the copies that this thread has started are done.
+DEV void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 DEV void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -17,7 +17,26 @@ Smoothquant = Callable[[Steps, Any, Any, Any, Any, Any], None]
 _MAX_INT8_TERMS = 2**31 // 128**2 - 1
 _SORT_BLOCK, _SUM_WIDTH = 4096, 1024
 _FOLD = 256  # fp8 terms. docs/design/gemm-kernels.md derives it.
-_MOST_PACKED_TERMS = 16384  # Beyond them, what a bf16 total leaves in the accumulator is large enough to matter.
+
+
+class GroupedGemm(NamedTuple):
+    """`out[slot]` is that slot's row of q times its expert's weight. All tensors are contiguous."""
+
+    q: Any
+    q_scales: Any
+    weight: Any
+    weight_scales: Any
+    out: Any
+    order: Any
+    counts: Any
+    tokens: int
+    topk: int
+    activation: str | None  # With one, the weight has a gate and an up half.
+
+    def most_tiles(self, rows: int, columns: int) -> int:
+        """Under any routing."""
+        (experts, channels, _), slots = self.weight.shape, self.tokens * self.topk
+        return int((slots + min(experts, slots) * (rows - 1)) // rows * -(-channels // columns))
 
 
 class Tiling(NamedTuple):
@@ -26,14 +45,12 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    packed: bool = False  # whether fp8's totals are bf16
 
 
 _RAGGED = Tiling(64, 64, 32, 4, 1)  # Rows that are not aligned are read byte by byte, through registers.
 _FEW_ROWS = Tiling(64, 128, 128, 4, 4)
 _SHARING = Tiling(128, 128, 128, 8, 3)  # Two fit on an SM, so one's start and end hide behind the other.
-_FP8 = Tiling(128, 128, 128, 4, 3, packed=True)  # Two fit on an SM, so one's fold hides behind the other's MMAs.
-_LONG_FP8 = Tiling(128, 128, 128, 8, 5)
+_FP8 = Tiling(128, 128, 128, 8, 5)  # The totals leave registers for only one on an SM.
 
 
 def choose_tiling(rows_an_expert: float, inputs: int, fp8: bool, capability: int) -> Tiling:
@@ -42,9 +59,7 @@ def choose_tiling(rows_an_expert: float, inputs: int, fp8: bool, capability: int
         return _RAGGED
     if rows_an_expert <= 40:
         return _FEW_ROWS if capability == 90 else _FEW_ROWS._replace(rows=32)
-    if fp8 and capability == 90:
-        return _FP8 if inputs <= _MOST_PACKED_TERMS else _LONG_FP8
-    return _SHARING
+    return _FP8 if fp8 and capability == 90 else _SHARING
 
 
 def _with_adjacent_columns(steps: Steps, x: Tensor) -> Tensor:
@@ -89,7 +104,25 @@ def _unsupported_experts(spec: ExpertsCall) -> str | None:
     return f"int8 sums of more than {_MAX_INT8_TERMS} terms" if max(weight.shape[1:]) > _MAX_INT8_TERMS else None
 
 
-def plan_experts(spec: ExpertsCall, smoothquant: Smoothquant = _launch_smoothquant) -> Plan | str:
+def launch_gemm(steps: Steps, gemm: GroupedGemm) -> None:
+    from sparsetile.ops.moe.portable.layer_kernels import sparsetile_grouped_gemm
+    from sparsetile.runtime.triton_launch import TritonKernel
+
+    (experts, _, inputs), (slots, outputs), fp8 = gemm.weight.shape, gemm.out.shape, gemm.weight.dtype != torch.int8
+    tiling = choose_tiling(slots / experts, inputs, fp8, gpu_of(steps.device).sm)
+    fold = _FOLD if fp8 and inputs > _FOLD else None
+    steps.launch(
+        TritonKernel(sparsetile_grouped_gemm, tiling.warps, tiling.stages),
+        gemm.most_tiles(tiling.rows, tiling.columns),
+        (*gemm[:-1], experts, outputs, inputs, gemm.activation, tiling.rows, tiling.columns, tiling.depth, fold),
+    )
+
+
+def plan_experts(
+    spec: ExpertsCall,
+    smoothquant: Smoothquant = _launch_smoothquant,
+    multiply: Callable[[Steps, GroupedGemm], None] = launch_gemm,
+) -> Plan | str:
     """Six launches. Their grids follow from shapes alone, so nothing waits for the GPU."""
     if feature := _unsupported_experts(spec):
         return feature
@@ -101,23 +134,17 @@ def plan_experts(spec: ExpertsCall, smoothquant: Smoothquant = _launch_smoothqua
 
     x, ids, weights = _with_adjacent_columns(steps, spec.x), steps.contiguous(spec.ids), steps.contiguous(spec.weights)
     gate_up, down = (Projection(*map(steps.contiguous, tensors)) for tensors in spec.projections())
-    dtype, fp8 = down.weight.dtype, down.weight.dtype != torch.int8
+    dtype = down.weight.dtype
     order, counts = steps.empty((slots,), torch.int32), steps.empty((experts,), torch.int32)
     inner, parts = steps.empty((slots, intermediate), x.dtype), steps.empty((slots, hidden), x.dtype)
     scales, out = steps.empty((slots,), torch.float32), steps.empty(x.shape, x.dtype)
 
     def project(x: Tensor, ids: Tensor, q: Tensor, projection: Projection, activation: str | None, to: Tensor) -> None:
         """Smooth-quant and the grouped GEMM, which writes a row for each slot."""
-        (weight, scale, smooth), (_, channels, inputs) = projection, projection.weight.shape
+        weight, scale, smooth = projection
         smoothquant(steps, x, smooth, ids, q, scales)
-        tiling = choose_tiling(slots / experts, inputs, fp8, gpu_of(x.device).sm)
-        most_tiles = (slots + min(experts, slots) * (tiling.rows - 1)) // tiling.rows
-        tensors, sizes = (q, scales, weight, scale, to, order, counts), (*ids.shape, experts, to.shape[1], inputs)
-        fold = _FOLD if fp8 and inputs > _FOLD else None
-        steps.launch(
-            TritonKernel(kernels.sparsetile_grouped_gemm, tiling.warps, tiling.stages),
-            most_tiles * -(-channels // tiling.columns),
-            (*tensors, *sizes, activation, tiling.rows, tiling.columns, tiling.depth, fold, tiling.packed),
+        multiply(
+            steps, GroupedGemm(q, scales, weight, scale, to, order, counts, ids.shape[0], ids.shape[1], activation)
         )
 
     steps.launch(

@@ -52,17 +52,15 @@ def _find_tile(number: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> 
 @triton.jit
 def _multiply(
     left: tl.tensor, right: tl.tensor, live: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr, FOLD: tl.constexpr,
-    PACKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The GEMM of the rows that `left` and `right` point to, in fp32.
 
-    The tensor cores' fp8 accumulator drops low bits, so it is folded into totals after every FOLD terms. PACKED totals
-    are bf16, and what rounding takes from them stays in the accumulator.
+    The tensor cores' fp8 accumulator drops low bits, so it is folded into totals after every FOLD terms.
     """
     terms = tl.arange(0, DEPTH)
     left, right = left[:, None] + terms[None, :], right[None, :] + terms[:, None]
     acc = tl.zeros((left.shape[0], right.shape[1]), tl.int32 if left.dtype.element_ty == tl.int8 else tl.float32)
-    totals = tl.zeros(acc.shape, tl.bfloat16 if PACKED else tl.float32)
+    totals = tl.zeros(acc.shape, tl.float32)
     for first in range(0, INPUTS, DEPTH):
         if INPUTS % DEPTH == 0:
             a, b = tl.load(left + first, live[:, None], 0.0), tl.load(right + first)
@@ -72,10 +70,9 @@ def _multiply(
             b = tl.load(right + first, inside[:, None], 0.0)
         acc = tl.dot(a, b, acc, out_dtype=acc.dtype)
         if FOLD is not None and (first + DEPTH) % FOLD == 0:
-            acc += totals.to(tl.float32)
-            totals = acc.to(totals.dtype)
-            acc = acc - totals.to(tl.float32) if PACKED else tl.zeros_like(acc)
-    return acc.to(tl.float32) if FOLD is None else acc + totals.to(tl.float32)
+            totals += acc
+            acc = tl.zeros_like(acc)
+    return acc.to(tl.float32) if FOLD is None else acc + totals
 
 
 @triton.jit
@@ -97,7 +94,7 @@ def sparsetile_grouped_gemm(
     q: tl.tensor, q_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, out: tl.tensor, order: tl.tensor,
     counts: tl.tensor, tokens: tl.tensor, topk: tl.tensor, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    FOLD: tl.constexpr, PACKED: tl.constexpr,
+    FOLD: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out[slot]` is that slot's row of q, in smooth-quant's order, times its expert's weight.
 
@@ -118,7 +115,7 @@ def sparsetile_grouped_gemm(
     lanes = tl.arange(0, COLUMNS)
     channels = tl.minimum(tile_column * WIDTH + lanes // PARTS, OUTPUTS - 1)
     channels = (expert.to(tl.int64) * PARTS + lanes % PARTS) * OUTPUTS + channels
-    result = _multiply(q + rows * INPUTS, weight + channels * INPUTS, live, INPUTS, DEPTH, FOLD, PACKED)
+    result = _multiply(q + rows * INPUTS, weight + channels * INPUTS, live, INPUTS, DEPTH, FOLD)
     result = result * tl.load(q_scales + rows)[:, None] * tl.load(weight_scales + channels)[None, :]
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, (ROWS, WIDTH, 2)))

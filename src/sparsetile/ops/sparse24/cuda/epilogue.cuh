@@ -3,13 +3,12 @@
 // Lane l of warp w holds element i of a band's accumulator at row 16 w + l / 4 + 8 (i / 2 % 2)
 // and token 8 (i / 4) + 2 (l % 4) + i % 2.
 #pragma once
+#include "activation.cuh"
 #include "element.cuh"
 #include "problem.cuh"
 #include "tile.cuh"
 
 using Output = Half<OUTPUT == B16>;  // where results have 16 bits
-
-enum Activation { IDENTITY, RELU, GELU, GELU_TANH, SILU };
 
 #if OUTPUT == S32
 using Result = int;
@@ -22,16 +21,6 @@ using Stored = unsigned short;
 #else
 using Stored = Result;
 #endif
-
-DEV float times_sigmoid(float x, float gate) { return __fdividef(x, 1.f + __expf(-gate)); }
-
-DEV float activate(float x) {
-  if (ACTIVATION == RELU) return x < 0.f ? 0.f : x;  // fmaxf would hide a NaN.
-  if (ACTIVATION == GELU) return 0.5f * x * (1.f + erff(0.7071067812f * x));
-  if (ACTIVATION == GELU_TANH) return times_sigmoid(x, x * fmaf(0.0713548163f * x, x, 1.5957691216f));
-  if (ACTIVATION == SILU) return times_sigmoid(x, x);
-  return x;
-}
 
 DEV Result load_as(int type, const void* array, i64 index) {
   if (OUTPUT == S32 || type == S32) return ((const int*)array)[index];
@@ -66,7 +55,7 @@ struct Epilogue {
     result = result * scale[i / 2 % 2] + bias[i / 2 % 2];
     if (ADD_C) result += (Result)p.beta * load_as(C_TYPE, p.c, at_row * p.c_row_stride + at_token * p.c_token_stride);
     if constexpr (OUTPUT == S32) return result;
-    else return activate(result);
+    else return activate<ACTIVATION>(result);
   }
 
   // Each thread stores its own results. This takes any type, strides and alignment.

@@ -5,6 +5,7 @@
 // parts in a fixed order.
 #include "cluster.cuh"
 #include "epilogue.cuh"
+#include "fold.cuh"
 #include "wgmma.cuh"
 
 static_assert(!X_MN_MAJOR || (TILE_TOKENS % 64 == 0 && !EIGHT_BIT));
@@ -15,8 +16,8 @@ constexpr int TILE_BANDS = GROUPS * BANDS, ACC_SIZE = TILE_TOKENS / 2;
 constexpr int X_BYTES = TILE_TOKENS * STEP_BYTES, CONSUMERS = 128 * GROUPS;
 // A whole warpgroup of producers is there only to hand its registers to the consumers.
 constexpr bool MOVES_REGISTERS = THREADS - CONSUMERS == 128;
-constexpr int PRODUCER_REGISTERS = BANDS * ACC_SIZE == 192 ? 24 : 40;
-constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? 152 : BANDS * ACC_SIZE == 192 ? 240 : 232;
+constexpr int PRODUCER_REGISTERS = BANDS * ACC_SIZE == 192 ? 24 : GROUPS == 3 && FOLD_STEPS ? 32 : 40;
+constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? (FOLD_STEPS ? 160 : 152) : BANDS * ACC_SIZE == 192 ? 240 : 232;
 
 struct Shared {
   char x[STAGES][X_BYTES];
@@ -108,58 +109,41 @@ DEV void multiply(Acc (&acc)[BANDS][ACC_SIZE], Shared& shared, Pipeline<STAGES>&
   if (steps) pipeline.release(held);
 }
 
-// The tensor core cuts every fp8 product off 13 bits below the accumulator's leading one, so the accumulator must stay
-// small. Every FOLD_STEPS steps it is folded into totals in other registers, in FOLD_PARTS parts that take turns.
+#if FOLD_STEPS
+// `multiply` for fp8. While one warpgroup folds, another's MMA keeps the tensor cores busy.
 //
-// With PACKED_TOTALS two bf16 totals share a register, and what rounding takes from each stays in the accumulator. The
-// upper total is read with the lower as its last bits, which saves a mask and is just as exact.
-struct Totals {
-  static constexpr int PART = ACC_SIZE / FOLD_PARTS;
-  u32 words[PACKED_TOTALS ? ACC_SIZE / 2 : ACC_SIZE] = {};
-
-  // Elements i and i + 2 belong to one token, so that no token's result depends on another's.
-  DEV static int word_of(int i) { return PACKED_TOTALS ? i / 4 * 2 + i % 2 : i; }
-  DEV float operator[](int i) const { return __uint_as_float(words[word_of(i)] << (PACKED_TOTALS && i % 4 < 2 ? 16 : 0)); }
-
-  DEV void fold(Acc (&acc)[ACC_SIZE], int part) {
-    static_assert(PART % 4 == 0, "a part holds whole pairs of totals");
-    UNROLL for (int i = part * PART; i < (part + 1) * PART; i++) {
-      if (!PACKED_TOTALS) {
-        words[i] = __float_as_uint(acc[i] + (*this)[i]);
-        acc[i] *= 0;  // After `= 0`, ptxas moves the accumulator and spills.
-      } else if (i % 4 < 2) {
-        const float low = acc[i] + (*this)[i], high = acc[i + 2] + (*this)[i + 2];
-        words[word_of(i)] = pack<bf16>(low, high);
-        acc[i] = low - (*this)[i], acc[i + 2] = high - (*this)[i + 2];
-      }
-    }
-  }
-};
-
-// `multiply` for fp8. While one warpgroup folds, the other's MMA keeps the tensor cores busy.
-template <int PERIOD>
+// Three warpgroups have no registers for a second fragment, so each lets its MMA finish before it reads the next.
 DEV void multiply_and_fold(Acc (&acc)[ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
-  static_assert(BANDS == 1 && PERIOD % 2 == 0 && PERIOD % FOLD_PARTS == 0, "the loop is unrolled over whole pairs and parts");
-  constexpr int STEPS_A_PART = PERIOD / FOLD_PARTS;
-  Totals totals;
+  static_assert(BANDS == 1 && FOLD_STEPS % 2 == 0, "the loop is unrolled over whole pairs of steps");
+  constexpr bool READS_AHEAD = GROUPS < 3;
+  Totals<ACC_SIZE, FOLD_STEPS, FOLD_PARTS, PACKED_TOTALS ? 2 : 0> totals;
   clear(acc), pin(acc);
   u32 held = 0;
-  NO_UNROLL for (int first = 0; first < steps; first += PERIOD) {
-    UNROLL for (int step = 0; step < PERIOD; step++) {
+  NO_UNROLL for (int first = 0; first < steps; first += FOLD_STEPS) {
+    UNROLL for (int step = 0; step < FOLD_STEPS; step++) {
       if (step > 0 && step % 2 == 0 && first + step == steps) goto summed;
-      const u32 slot = pipeline.wait();
-      const Fragment a(shared.weight[slot][group]);
-      if (step % STEPS_A_PART == 0) wgmma_wait<0>(acc), totals.fold(acc, step / STEPS_A_PART), pin(acc);
-      start_mma(acc, a, shared.x[slot]);
-      if (first + step > 0) pipeline.release(held);
-      held = slot;
+      if constexpr (READS_AHEAD) {
+        const u32 slot = pipeline.wait();
+        const Fragment a(shared.weight[slot][group]);
+        if (step % totals.STEPS_A_PART == 0) wgmma_wait<0>(acc), totals.fold(acc, first, step), pin(acc);
+        start_mma(acc, a, shared.x[slot]);
+        if (first + step > 0) pipeline.release(held);
+        held = slot;
+      } else {
+        totals.fold(acc, first, step), pin(acc);
+        const u32 slot = pipeline.wait();
+        start_mma(acc, Fragment(shared.weight[slot][group]), shared.x[slot]);
+        wgmma_wait<0>(acc);
+        pipeline.release(slot);
+      }
     }
   }
 summed:
   wgmma_wait<0>(acc);
-  if (steps) pipeline.release(held);
-  UNROLL for (int i = 0; i < ACC_SIZE; i++) acc[i] += totals[i];
+  if (READS_AHEAD && steps) pipeline.release(held);
+  totals.add_to(acc, steps);
 }
+#endif
 
 union FourElements {
   uint4 bits;
@@ -189,8 +173,11 @@ DEV void consume(const Params& p, Shared& shared, const TileScheduler& scheduler
   Pipeline<STAGES> pipeline(shared.barriers);
   scheduler.for_each_tile([&](int first_band, int token) {
     Acc acc[BANDS][ACC_SIZE];
-    if constexpr (FOLD_STEPS > 0) multiply_and_fold<FOLD_STEPS>(acc[0], shared, pipeline, group, scheduler.end_step - scheduler.first_step);
-    else multiply(acc, shared, pipeline, group, scheduler.end_step - scheduler.first_step);
+#if FOLD_STEPS
+    multiply_and_fold(acc[0], shared, pipeline, group, scheduler.end_step - scheduler.first_step);
+#else
+    multiply(acc, shared, pipeline, group, scheduler.end_step - scheduler.first_step);
+#endif
     if (SPLITS > 1) add_splits(acc[0], shared, scheduler.rank);
     if (scheduler.rank == 0) {
       UNROLL for (int band = 0; band < BANDS; band++)

@@ -19,11 +19,11 @@ from sparsetile.runtime import compiler
 from sparsetile.runtime.backends import OtherDevice
 from sparsetile.runtime.form import ALIGNMENT
 from sparsetile.runtime.kernel import Kernel
+from sparsetile.runtime.numerics import ACTIVATION_CODES
 from sparsetile.runtime.plan import Plan, Steps
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int8, torch.float8_e4m3fn)
 _TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
-_ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")  # `Activation` in epilogue.cuh
 _QUANTIZER_THREADS = 256
 
 
@@ -75,7 +75,7 @@ def build_kernel(file: str, variant: Variant, tiling: Tiling, **macros: int) -> 
     macros |= {
         "INPUT": _TYPE_CODES[variant.dtype],
         "OUTPUT": _TYPE_CODES[variant.out_dtype],
-        "ACTIVATION": _ACTIVATIONS.index(variant.activation),
+        "ACTIVATION": ACTIVATION_CODES[variant.activation],
         "X_SCALE": variant.x_scale,
         "X_MN_MAJOR": variant.mn_major,
         "ADD_C": variant.c_dtype is not None,

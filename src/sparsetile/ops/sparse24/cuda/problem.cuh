@@ -1,5 +1,6 @@
 // One GEMM, acc[row, token] = weight[row, :] . x[token, :], and the packed weight of layout.py.
 #pragma once
+#include "scheduler.cuh"
 #include "tma.cuh"
 #include "types.cuh"
 
@@ -50,12 +51,6 @@ struct Fragment {
   }
 };
 constexpr int SECOND_SELECTOR = EIGHT_BIT ? 0 : 1;
-
-// Numbers tiles down stripes of STRIPE rows of tiles, so that those running together share both operands in L2.
-template <int STRIPE> DEV int2 tile_at(int index, int tiles_m, int tiles_n) {
-  const int top = index / (STRIPE * tiles_n) * STRIPE, height = min(STRIPE, tiles_m - top), within = index - top * tiles_n;
-  return {top + within % height, within / height};
-}
 
 template <int N> DEV void clear(Acc (&acc)[N]) {
   UNROLL for (int i = 0; i < N; i++) acc[i] = 0;
