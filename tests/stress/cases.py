@@ -156,7 +156,7 @@ def select_blocks(d):
         lengths = (d.length(side, longest, least=0) for side in ("queries", "keys"))
         (q, k), packing = scenes.draw(d.device, *lengths, batch=batch, **shape), None
     q, k = d.lay_out("q", q), d.lay_out("k", k)
-    keep = scenes.check(q, k, packing, **options)
+    keep = scenes.check(q, k, packing, select=sparsetile.select_blocks, **options)  # It may be disguised.
     if packing and d.flag("bad length"):
         _select_with_a_bad_length(d, q, k, packing, options, keep)
 
@@ -267,6 +267,16 @@ def rotary(d):
     poison_free_memory(d.device)
     out = apply_rotary(*tensors, offsets, starts, None, interleaved, inplace, conjugate)
     rotary_oracle.assert_matches(tensors[0] if inplace else out, expected)
+    if torch.is_tensor(offsets) and d.flag("bad offset"):
+        b, offsets = d.pick("sequence", [b for b, length in enumerate(lengths) if length]), offsets.clone()
+        offsets[b] = d.pick("value", (-lengths[b], rows, 2**31 - 1))
+        tensors[0].copy_(x)
+        with unchecked(), noting("rotary was given seqlen_offsets"):
+            out = apply_rotary(*tensors, offsets, starts, None, interleaved, inplace, conjugate)
+        spoiled = slice(sum(lengths[:b]), sum(lengths[: b + 1])) if packed else b
+        assert out[spoiled].isnan().all()
+        out[spoiled] = expected[spoiled] = 0
+        rotary_oracle.assert_matches(out, expected)
 
 
 def _expert_ids(d, tokens, topk, experts):
@@ -293,15 +303,17 @@ def moe_smoothquant(d):
 
 
 def quantized_experts(d):
-    sizes = d.pick("sizes", ((4, 256, 128), (3, 141, 75), (9, 128, 320)), PORTABLE)
+    sizes = d.pick("sizes", ((4, 256, 128), (3, 141, 75), (9, 128, 320), (2, 656, 144)), KERNELS)
     has_fp8 = d.device.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
-    options = {"dtype": d.pick("quantised", (moe.INT8, moe.FP8)[: 1 + has_fp8], PORTABLE)}
-    options["activation"] = d.pick("activation", tuple(moe.ACTIVATIONS), PORTABLE)
+    options = {"dtype": d.pick("quantised", (moe.INT8, moe.FP8)[: 1 + has_fp8], KERNELS)}
+    options["activation"] = d.pick("activation", tuple(moe.ACTIVATIONS), KERNELS)
     layer = test_experts.build(d.device, sizes, **options)
     layer.load_state_dict(
         {name: d.guards.place(name, saved) for name, saved in layer.state_dict().items()}, assign=True
     )
     tokens = d.length("tokens", 24 if d.interpreted else 300, least=15)  # The check takes a median over them.
+    if d.device.type == "cuda":  # Hopper has a GEMM of its own for experts with many rows.
+        tokens += d.pick("more tokens", (0, 400))
     topk = d.pick("topk", (1, 2, 3), PORTABLE)
     x, _, weights = test_experts.inputs(layer, tokens, topk, d.floats())
     test_experts.check(layer, d.lay_out("x", x), _expert_ids(d, tokens, topk, sizes[0]), d.lay_out("weights", weights))
