@@ -14,34 +14,38 @@ DEV constexpr int column_offset(int element) { return element / 4 * 8 + element 
 
 // A view of ROWS x COLS elements in shared memory, in TMA's 128-byte swizzle. The columns are cut into panels of 128
 // bytes, which lie PITCH rows apart. Within a panel, the 16-byte chunk c of row r lies at chunk c ^ (r % 8).
+// A tile whose rows have only 64 bytes takes the 64-byte swizzle, in which it lies at chunk c ^ (r / 2 % 4).
 template <class T, int ROWS, int COLS, int PITCH = ROWS> struct Tile {
-  static constexpr int PANEL_COLS = 128 / sizeof(T), PANELS = COLS / PANEL_COLS;
-  static constexpr u32 PANEL_BYTES = PITCH * 128, BYTES = ROWS * COLS * sizeof(T);
-  static_assert(ROWS % 8 == 0 && COLS % PANEL_COLS == 0, "the swizzle repeats every 8 rows and 128 bytes");
+  static constexpr int ROW_BYTES = COLS * sizeof(T) == 64 ? 64 : 128, SLICES = ROW_BYTES / 32;
+  static constexpr int PANEL_COLS = ROW_BYTES / sizeof(T), PANELS = COLS / PANEL_COLS;
+  static constexpr u32 PANEL_BYTES = PITCH * ROW_BYTES, BYTES = ROWS * COLS * sizeof(T);
+  static_assert(ROWS % 8 == 0 && COLS % PANEL_COLS == 0, "the swizzle repeats every 8 rows and every panel");
 
   u32 address;
 
   // Parts of the tile. `first` is a multiple of 8.
   template <int COUNT> DEV Tile<T, COUNT, COLS, PITCH> rows(int first = 0) const {
     static_assert(COUNT <= ROWS, "the tile has fewer rows");
-    return {address + first * 128};
+    return {address + first * ROW_BYTES};
   }
   template <int COUNT> DEV Tile<T, ROWS, COUNT, PITCH> columns() const {
-    static_assert(COUNT <= COLS, "the tile has fewer columns");
+    static_assert(COUNT <= COLS && COUNT % PANEL_COLS == 0, "the columns must be whole panels of the tile");
     return {address};
   }
   DEV Tile<T, ROWS, PANEL_COLS, PITCH> panel(int index) const { return {address + index * PANEL_BYTES}; }
 
   // wgmma's descriptors for the k-th slice of the dimension that a GEMM sums over. A slice of a K-major operand is 32
   // bytes of each row, and a slice of an MN-major one is 16 rows.
-  DEV u64 k_major(int k) const { return descriptor(k / 4 * PANEL_BYTES + k % 4 * 32); }
+  DEV u64 k_major(int k) const { return descriptor(k / SLICES * PANEL_BYTES + k % SLICES * 32); }
   DEV u64 mn_major(int k) const { return descriptor(k * 2048); }
 
   // This lane's address for ldmatrix and stmatrix, in the k-th 32 bytes of the first 16 rows.
   DEV u32 fragment(int k) const {
     const int lane = lane_index();
-    return address + k / 4 * PANEL_BYTES + ((lane % 16 * 128 + ((lane / 16 ^ lane % 8) << 4)) ^ k % 4 << 5);
+    return address + k / SLICES * PANEL_BYTES + ((lane % 16 * ROW_BYTES + ((lane / 16 ^ swizzle(lane)) << 4)) ^ k % SLICES << 5);
   }
+  // The address of a 16-byte chunk of the first panel.
+  DEV u32 chunk(int row, int index) const { return address + row * ROW_BYTES + ((index ^ swizzle(row)) << 4); }
 
   // Starts a TMA load of each panel. One thread calls this, after it has told the barrier to expect BYTES.
   DEV void load(const TensorMap& map, Box box, u32 barrier) const {
@@ -49,8 +53,10 @@ template <class T, int ROWS, int COLS, int PITCH = ROWS> struct Tile {
   }
 
  private:
+  DEV static int swizzle(int row) { return ROW_BYTES == 128 ? row % 8 : row / 2 % 4; }
+
   DEV u64 descriptor(u32 offset) const {
-    constexpr u32 HIGH = 1024 >> 4 | 1u << 30;  // groups of 8 rows lie 1024 bytes apart; 128-byte swizzle
+    constexpr u32 HIGH = 8 * ROW_BYTES >> 4 | 128u / ROW_BYTES << 30;  // the distance of groups of 8 rows; the swizzle
     const u32 low = (address >> 4) + ((offset >> 4) + (PANEL_BYTES >> 4 << 16));
     u64 whole;
     asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low), "n"(HIGH));
@@ -69,6 +75,16 @@ DEV void ldmatrix(u32* r, u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
 }
+DEV void ldmatrix_transposed(u32* r, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+}
+DEV u32 load_shared(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+DEV void store_shared(u32 address, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory"); }
 DEV void stmatrix(u32 address, const u32* r) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");

@@ -42,6 +42,10 @@ DEV void tma_store(const TensorMap& map, Box at, u32 from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                ::"l"(&map), BOX(at), "r"(from) : "memory");
 }
+// Stores contiguous bytes. `bytes` and both addresses are multiples of 16.
+DEV void bulk_store(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
 // Adds floats in shared memory to those at `to`, atomically.
 DEV void tma_reduce_add(float* to, u32 from, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"

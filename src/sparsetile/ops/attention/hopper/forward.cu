@@ -58,18 +58,10 @@ class OnlineSoftmax {
     }
   }
 
-  struct Row {
-    float factor;  // normalises O
-    float lse;     // natural
-  };
-  // `sink` is one more exponent in the denominator, or -inf. If it is NaN, so are both results.
   DEV Row finish(int r, float c, float sink) const {
     const float total = quad_sum(sum[r]);
     const float exponent = fabsf(maximum[r]) <= HUGE ? maximum[r] : __fmul_rn(maximum[r], c / power_of_two_above(c));
-    if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, (exponent + __log2f(total)) * LN_2};
-    const float top = fmaxf(exponent, sink), share = exp2f(exponent - top);
-    const float whole = fmaf(total, share, exp2f(sink - top));
-    return {share / whole, (top + __log2f(whole)) * LN_2};
+    return finish_row(total, exponent, sink);
   }
 
  private:
@@ -205,9 +197,7 @@ class Consumer {
 
   // These two end the tile of the step before.
   DEV Totals finish_rows() const {
-    const Step& step = shared.queue[count - 1];
-    float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * LOG2_E : -INF;
-    if (step.flags & Step::BAD) sink = NOT_A_NUMBER;
+    const float sink = sink_of(p, shared.queue[count - 1]);
     const auto upper = softmax.finish(0, to_exponent(p), sink), lower = softmax.finish(1, to_exponent(p), sink);
     const float kept = DROPOUT ? p.dropout_scale : 1.f;
     return {{upper.factor * kept, lower.factor * kept}, lane_index() % 2 ? lower.lse : upper.lse};

@@ -84,6 +84,10 @@ class Configuration(NamedTuple):
         stage = _tile_bytes(self.query_step, both_dims) + 2 * self.query_step * term_bytes
         return min(4, (self._spare_bytes(self.staging_cols(fused)) - kept) // stage)
 
+    def group_bytes(self, key_bias: bool) -> int:
+        """The size of `Group` in int8.cuh: a step's keys and values in 8 bits, with their mean, scales and bias."""
+        return 128 + 4 * self.key_step * key_bias + (self.key_step + 8) * self.qk_dim + self.key_step * self.v_dim
+
     def _spare_bytes(self, staging_cols: int) -> int:
         return _SHARED_BYTES // self.teams - _CONTROL_BYTES - _tile_bytes(self.tile_rows, staging_cols)
 
@@ -135,3 +139,22 @@ def choose_backward_kernel() -> Kernel:
     """One thread block, which samples the block mask and writes `fuse`."""
     program = _program("choose_backward.cu", Configuration(torch.float16, 128, 128, 128))
     return Kernel(program, "sparsetile_attention_choose_backward", 1024)
+
+
+@functools.cache
+def quantize_kernel(configuration: Configuration, key_bias: bool) -> Kernel:
+    """Writes one group in each thread block, and loads K and V in boxes of `key_step`. `key_bias` means a float one."""
+    plain, group_bytes = configuration._replace(softcap=False, alibi=False), configuration.group_bytes(key_bias)
+    shared_bytes = _tile_bytes(plain.key_step, plain.qk_dim + plain.v_dim) + group_bytes + 32 * plain.key_step + 4096
+    program = _program("quantize.cu", plain, key_bias=key_bias, group_bytes=group_bytes, quantize_bytes=shared_bytes)
+    return Kernel(program, "sparsetile_attention_quantize", 2 * plain.key_step, shared_bytes)
+
+
+TUNE = {"order": 0, "fences": 0, "peek": 0, "wide": 0}
+
+
+def forward_int8_kernel(configuration: Configuration, key_bias: bool) -> Kernel:
+    """Writes out and lse from the groups. It is persistent, and loads Q in boxes of `tile_rows`."""
+    sizes = {"stages": 4, "group_bytes": configuration.group_bytes(key_bias)}
+    tune = TUNE
+    return _persistent("forward_int8", configuration, key_bias=key_bias, **sizes, **tune)

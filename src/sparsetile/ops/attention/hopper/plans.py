@@ -1,6 +1,9 @@
 """What the Hopper kernels take, and which of them run a call."""
 
+from typing import cast
+
 import torch
+from torch import Tensor
 
 from sparsetile.ops.attention import portable
 from sparsetile.ops.attention import torch as torch_backend
@@ -11,6 +14,7 @@ from sparsetile.ops.attention.hopper.parameters import Parameters, count_tiles
 from sparsetile.ops.attention.portable.tiling import has_few_queries
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.form import Form
+from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.plan import Plan, Steps
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -24,14 +28,14 @@ def _unsupported(spec: Call) -> str | None:
         return place
     if q.dtype not in _PRECISIONS:
         return f"{q.dtype} inputs"
-    if spec.precision != _PRECISIONS[q.dtype]:
+    if spec.precision not in (_PRECISIONS[q.dtype], "int8"):
         return f"precision {spec.precision!r} for {q.dtype} inputs"
     for dim in (q.shape[-1], spec.v.shape[-1]):
         if dim > 128 or dim % 8:
             return f"head dim {dim} (it takes multiples of 8 up to 128)"
     if spec.block_q % 64 or spec.block_k % 64:
         return f"blocks of {spec.block_q} x {spec.block_k} (it takes multiples of 64)"
-    if spec.bias is not None:
+    if spec.bias is not None and spec.precision != "int8":  # In 8 bits it is one for each key.
         return "bias"
     problem = compiler.unavailable()
     return problem and f"this installation: {problem}"
@@ -71,22 +75,45 @@ def forward(spec: Call) -> Plan | str:
         return feature
     if not spec.has_pairs:
         return torch_backend.forward(spec) if portable.unsupported(spec) else portable.forward(spec)
-    if spec.backend != "hopper" and has_few_queries(spec) and not portable.unsupported(spec):
+    int8 = spec.precision == "int8"
+    if spec.backend != "hopper" and not int8 and has_few_queries(spec) and not portable.unsupported(spec):
         return "splitting the keys of few queries among the SMs"
     steps = Steps(spec)
     spec, _ = _with_positive_scale(steps, laid_out(steps, spec))
-    configuration = _forward_configuration(spec)
+    configuration = _configuration(spec) if int8 else _forward_configuration(spec)
     out, lse = steps.empty(spec.out_shape, spec.q.dtype), steps.empty(spec.lse_shape, torch.float32)
     parameters = Parameters(steps, spec)
     parameters.values["lse"] = lse
-    parameters.report_faults()
     parameters.map("q_map", spec.q, configuration.tile_rows)
     parameters.map("k_map", spec.k, configuration.key_step)
     parameters.map("v_map", spec.v, configuration.key_step)
     parameters.map("out_map", out, STORE_ROWS)
-    tiles = count_tiles(spec, spec.q, configuration.tile_rows)
-    parameters.launch_persistent(kernels.forward_kernel(configuration), tiles)
+    kernel = _quantize(steps, spec, parameters, configuration) if int8 else kernels.forward_kernel(configuration)
+    parameters.report_faults()
+    parameters.launch_persistent(kernel, count_tiles(spec, spec.q, configuration.tile_rows))
     return steps.returning(out, lse)
+
+
+def _quantize(steps: Steps, spec: Call, parameters: Parameters, configuration: Configuration) -> Kernel:
+    """Quantises the keys and values, and returns the kernel that attends to them."""
+    bias, groups = spec.bias, count_tiles(spec, spec.k, configuration.key_step)
+    is_float = bias is not None and bias.dtype != torch.bool
+    if bias is not None:
+        if is_float and bias.dtype != torch.float32:
+            shape = (bias.shape[0], 1, 1, bias.shape[3])
+            bias = cast(Tensor, steps.make(shape, torch.float32, _first_row_in_fp32, bias))
+        parameters.values["key_bias" if is_float else "key_mask"] = bias
+        parameters.values.update(
+            bias_batch_stride=bias.stride(0) if bias.shape[0] > 1 else 0,
+            bias_key_stride=bias.stride(3) if bias.shape[3] > 1 else 0,
+        )
+    parameters.values["groups"] = steps.empty((groups, configuration.group_bytes(is_float)), torch.uint8)
+    parameters.launch(kernels.quantize_kernel(configuration, is_float), groups)
+    return kernels.forward_int8_kernel(configuration, is_float)
+
+
+def _first_row_in_fp32(bias: Tensor) -> Tensor:
+    return bias[:, :1, :1].to(torch.float32, memory_format=torch.contiguous_format)
 
 
 def _fusing_keys(configuration: Configuration) -> int:

@@ -30,6 +30,11 @@ struct Params {
   int wrap;  // 2^30 when packed, else 0
   float scale, inverse_scale, softcap, dropout_scale;  // scale is positive, and softcap is below 2^64
   u32 dropout_threshold;
+  // Only in 8 bits: the quantised keys and values, and a bias for each key as bools or as floats, or null.
+  char* groups;
+  const u8* key_mask;
+  const float* key_bias;
+  i64 bias_batch_stride, bias_key_stride;
 };
 
 using Element = Half<BF16>;

@@ -9,6 +9,29 @@
 DEV float softcap(const Params& p) { return fmaxf(p.softcap, 0x1p-60f); }
 DEV float to_exponent(const Params& p) { return (SOFTCAP ? softcap(p) : p.scale) * LOG2_E; }
 
+template <class Score> DEV Score hidden_score() {
+  if constexpr (SAME<Score, int>) return -2147483647 - 1;
+  else return -INF;
+}
+
+// One more exponent in the denominator of each of a tile's rows, or -inf. For a bad tile it is NaN, which spoils them.
+DEV float sink_of(const Params& p, const Step& step) {
+  const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * LOG2_E : -INF;
+  return step.flags & Step::BAD ? NOT_A_NUMBER : sink;
+}
+
+struct Row {
+  float factor;  // normalises O
+  float lse;     // natural
+};
+// Of a row whose weights add up to `total` times 2^exponent.
+DEV Row finish_row(float total, float exponent, float sink) {
+  if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, (exponent + __log2f(total)) * LN_2};
+  const float top = fmaxf(exponent, sink), share = exp2f(exponent - top);
+  const float whole = fmaf(total, share, exp2f(sink - top));
+  return {share / whole, (top + __log2f(whole)) * LN_2};
+}
+
 DEV float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -91,7 +114,7 @@ template <bool KEY_ROWS> struct Patch {
     return {slope * LOG2_E / to_exponent(p), (float)(column() - diagonal())};
   }
 
-  template <int N> DEV void mask(float (&s)[N], int flags) const {
+  template <class Score, int N> DEV void mask(Score (&s)[N], int flags) const {
     if (flags & Step::CUT_RIGHT) {
       UNROLL for (int half = 0; half < 2; half++) {
         const int center = diagonal() + 8 * half;
@@ -126,8 +149,8 @@ template <bool KEY_ROWS> struct Patch {
   }
 
  private:
-  template <int N, typename Test> DEV static void hide(float (&s)[N], int half, Test hidden) {
+  template <class Score, int N, typename Test> DEV static void hide(Score (&s)[N], int half, Test hidden) {
     UNROLL for (int i = 0; i < N; i++)
-      if (row_half(i) == half && hidden(column_offset(i))) s[i] = -INF;
+      if (row_half(i) == half && hidden(column_offset(i))) s[i] = hidden_score<Score>();
   }
 };
