@@ -1,4 +1,4 @@
-"""Reads a kernel's machine code for one fault of ptxas before 13.3.
+"""Reads a kernel's loops in its machine code, above all for one fault of ptxas before 13.3.
 
 When a loop holds a GEMM's left operand in registers throughout, and builds another of the same size in each pass,
 ptxas can give both the same registers. The second pass then multiplies garbage, and no log says so.
@@ -21,6 +21,11 @@ def _loops(lines):
         target = re.search(r"BRA.*`\((.+)\)", line)
         if target and labels.get(target[1], at) < at:
             yield lines[labels[target[1]] : at]
+
+
+def step_loop(lines):
+    """The shortest loop that holds a GEMM."""
+    return min((loop for loop in _loops(lines) if any("GMMA" in line for line in loop)), key=len)
 
 
 def held_operands(lines):

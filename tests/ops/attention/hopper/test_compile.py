@@ -12,12 +12,14 @@ import torch
 from sparsetile.ops.attention.hopper.kernels import (
     Configuration,
     dq_sums_kernel,
+    forward_int8_kernel,
     forward_kernel,
     key_gradients_kernel,
+    quantize_kernel,
     query_gradients_kernel,
 )
 from sparsetile.runtime import compiler
-from tests.ops.attention.hopper.machine_code import disassemble, held_operands
+from tests.ops.attention.hopper.machine_code import disassemble, held_operands, step_loop
 
 pytestmark = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
 
@@ -63,6 +65,28 @@ def test_compiles_without_spills_or_remarks(variant):
         tight = "gradients" in kernel.name and (variant.softcap or variant.alibi or variant.dropout)
         spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         assert spilled <= (128 if tight else 0), f"{kernel.program}\n{log}"
+
+
+def int8_case(head_dim, tile, softcap, alibi, key_bias):
+    always = not (softcap or alibi or key_bias) or (head_dim == tile == 128 and softcap and alibi and key_bias)
+    variant = Configuration(DTYPES[softcap == alibi], head_dim, head_dim, tile, softcap, alibi)
+    name = "-".join(str(value) for value in (*variant, key_bias))
+    return pytest.param(variant, key_bias, id=name, marks=() if always else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("variant", "key_bias"),
+    [int8_case(head_dim, tile, *options) for head_dim in (64, 128) for tile in (64, 128) for options in OPTIONS],
+)
+def test_the_8_bit_kernels_keep_their_steps_in_registers(variant, key_bias):
+    """A few addresses that only a tile's start and end use may be spilled."""
+    _, log = compiler.compile_program(quantize_kernel(variant, key_bias).program, "sm_90a")
+    assert "warning" not in log and " 0 bytes spill stores" in log, log
+    binary, log = compiler.compile_program(forward_int8_kernel(variant, key_bias).program, "sm_90a")
+    assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 128, log
+    spills = [line for line in step_loop(disassemble(binary)) if re.search(r"\b(LDL|STL)", line)]
+    assert len(spills) <= (16 if variant.softcap or variant.alibi or key_bias else 0), spills
 
 
 def test_a_configuration_that_does_not_fit_is_refused_with_the_cause():
