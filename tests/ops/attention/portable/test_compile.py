@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by th
 
 
 def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
-    """`extras` names options: `mask`, `packed`, `bias`, `narrow`, `dropout`, and `scores` for the remaining ones."""
+    """`extras` names options: `mask`, `packed`, `bias`, `padding`, `narrow`, `dropout`, and `scores` for the rest."""
     heads, blocks = 4, -(-length // 128)
     shape = (batch * length,) if "packed" in extras else (batch, length)
     q, k = (torch.empty(*shape, count, dim, dtype=getattr(torch, dtype)) for count in (heads, 2))
@@ -21,6 +21,7 @@ def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
         "mask": {"keep": torch.rand(batch, heads, blocks, blocks) < 0.5, "block_q": 128, "block_k": 128},
         "packed": {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": length, "max_seqlen_k": length},
         "bias": {"bias": torch.empty(1, heads, length, length)},
+        "padding": {"bias": torch.ones(batch, 1, 1, length, dtype=torch.bool)},
         "narrow": {
             "keep": torch.ones(1, 1, 8 * blocks, 8 * blocks, dtype=torch.bool),
             "block_q": 16,
@@ -40,6 +41,8 @@ def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
     for name in extras.split():
         call = call._replace(**groups[name])
     out, lse = FORWARD(call)
+    if precision == "int8":  # It has no backward pass.
+        return
     grad_lse = lse if "scores" in extras else None
     BACKWARD(call._replace(out=out, lse=lse, grad_out=out, grad_lse=grad_lse, bias_grad="bias" in extras))
 
@@ -67,6 +70,26 @@ def test_kernels_fit_the_gpu(capability):
     assert {"forward", "query_gradients", "key_gradients"} <= {
         k["name"].removeprefix("sparsetile_attention_") for k in kernels
     }
+    assert_fit(kernels, capability)
+    if capability == 90:
+        assert_one_swizzle(kernels)
+
+
+def int8_calls(thorough):
+    both_passes("bfloat16", "int8", 128, "mask")
+    if thorough:
+        both_passes("float16", "int8", 64, "mask packed padding scores")
+        for dim in (5, 32, 72, 256):
+            both_passes("float16", "int8", dim, "padding")
+        for dim in (64, 128):
+            both_passes("bfloat16", "int8", dim, length=1)
+
+
+@pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("capability", GPUS)
+def test_int8_kernels_fit_the_gpu(capability, thorough):
+    kernels = compile_in_subprocess(int8_calls, capability, thorough)
+    assert {"sparsetile_attention_quantize_keys", "sparsetile_attention_forward"} <= {k["name"] for k in kernels}
     assert_fit(kernels, capability)
     if capability == 90:
         assert_one_swizzle(kernels)

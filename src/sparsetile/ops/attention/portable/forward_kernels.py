@@ -13,6 +13,7 @@ from sparsetile.ops.attention.portable.cache import (
     may_miss_pages,
     rows_that_miss_pages,
 )
+from sparsetile.ops.attention.portable.int8 import Quantized, load_key_bias, quantize_queries, score_quantized
 from sparsetile.ops.attention.portable.philox import kept_tile, open_stream
 from sparsetile.ops.attention.portable.problem import Problem, Rules, find_span, head_rules, locate, row_offset
 from sparsetile.ops.attention.portable.scores import HIDDEN, Softmax, absorb, finish_softmax, score, start_softmax
@@ -93,9 +94,12 @@ def sparsetile_attention_forward(
     sink_logits: tl.tensor,
     sink_flag: tl.tensor,
     results: Results,
+    quantized: Quantized,
+    grouping: tl.constexpr,
     layout: tl.constexpr,
     config: tl.constexpr,
 ) -> None:
+    """`quantized` and `grouping` are None unless Q K^T is in int8."""
     tokens: tl.constexpr = config.own // layout.pack
     heads, group = values_of(problem.heads)
     packs, tiles, splits, split_rows = values_of(results.sizes)
@@ -120,6 +124,8 @@ def sparsetile_attention_forward(
     valid = (i < queries.length) & (member < group)
     q_rows = select_plane(problem.q, batch, queries.start + i, head, config)
     q = operand(load_rows(q_rows.data, q_rows.channel_stride, valid, config.dim, config.width), config)
+    if grouping is not None:
+        q8 = quantize_queries(q, q_rows, valid, problem, quantized, keys, batch, key_head, grouping, config)
     local = head_rules(problem.rules, batch, head[:, None] if layout.decoding else head, queries.length, keys.length)
     reach = _reach(local.window, problem.rules, first, tokens, layout)
     walk = plan_walk(reach, keys.length, lists, batch, first_head, tile, config)
@@ -139,9 +145,17 @@ def sparsetile_attention_forward(
             else:
                 place = find_slot(cache, batch, keys.start + (j if layout.scattered else first_key), layout.page_size)
                 present = (j < keys.length) & place[2]
-            k = _load_step(problem.k, place, key_head, present, config.dim, config.width, layout.scattered, config)
-            products = mma(q, tl.trans(operand(k, config)), None, config)
-            scores = score(products, problem.rules, local, i[:, None], j[None, :], masked, config)[0]
+            if grouping is None:
+                k = _load_step(problem.k, place, key_head, present, config.dim, config.width, layout.scattered, config)
+                products = mma(q, tl.trans(operand(k, config)), None, config)
+                scores = score(products, problem.rules, local, i[:, None], j[None, :], masked, config)[0]
+            else:
+                bias = None if quantized.bias is None else load_key_bias(q8, quantized, j, grouping)
+                scores = score_quantized(
+                    q8, quantized, problem.rules, local, i, first_key, bias, masked, grouping, config
+                )
+                if bias is not None:
+                    present = bias != HIDDEN
             kept = None if stream is None else kept_tile(stream, first, first_key, config.own, config.step)
             v = _load_step(problem.v, place, key_head, present, config.dim_v, config.width_v, layout.scattered, config)
             state = absorb(state, scores, v, kept, config)
@@ -163,6 +177,8 @@ def sparsetile_attention_forward(
     result, lse = finish_softmax(state, config)
     if stream is not None:
         result *= stream.gain
+    if grouping is not None:  # An infinity in v gives NaN, as it does where V has a scale.
+        result = tl.where(tl.abs(result) == -HIDDEN, float("nan"), result)
     earlier_rows = split.to(tl.int64) * split_rows if layout.decoding else 0
     out_rows = select_plane(results.out, batch, queries.start + i, head, config)
     store_rows(out_rows.data + earlier_rows * config.dim_v, out_rows.channel_stride, valid, result, config.dim_v)

@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsetile.ops.attention import values as faults
 from sparsetile.ops.attention.call import Call, laid_out
 from sparsetile.ops.attention.dropout import threshold
+from sparsetile.ops.attention.int8 import group_size
 from sparsetile.ops.attention.portable import backward_kernels, screen
 from sparsetile.ops.attention.portable.backward_kernels import Upstream
 from sparsetile.ops.attention.portable.cache import Cache, sparsetile_attention_append
@@ -20,8 +21,9 @@ from sparsetile.ops.attention.portable.forward_kernels import (
     sparsetile_attention_combine,
     sparsetile_attention_forward,
 )
+from sparsetile.ops.attention.portable.int8 import Grouping, Quantized, sparsetile_attention_quantize_keys
 from sparsetile.ops.attention.portable.philox import Dropout
-from sparsetile.ops.attention.portable.problem import Problem, Side, make_rules
+from sparsetile.ops.attention.portable.problem import NO_BIAS, Problem, Side, make_rules
 from sparsetile.ops.attention.portable.tiles import Configuration, View, alignment, broadcast_strides, configure, view
 from sparsetile.ops.attention.portable.tiling import (
     MAX_SPLITS,
@@ -29,6 +31,7 @@ from sparsetile.ops.attention.portable.tiling import (
     Tiling,
     choose_tiling,
     divide_decoding,
+    family,
     has_few_queries,
     is_wide,
 )
@@ -101,9 +104,8 @@ def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Configurati
     dims = spec.q.shape[-1], spec.v.shape[-1]
     blocks = (spec.block_k, spec.block_q) if kernel == "keys" else (spec.block_q, spec.block_k)
     biased, sm = spec.bias is not None, gpu_of(spec.q.device).sm
-    tiling = choose_tiling(
-        kernel, sm, dims, is_wide(spec), spec.precision == "tf32", biased or spec.dropout > 0, blocks
-    )
+    heavy = (biased and kernel != "int8") or spec.dropout > 0
+    tiling = choose_tiling(kernel, sm, dims, is_wide(spec), spec.precision == "tf32", heavy, blocks)
     return tiling, configure(dims, tiling, blocks, align, spec.precision, biased)
 
 
@@ -119,7 +121,7 @@ def forward(spec: Call) -> Plan:
     if spec.batch and spec.longest_q and heads and (spec.cached or has_few_queries(spec)):
         division = divide_decoding(spec)
     else:
-        tiling = _configure(spec, "forward", align)[0]
+        tiling = _configure(spec, "int8" if spec.precision == "int8" else "forward", align)[0]
         division = Division(tiling, False, 1, False, heads, -(-spec.longest_q // tiling.own), 1)
     steps = Steps(spec)
     key_sizes = steps.numbers(_sizer(spec, align), spec.k, spec.v)
@@ -179,6 +181,28 @@ def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
     return cache
 
 
+def _quantize(steps: Steps, spec: Call, problem: Problem, compiled_for: Configuration) -> tuple[Quantized, Grouping]:
+    """The sizes hold for shorter keys too, so the plan may be resized."""
+    size, width, (tokens, heads) = group_size(spec), compiled_for.width, spec.k.shape[-3:-1]
+    groups = -(-spec.longest_k // size)
+    slots = tokens // size + spec.batch if spec.packed else spec.batch * groups
+    quantized = Quantized(
+        steps.empty((*spec.k.shape[:-3], heads, tokens, width), torch.int8),
+        steps.empty((heads, slots, width), spec.k.dtype),
+        steps.empty((heads, slots), torch.float32),
+        None if spec.bias is None else steps.empty((slots, size), torch.float32),
+        unspecialized(slots, groups),
+    )
+    # Under wgmma, rows of 128 bytes give every operand the same swizzle; `choose_tiling` says why they need it.
+    wgmma = family(gpu_of(steps.device).sm) == "hopper" and compiled_for.own >= 64
+    grouping = Grouping(size, max(width, 128 if wgmma else 32), 16 if wgmma else 8)
+    tiling = Tiling(size, size, 8 if size * width > 8192 else 4, 1)
+    dims = compiled_for.dim, compiled_for.dim
+    arguments = problem, quantized, size, configure(dims, tiling, (0, 0), compiled_for.align, compiled_for.precision)
+    steps.launch(TritonKernel(sparsetile_attention_quantize_keys, tiling.warps), spec.batch * heads * groups, arguments)
+    return quantized, grouping
+
+
 def _attend(
     steps: Steps,
     spec: Call,
@@ -191,10 +215,18 @@ def _attend(
 ) -> None:
     """`out` has the shape of one split's."""
     tiling, decoding, pack, short, packs, tiles, splits = division
+    precision = spec.precision
+    if int8 := precision == "int8":  # A step lies within one group of keys, and P V is in the inputs' type.
+        tiling = tiling._replace(step=min(tiling.step, group_size(spec)))
+        precision = "fp16" if spec.q.dtype == torch.float16 else "bf16"
     page_size = 0 if cache.pages is None else _page_size(spec)
     scattered = bool(page_size) and (page_size % tiling.step != 0 or spec.cache_starts is not None)
     # A tile holds `own // pack` tokens, so a block of the mask spans `pack` times as many tiles.
     dims, blocks = (spec.q.shape[-1], spec.v.shape[-1]), (spec.block_q * pack, spec.block_k)
+    compiled_for = configure(dims, tiling, blocks, align, precision, spec.bias is not None)
+    quantized, grouping = _quantize(steps, spec, problem, compiled_for) if int8 else (None, None)
+    if int8:  # The bias is among the quantised keys now.
+        problem = problem._replace(rules=problem.rules._replace(bias=NO_BIAS))
     arguments = (
         problem,
         cache,
@@ -202,8 +234,10 @@ def _attend(
         spec.sink_logits,
         None if spec.sinks is None else faults.SINK_TOKENS.flag(steps.device),
         Results(view(out, align), lse, unspecialized(packs, tiles, splits, lse.numel() // splits)),
+        quantized,
+        grouping,
         Layout(decoding, pack, short, page_size, scattered),
-        configure(dims, tiling, blocks, align, spec.precision, spec.bias is not None),
+        compiled_for,
     )
     kernel = TritonKernel(sparsetile_attention_forward, tiling.warps, tiling.stages)
     steps.launch(kernel, spec.batch * packs * tiles * splits, arguments)

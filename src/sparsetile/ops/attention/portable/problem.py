@@ -81,7 +81,7 @@ class Bias(NamedTuple):
     key_stride: Any  # None for 1
 
 
-_NO_BIAS = Bias(None, None, None)
+NO_BIAS = Bias(None, None, None)
 
 
 class Rules(NamedTuple):
@@ -108,7 +108,7 @@ def make_rules(call: Call) -> Rules:
     bounds = [_FAR if bound < 0 else bound for bound in (call.left, call.right, call.sink_tokens)]
     slopes, bias = call.alibi_slopes, call.bias
     sizes = unspecialized(*bounds, 0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1])
-    planes = _NO_BIAS
+    planes = NO_BIAS
     if bias is not None:
         *strides, key_stride = broadcast_strides(bias)
         planes = Bias(bias, unspecialized(*strides), None if key_stride == 1 else key_stride)

@@ -27,7 +27,7 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     """The exponential form cancels near 0, where Taylor's series takes over."""
     y = x * x
     series = 1 + y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835 - y * (1382 / 155925)))))
@@ -35,7 +35,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rounded_product(x: tl.tensor, factor: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def rounded_product(x: tl.tensor, factor: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """The compiler would fuse a plain product into the subtraction of the row's maximum, which is a rounded product.
     For a huge score that leaves the rounding error in the exponent, and can turn the whole row into zeros."""
     if config.emulated:
@@ -56,14 +56,28 @@ def score(
     config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, times `config.unit`, and softcap's derivative. Only a `masked` tile applies the window."""
-    window = local.window
     if rules.softcap is None:
-        scores = _rounded_product(products, rules.scale * config.unit, config)
+        scores = rounded_product(products, rules.scale * config.unit, config)
         derivative = 1.0
     else:
-        capped = _tanh(products * (rules.scale / rules.softcap))
-        scores = _rounded_product(capped, rules.softcap * config.unit, config)
+        capped = tanh(products * (rules.scale / rules.softcap))
+        scores = rounded_product(capped, rules.softcap * config.unit, config)
         derivative = 1 - capped * capped
+    return restrict(scores, rules, local, i, j, masked, config), derivative
+
+
+@triton.jit
+def restrict(
+    scores: tl.tensor,
+    rules: Rules,
+    local: HeadRules,
+    i: tl.tensor,
+    j: tl.tensor,
+    masked: tl.constexpr,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Applies the bias, ALiBi and the window to scores that are scaled and capped."""
+    window = local.window
     if rules.bias.data is not None:
         rows = rules.bias.data + local.bias_offset + i.to(tl.int64) * values_of(rules.bias.strides)[2]
         pointers = rows + (j if rules.bias.key_stride is None else j.to(tl.int64) * rules.bias.key_stride)
@@ -80,7 +94,7 @@ def score(
         scores -= local.slope * config.unit * tl.abs((i + window.shift).to(tl.float32) - j.to(tl.float32))
     if masked:
         scores = tl.where(visible(window, i, j), scores, HIDDEN)
-    return scores, derivative
+    return scores
 
 
 @triton.jit

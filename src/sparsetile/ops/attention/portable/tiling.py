@@ -23,20 +23,24 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# For each kernel, the tilings for padded head dims up to 64, of 128, of 256 and of 512.
+# For each kernel, the tilings for padded head dims up to 64, of 128, of 256 and of 512. `int8` is the forward kernel
+# with Q K^T in int8.
 _TABLES = {
     "hopper": {
         "forward": ((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
+        "int8": ((128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 2)),
         "queries": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 4, 2), (32, 16, 8, 2)),
         "keys": ((64, 32, 4, 3), (128, 32, 8, 3), (32, 32, 8, 2), (16, 16, 8, 1)),
     },
     "large": {
         "forward": ((128, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 2), (32, 32, 8, 1)),
+        "int8": ((128, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 2)),
         "queries": ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 8, 2), (32, 16, 8, 1)),
         "keys": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 1)),
     },
     "small": {
         "forward": ((128, 64, 4, 3), (128, 32, 8, 3), (64, 32, 4, 2), (32, 16, 8, 1)),
+        "int8": ((128, 64, 4, 3), (128, 64, 8, 2), (64, 32, 4, 2)),
         "queries": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 4, 1), (16, 16, 8, 1)),
         "keys": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 8, 1), (16, 16, 8, 1)),
     },
@@ -64,7 +68,7 @@ def family(capability: int) -> str:
 def choose_tiling(
     kernel: str, capability: int, dims: tuple[int, int], wide: bool, tf32: bool, heavy: bool, blocks: tuple[int, int]
 ) -> Tiling:
-    """The tiling of the `"forward"` kernel, or of the gradient kernel that owns `"queries"` or `"keys"`.
+    """The tiling of the `"forward"` or `"int8"` kernel, or of the gradient kernel that owns `"queries"` or `"keys"`.
 
     `wide` says that inputs or operands take 32 bits, and `heavy` that a bias or dropout adds a tile to each step.
     Tiles divide the mask's `blocks`, which are given own side first, and are 0 without a mask.
@@ -87,6 +91,10 @@ def is_wide(spec: Call) -> bool:
 
 
 def unsupported_width(spec: Call) -> str | None:
+    if spec.precision == "int8" and spec.q.dtype == torch.float32:
+        return 'precision "int8" with float32 inputs'
+    if spec.precision == "int8" and max(spec.q.shape[-1], spec.v.shape[-1]) > 256:
+        return 'precision "int8" with head dims above 256'
     if max(spec.q.shape[-1], spec.v.shape[-1]) > 256 and is_wide(spec) and family(gpu_of(spec.q.device).sm) == "small":
         return "32-bit head dims above 256 on a GPU with 99 KB of shared memory"
     return None
@@ -138,6 +146,7 @@ def _power_of_two(n: int) -> int:
 
 @functools.cache
 def _decoding_tile(
+    kernel: str,
     capability: int,
     dims: tuple[int, int],
     wide: bool,
@@ -149,7 +158,7 @@ def _decoding_tile(
     blocks: tuple[int, int],
 ) -> tuple[Tiling, int, bool]:
     """`queries` is a power of two. Queries that need several tiles pack only as many heads as leave no row idle."""
-    tiling = choose_tiling("forward", capability, dims, wide, tf32, heavy, (0, blocks[1]))
+    tiling = choose_tiling(kernel, capability, dims, wide, tf32, heavy, (0, blocks[1]))
     pack = min(_power_of_two(group), _SHORT_ROWS)
     short = queries * pack <= _SHORT_ROWS
     if not short and queries * pack > tiling.own:
@@ -170,12 +179,14 @@ def divide_decoding(spec: Call) -> Division:
     q, keep, gpu, queries, keys = spec.q, spec.keep, gpu_of(spec.q.device), spec.longest_q, spec.longest_k
     key_heads = spec.k.shape[-2]
     group = q.shape[-2] // key_heads
+    int8 = spec.precision == "int8"
     tiling, pack, short = _decoding_tile(
+        "int8" if int8 else "forward",
         gpu.sm,
         (q.shape[-1], spec.v.shape[-1]),
         is_wide(spec),
         spec.precision == "tf32",
-        spec.bias is not None,
+        spec.bias is not None and not int8,
         spec.block_table is not None,
         1 if keep is not None and keep.shape[1] > 1 and keep.stride(1) != 0 else group,
         min(_power_of_two(queries), 128),
