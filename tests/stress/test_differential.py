@@ -33,7 +33,7 @@ BACKENDS = {
     "softmax": ALL,
     "rotary": NO_HOPPER,
     "moe_smoothquant": ALL,
-    "quantized_experts": NO_HOPPER,
+    "quantized_experts": ALL,
     "sparse_linear": CUDA_ONLY,
     "sparse_matmul": CUDA_ONLY,
 }
