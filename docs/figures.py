@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sparsetile.bench import chart, text
-from sparsetile.bench.results import FORMAT_VERSION, Report, Section, Survey, describe
+from sparsetile.bench.results import FORMAT_VERSION, IN_16_BITS, Report, Section, Survey, describe
 from sparsetile.cli.bench_all import RECIPES
 from sparsetile.runtime.files import write_bytes
 
@@ -60,10 +60,11 @@ def marked(cell: str, outcome: str) -> str:
 
 
 def summary(section: Section, report: Report) -> Iterator[list[str]]:
-    """A section's row in the overview. The host's peers do other work than ours, so its ratios have no useful mean."""
-    if (ratio := report.ratios().get("fastest peer")) and not text.of_the_host(report):
-        gains = [marked(f"{gain:.2f}", text.outcome(gain)) for gain in (ratio.geometric_mean, ratio.minimum)]
-        yield [section.title, ", ".join(report.peers()), str(ratio.cases), *gains]
+    """A section's rows in the overview. The host's peers do other work than ours, so its ratios have no useful mean."""
+    for name, rivals in (("fastest peer", ", ".join(report.peers())), (IN_16_BITS, "sparsetile in 16 bits")):
+        if (ratio := report.ratios().get(name)) and not text.of_the_host(report):
+            gains = [marked(f"{gain:.2f}", text.outcome(gain)) for gain in (ratio.geometric_mean, ratio.minimum)]
+            yield [section.title, rivals, str(ratio.cases), *gains]
 
 
 def paragraphs(section: Section, report: Report) -> Iterator[str]:

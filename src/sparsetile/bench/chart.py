@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
-from sparsetile.bench.results import OURS, Record, Report, describe
+from sparsetile.bench.results import IN_16_BITS, OURS, Record, Report, describe
 from sparsetile.bench.text import Column, case_columns, cases, column_groups, letters, of_the_host
 
 _WIDTH, _MARGIN = 10.0, 0.3
@@ -31,7 +31,7 @@ _FIGURES = (
     "fastest_peer",
     "peer_us",
     "ours over peer",
-)  # and the gains
+)  # and the gains and errors
 _HEADINGS = {"ms": "our\nms", "speedup": "speed-up\nover\ndense"}
 _MARKS = tuple(  # for peers. Circles stand for lengths.
     zip("<sD^vPX", ("#d97706", "#047857", "#7c3aed", "#374151", "#db2777", "#0e7490", "#92400e"), strict=True)
@@ -113,7 +113,8 @@ def _bars(report: Report) -> Panel:
     """A row for each case: its parameters, our bar, a mark for each peer, and its figures."""
     records: Records = report.measured()
     case = case_columns(report)
-    figures = [column for group in column_groups(report) for column in group if column.key in _FIGURES or column.gain]
+    figures = [column for group in column_groups(report) for column in group]
+    figures = [column for column in figures if column.key in _FIGURES or column.gain or column.key.endswith("error")]
     figures = [column._replace(heading=_HEADINGS.get(column.key, column.heading)) for column in figures]
     left, right = (sum(_width(column, records) for column in columns) for columns in (case, figures))
 
@@ -131,7 +132,7 @@ def _bars(report: Report) -> Panel:
             _draw_costs(axes, [record["us"] for record in records], "Microseconds")
             axes.xaxis.set_major_formatter("{x:g}")
         else:
-            _draw_contenders(axes, report.peers(), records)
+            _draw_contenders(axes, report.peers() + [name for name in report.variants() if name == IN_16_BITS], records)
         axes.set_ylim(len(records) - 0.5, -0.5)
         axes.set_yticks([])
         axes.grid(axis="x", color=_GRID, zorder=0)

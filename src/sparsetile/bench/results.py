@@ -17,6 +17,8 @@ import sparsetile
 from sparsetile.bench.limits import Limits
 
 OURS = "sparsetile"
+IN_16_BITS = "16-bit"
+"""The variant that races beside 8-bit attention: our own kernel, on the same inputs."""
 FORMAT_VERSION = 1
 _SETTINGS = ("SPARSETILE_ATTENTION_PRECISION", "SPARSETILE_BACKEND", "SPARSETILE_CHECK")
 

@@ -40,7 +40,7 @@ class Trial:
     ours: Prepare
     peers: Mapping[str, Prepare] = field(default_factory=dict)
     variants: Mapping[str, Prepare] = field(default_factory=dict)
-    facts: dict[str, float] = field(default_factory=dict)  # further columns, such as the real sparsity
+    facts: dict[str, float] = field(default_factory=dict)  # further columns, such as sparsity; `Prepare` may add some
 
 
 @dataclass(frozen=True)

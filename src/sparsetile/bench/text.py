@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sparsetile.bench.results import Record, Report, Status, describe, left_out
+from sparsetile.bench.results import IN_16_BITS, Record, Report, Status, describe, left_out
 
 ON_A_CPU = "No GPU was found. The CPU is only a fallback, so these times say nothing of the GPU kernels' speed."
 _WIDTH = 120
@@ -71,6 +71,7 @@ def case_columns(report: Report) -> list[Column]:
     return columns
 
 
+_ERROR = "{:.2%}"
 _BACKEND = Column("backend", "back\nend")
 _HOST = [
     Column("us", "our\nus"),
@@ -87,6 +88,7 @@ def _kernel_groups(report: Report) -> list[list[Column]]:
         _BACKEND,
         Column("ms", "ms"),
         Column("gbps", "GB/s") if memory_bound else Column("tflops", "TFLOP\n/s"),
+        Column("error", "error", _ERROR),
         Column("share_of_limit", "of\nlimit", "{:.0%}"),
         Column("host_us", "host\nus", "{:.0f}"),
     ]
@@ -98,14 +100,21 @@ def _kernel_groups(report: Report) -> list[list[Column]]:
         Column("share_of_dense", "of\ndense", "{:.2%}"),
     ]
     headings = {name: name.replace(" ", "\n", 1) for name in report.peers()}
-    peers = [Column(f"{name} ms", f"{heading}\nms") for name, heading in headings.items()]
+    peers = [
+        Column(f"{name} {figure}", f"{heading}\n{figure}", style)
+        for name, heading in headings.items()
+        for figure, style in (("ms", ""), ("error", _ERROR))
+    ]
     peers += [  # What sparsity gains matters beside the race with the other sparse kernels.
         Column(f"{name} over ours", f"{heading}\n/ ours", "{:.2f}", gain=True)
         for name, heading in headings.items()
         if name.startswith("dense ") and len(headings) > 1
     ]
     peers.append(Column("fastest peer over ours", "best\npeer\n/ ours", "{:.2f}", gain=True))
-    variants = [Column(f"{name} over ours", f"{name}\n/ ours", "{:.3f}") for name in report.variants()]
+    variants = [
+        Column(f"{name} over ours", f"{name}\n/ ours", "{:.3f}", gain=name == IN_16_BITS) for name in report.variants()
+    ]
+    variants.append(Column(f"{IN_16_BITS} error", f"{IN_16_BITS}\nerror", _ERROR))
     return [own, dense, peers, variants]
 
 
@@ -152,13 +161,14 @@ def failures(report: Report) -> list[str]:
 
 
 def losses(report: Report) -> list[str]:
-    """Every case in which a peer, or dense attention, is faster than ours."""
+    """Every case in which a peer, dense attention or our own 16-bit kernel is faster than ours."""
     return [
         f"{_name(report, row)}: {gain:.2f} of the speed of {name}"
         for row in report.measured()
         for name, gain in (
             (row.get("fastest_peer"), row.get("fastest peer over ours")),
             (f"dense {row.get('dense_kernel')}", row.get("speedup")),
+            (f"{IN_16_BITS} attention", row.get(f"{IN_16_BITS} over ours")),
         )
         if outcome(gain) == "loss"
     ]

@@ -11,6 +11,7 @@ import typer
 
 from sparsetile.bench import host, moe, selection, softmax, sparse_gemm
 from sparsetile.bench.attention import peers as attention_peers
+from sparsetile.bench.attention import peers8
 from sparsetile.bench.attention.cases import SUITES, build_cases
 from sparsetile.bench.attention.jobs import make_jobs
 from sparsetile.bench.results import Report
@@ -56,6 +57,13 @@ class Precision(StrEnum):
     tf32 = "tf32"
     fp16 = "fp16"
     bf16 = "bf16"
+    int8 = "int8"
+
+
+class Inputs(StrEnum):
+    normal = "normal"
+    outlier_keys = "outlier-keys"
+    offset_values = "offset-values"
 
 
 class SparseSuite(StrEnum):
@@ -89,6 +97,11 @@ class Shape(Sizes):
 
     def keywords(self) -> dict[str, Any]:
         return super().keywords() | {"precision": self.precision and self.precision.value}
+
+
+@dataclass
+class Values:
+    inputs: Annotated[Inputs | None, typer.Option(help="With --precision int8: what q, k and v hold.")] = None
 
 
 @dataclass
@@ -148,13 +161,15 @@ class Masks:
 
 
 def _attention_report(
-    suite: str, device: torch.device, reporting: Reporting
+    suite: str, device: torch.device, reporting: Reporting, in_8_bits: bool = False
 ) -> tuple[Report, list[attention_peers.Peer]]:
     """An empty report for a suite, and the attention peers that are here to race in it."""
     sparse = SUITES[suite].sparsities is not None
-    families = reporting.families(attention_peers.FAMILIES, attention_peers.default_families(device, sparse))
-    peers, absent = attention_peers.find_peers(families, device, sparse)
-    return Report.empty(SUITES[suite].title, device, attention_peers.DISTRIBUTIONS, absent), peers
+    rivals = peers8 if in_8_bits else attention_peers
+    families = reporting.families(rivals.FAMILIES, rivals.default_families(device, sparse))
+    peers, absent = rivals.find_peers(families, device, sparse)
+    title = SUITES[suite].title + (" in 8 bits" if in_8_bits else "")
+    return Report.empty(title, device, rivals.DISTRIBUTIONS, absent), peers
 
 
 def _attention_benchmark(suite: str, keywords: dict[str, Any], variants: list[str], reporting: Reporting) -> Benchmark:
@@ -162,7 +177,7 @@ def _attention_benchmark(suite: str, keywords: dict[str, Any], variants: list[st
     cases = build_cases(suite, device, **keywords)
     for case in cases if "drop-in" in variants else ():
         case.check_drop_in()
-    report, peers = _attention_report(suite, device, reporting)
+    report, peers = _attention_report(suite, device, reporting, cases[0].in_8_bits)
     effort = _SWEEP_EFFORT if suite == "sweep" else Effort()
     return Benchmark(make_jobs(cases, device, peers, variants), report, reporting, effort)
 
@@ -179,9 +194,11 @@ def bench_block_sparse(masks: Masks, shape: Shape, training: Training, reporting
 
 @bench.command("attention")
 @option_groups
-def bench_attention(shape: Shape, training: Training, reporting: Reporting) -> Benchmark:
+def bench_attention(shape: Shape, values: Values, training: Training, reporting: Reporting) -> Benchmark:
     """Dense attention."""
-    return _attention_benchmark("dense", shape.keywords() | training.keywords(), training.variants(), reporting)
+    suite = "dense-int8" if shape.precision == Precision.int8 else "dense"
+    keywords = shape.keywords() | training.keywords() | {"inputs": values.inputs and values.inputs.value}
+    return _attention_benchmark(suite, keywords, training.variants(), reporting)
 
 
 @bench.command("decode")

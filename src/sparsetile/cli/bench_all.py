@@ -29,6 +29,11 @@ def _in_8_bits(flag: str, *lines: str) -> list[str]:
     return [f"{line} {flag} {dtype}" for line in lines for dtype in ("int8", "fp8")]
 
 
+def _error_lines(shape: str, long_shape: str) -> list[str]:
+    shapes = {"normal": shape, "outlier-keys": shape, "offset-values": long_shape}
+    return [f"attention --precision int8 --no-causal --inputs {inputs} {flags}" for inputs, flags in shapes.items()]
+
+
 RECIPES = {
     "block-sparse": Recipe("Block-sparse attention, forward", ["block-sparse"]),
     "block-sparse-backward": Recipe("Block-sparse attention, backward", ["block-sparse --backward"]),
@@ -36,6 +41,14 @@ RECIPES = {
     "video-backward": Recipe("Block-sparse attention for video, backward", ["block-sparse --suite video --backward"]),
     "attention": Recipe("Dense attention, forward", ["attention"]),
     "attention-backward": Recipe("Dense attention, backward", ["attention --backward"]),
+    "int8": Recipe("Dense attention in 8 bits", ["attention --precision int8"]),
+    "int8-video": Recipe("Block-sparse attention for video in 8 bits", ["block-sparse --suite video --precision int8"]),
+    "int8-block-sparse": Recipe("Block-sparse attention in 8 bits", ["block-sparse --precision int8"]),
+    "int8-errors": Recipe(
+        "The error of 8-bit attention",
+        _error_lines("--head-dim 128 --lengths 4096", "--head-dim 128 --lengths 131072 --heads 2"),
+        _error_lines("--lengths 512", "--lengths 1024"),
+    ),
     "decode": Recipe("Decoding one token", ["decode"]),
     "select-blocks": Recipe("Block selection", ["select-blocks"]),
     "softmax": Recipe("Softmax", ["softmax"]),

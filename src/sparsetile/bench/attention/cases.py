@@ -15,6 +15,7 @@ from sparsetile.ops.attention.arguments import operand_precision
 
 Passes = Literal["forward", "backward", "forward+backward"]
 Entry = Literal["attention", "drop-in", "attention_with_cache"]
+Inputs = Literal["normal", "outlier-keys", "offset-values"]
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Attention on a problem's q, k and v. The result is laid out like q."""
 
@@ -22,6 +23,14 @@ _DROP_IN_BLOCK = 128
 _FLOPS_OVER_FORWARD = {"forward": 1.0, "backward": 2.5, "forward+backward": 3.5}
 _BYTES_OVER_FORWARD = {"forward": 1.0, "backward": 2.0, "forward+backward": 3.0}
 _OPERANDS = {"ieee": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_OPERANDS |= {"int8": torch.int8}
+
+
+class Scaled(NamedTuple):
+    """A result that a kernel leaves in 8 bits."""
+
+    values: Tensor
+    scale: Tensor
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Case:
     passes: Passes = "forward"
     dropout: float = 0.0
     precision: str | None = None
+    inputs: Inputs | None = None  # None is "normal", but is not recorded.
 
     @property
     def queries(self) -> int:
@@ -54,6 +64,10 @@ class Case:
     def gradients(self) -> bool:
         return self.passes != "forward"
 
+    @property
+    def in_8_bits(self) -> bool:
+        return self.precision == "int8"
+
     def dense(self) -> "Case":
         return replace(self, sparsity=None, block=128, pattern_per_head=False, masks=1, entry="attention")
 
@@ -63,6 +77,8 @@ class Case:
         record |= {"dtype": dtype_name(self.dtype), "causal": self.causal}
         if self.sparsity is not None:
             record |= {"block": self.block, "pattern_per_head": self.pattern_per_head, "target_sparsity": self.sparsity}
+        if self.inputs:
+            record["inputs"] = self.inputs
         return record | {"dropout": self.dropout or None, "precision": self.precision}
 
     def check(self) -> None:
@@ -70,6 +86,10 @@ class Case:
             raise ValueError(f"--heads ({self.heads}) must be a multiple of --kv-heads ({self.key_heads})")
         if self.entry == "drop-in":
             self.check_drop_in()
+        if self.in_8_bits and (self.gradients or self.dropout or self.entry == "attention_with_cache"):
+            raise ValueError("--precision int8 has no backward pass, dropout or decoding")
+        if self.inputs and not self.in_8_bits:
+            raise ValueError("--inputs shows the error of 8-bit attention; pass --precision int8")
 
     def check_drop_in(self) -> None:
         if self.block != _DROP_IN_BLOCK:
@@ -127,6 +147,14 @@ SUITES = {
     "dense": Suite(
         "Dense attention",
         batches={1024: 16, 4096: 4, 16384: 1},
+        dtype=torch.bfloat16,
+        heads=None,
+        head_dims=(64, 128),
+        causal=(False, True),
+    ),
+    "dense-int8": Suite(
+        "Dense attention",
+        batches={4096: 8, 16384: 2, 32768: 1},
         dtype=torch.bfloat16,
         heads=None,
         head_dims=(64, 128),
@@ -207,7 +235,7 @@ def build_cases(
 
 
 class Tensors(NamedTuple):
-    """All are `(batch, tokens, heads, head_dim)` and unit normal."""
+    """All are `(batch, tokens, heads, head_dim)`, and unit normal unless the case has other `inputs`."""
 
     q: Tensor
     k: Tensor
@@ -224,6 +252,11 @@ def random_tensors(case: Case, device: torch.device) -> Tensors:
 
     sizes = ((case.queries, case.heads), (case.length, case.key_heads), (case.length, case.key_heads))
     q, k, v = (draw(*size).requires_grad_(case.gradients) for size in sizes)
+    if case.inputs == "outlier-keys":
+        k[..., :4] *= 4
+        k[..., 4:8] += 20
+    elif case.inputs == "offset-values":
+        v += 1
     return Tensors(q, k, v, draw(*sizes[0]) if case.gradients else None)
 
 
@@ -306,7 +339,7 @@ class Workspace:
 
     def problem(self, case: Case, seed: int = 0) -> Problem:
         sizes = (case.batch, case.queries, case.length, case.heads, case.key_heads, case.head_dim)
-        key = (*sizes, case.dtype, case.gradients)
+        key = (*sizes, case.dtype, case.gradients, case.inputs)
         if key not in self._held:
             self._held.clear()
             if self.device.type == "cuda":

@@ -1,5 +1,6 @@
 """sparsetile's public functions as the benchmarks call them, and attention cases as jobs for the runner."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor
 
 import sparsetile
-from sparsetile.bench.attention.cases import Case, Kernel, Problem, Workspace
+from sparsetile.bench.attention.cases import Case, Kernel, Problem, Scaled, Workspace
 from sparsetile.bench.attention.peers import Peer
 from sparsetile.bench.attention.reference import Reference
-from sparsetile.bench.runner import Job, Trial
+from sparsetile.bench.results import IN_16_BITS
+from sparsetile.bench.runner import CheckFailedError, Job, Trial
 from sparsetile.bench.timing import Call
 
 Build = Callable[[Problem], Kernel]
+
+_LARGEST_ERROR_ON_NORMAL_INPUTS = 0.25  # Rounding to 8 bits explains a few percent. An ignored mask gives far more.
 
 
 def attention(problem: Problem, deterministic: bool = False) -> Kernel:
@@ -103,14 +107,47 @@ class Checker:
         return timed_call(problem, kernel)
 
 
+def _trial_in_8_bits(problem: Problem, peers: Sequence[Peer], facts: dict[str, float]) -> Trial:
+    """Preparing a contender adds its error to the facts. On hard inputs a peer's error is a finding, not a failure."""
+    case, reference = problem.case, cache(partial(Reference, problem))
+
+    def ours(key: str, precision: str) -> Call:
+        kernel = attention(replace(problem, case=replace(case, precision=precision)))
+        results = _results(problem, kernel)
+        reference().check(results, precision)
+        facts[key] = reference().error(results["out"])
+        return timed_call(problem, kernel)
+
+    def peer(name: str, build: Build) -> Call:
+        call = timed_call(problem, build(problem))
+        out: Any = call()
+        error = reference().error(out.values.float() * out.scale if isinstance(out, Scaled) else out)
+        if not error < (_LARGEST_ERROR_ON_NORMAL_INPUTS if case.inputs in (None, "normal") else math.inf):
+            raise CheckFailedError(f"its error is {error:.0%}")
+        facts[f"{name} error"] = error
+        return call
+
+    return Trial(
+        work=problem.work(),
+        ours=partial(ours, "error", "int8"),
+        peers={p.name: partial(peer, p.name, p.build) for p in peers},
+        variants={IN_16_BITS: partial(ours, f"{IN_16_BITS} error", "fp16" if case.dtype == torch.float16 else "bf16")},
+        facts=facts,
+    )
+
+
 def make_trial(problem: Problem, peers: Sequence[Peer], variants: Sequence[str] = ()) -> Trial:
     checker, sparse = Checker(problem), problem.keep is not None
+    peers = [peer for peer in peers if (peer.sparse if sparse else peer.dense)]
+    facts = {"sparsity": problem.sparsity()} if sparse else {}
+    if problem.case.in_8_bits:
+        return _trial_in_8_bits(problem, peers, facts)
     return Trial(
         work=problem.work(),
         ours=partial(checker.ours, kernel_of),
-        peers={p.name: partial(checker.peer, p.build) for p in peers if (p.sparse if sparse else p.dense)},
+        peers={p.name: partial(checker.peer, p.build) for p in peers},
         variants={name: partial(checker.ours, VARIANTS[name]) for name in variants},
-        facts={"sparsity": problem.sparsity()} if sparse else {},
+        facts=facts,
     )
 
 

@@ -18,17 +18,17 @@ DISTRIBUTIONS = ("flash-attn-4", "nvidia-cutlass-dsl", "nvidia-cudnn-frontend", 
 
 class Peer(NamedTuple):
     name: str
-    build: Callable[[Problem], Kernel]
+    build: Callable[[Problem], Callable[..., Any]]  # a `Kernel`, whose result may be `Scaled` in 8 bits
     dense: bool
     sparse: bool
 
 
-def _refuse_if(condition: object, reason: str) -> None:
+def refuse_if(condition: object, reason: str) -> None:
     if condition:
         raise NotApplicableError(reason)
 
 
-def _block_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, Tensor]:
+def block_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, how many blocks it keeps and their rising indices."""
     indices = keep.to(torch.int8).argsort(dim=-1, descending=True, stable=True).int()
     return problem.for_every_head(keep.sum(-1, dtype=torch.int32)), problem.for_every_head(indices)
@@ -37,7 +37,7 @@ def _block_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, Tensor]:
 def _partial_and_full_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, ...]:
     """Only the blocks on a causal diagonal need masking inside."""
     diagonal = torch.eye(keep.shape[-1], dtype=torch.bool, device=keep.device) & problem.case.causal
-    return *_block_lists(problem, keep & diagonal), *_block_lists(problem, keep & ~diagonal)
+    return *block_lists(problem, keep & diagonal), *block_lists(problem, keep & ~diagonal)
 
 
 def _heads_first(function: Callable[..., Any], **keywords: Any) -> Kernel:
@@ -49,12 +49,12 @@ def flash_attention_4(problem: Problem) -> Kernel:
     from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
 
     case, keep = problem.case, problem.keep
-    _refuse_if(case.dropout, "has no dropout")
+    refuse_if(case.dropout, "has no dropout")
     keywords: dict[str, Any] = {"causal": case.causal}
     if case.queries == 1 and torch.cuda.get_device_capability(problem.device)[0] in (10, 11):
         keywords["num_splits"] = 0  # It chooses how to split the keys, which it can only do on these GPUs.
     if keep is not None:
-        _refuse_if(case.gradients and case.block < 128, "has no backward pass for blocks under 128")
+        refuse_if(case.gradients and case.block < 128, "has no backward pass for blocks under 128")
         lists = partial(BlockSparseTensorsTorch, block_size=(case.block, case.block))
         keywords["block_sparse_tensors"] = lists(*_partial_and_full_lists(problem, keep))
         if case.gradients:
@@ -79,7 +79,7 @@ def flash_attention_2(problem: Problem) -> Kernel:
 def sdpa(backend: SDPBackend | None, problem: Problem) -> Kernel:
     """PyTorch's attention on one of its back ends, or on the one that it picks."""
     case = problem.case
-    _refuse_if(backend is not None and case.dtype == torch.float32, "has no float32")
+    refuse_if(backend is not None and case.dtype == torch.float32, "has no float32")
     grouped = case.heads != case.key_heads
     kernel = _heads_first(
         scaled_dot_product_attention, dropout_p=case.dropout, is_causal=case.causal, enable_gqa=grouped
@@ -113,10 +113,10 @@ def cudnn_block_sparse(problem: Problem) -> Kernel:
 
     case = problem.case
     assert problem.keep is not None
-    _refuse_if(case.causal, "has no causal mask")
-    _refuse_if(case.dropout, "has no dropout")
-    _refuse_if(case.gradients and case.dtype != torch.bfloat16, "has a backward pass for bfloat16 only")
-    counts, indices = _block_lists(problem, problem.keep)
+    refuse_if(case.causal, "has no causal mask")
+    refuse_if(case.dropout, "has no dropout")
+    refuse_if(case.gradients and case.dtype != torch.bfloat16, "has a backward pass for bfloat16 only")
+    counts, indices = block_lists(problem, problem.keep)
     lists: dict[str, Any] = {"sparse_block_size": case.block}
     most = int(counts.max())
     if most == int(counts.min()):  # With one count for all rows it does not sort them in every call.
@@ -153,8 +153,8 @@ def flex(problem: Problem) -> Kernel:
 
     case = problem.case
     assert problem.keep is not None
-    _refuse_if(case.dropout, "has no dropout")
-    _refuse_if(case.gradients and problem.device.type == "cpu", "has no backward pass on a CPU")
+    refuse_if(case.dropout, "has no dropout")
+    refuse_if(case.gradients and problem.device.type == "cpu", "has no backward pass on a CPU")
     partial_counts, partial_indices, full_counts, full_indices = _partial_and_full_lists(problem, problem.keep)
     mask = BlockMask.from_kv_blocks(
         partial_counts,

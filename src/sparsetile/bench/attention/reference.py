@@ -16,7 +16,7 @@ _GROUP = 16  # Rows are sampled in the groups that share dropout's random words.
 _SAMPLED_GROUPS = 8
 _SCORES_AT_ONCE = 1 << 26
 _ROUNDING_STEPS = 3.0
-_STEP_OF_PRECISION = {"fp16": 2.0**-10, "bf16": 2.0**-7, "tf32": 2.0**-9}
+_STEP_OF_PRECISION = {"fp16": 2.0**-10, "bf16": 2.0**-7, "tf32": 2.0**-9, "int8": 2.0**-5}
 _SMALLEST_STEP = 1e-5  # The reference itself is in fp32.
 
 
@@ -35,6 +35,7 @@ class Reference:
     """The sample always holds the first head of the first sequence and the last head of the last.
 
     Forward cases sample rows. A key's gradient depends on every query, so cases with gradients take whole heads.
+    So do 8-bit cases, whose error a sample would misjudge: under a causal mask, the first rows are much larger.
     `seed_offset` is dropout's random state, or None for no dropout.
     """
 
@@ -42,35 +43,46 @@ class Reference:
         self._problem, self._seed_offset, case = problem, seed_offset, problem.case
         self._chooser = random.Random(0)
         planes = {(0, 0), (case.batch - 1, case.key_heads - 1)}
-        if not case.gradients:
+        self._whole_heads = case.gradients or case.in_8_bits
+        if not self._whole_heads:
             planes.add((self._chooser.randrange(case.batch), self._chooser.randrange(case.key_heads)))
         self._expected = [part for plane in sorted(planes) for part in self._key_head(*plane)]
 
-    def check(self, results: Mapping[str, Tensor]) -> None:
-        """Raise `CheckFailedError` if a row of "out", "dq", "dk" or "dv" is off by more than rounding explains."""
+    def error(self, out: Tensor) -> float:
+        """The norm of a forward result's difference from the reference, over the reference's norm."""
+        rows = torch.cat([out[part.sequence, :, part.head][part.rows] for part in self._expected])
+        expected = torch.cat([part.values for part in self._expected])
+        return float((rows.float() - expected).norm() / expected.norm())
+
+    def check(self, results: Mapping[str, Tensor], precision: str | None = None) -> None:
+        """Raise `CheckFailedError` if a row of "out", "dq", "dk" or "dv" is off by more than rounding explains.
+
+        `precision` is that of the results, if it is not the case's.
+        """
+        tolerance = self._tolerance(precision)
         for part in self._expected:
             rows = results[part.name].detach()[part.sequence, :, part.head][part.rows]
             typical = (part.weight * part.values.shape[-1]).sqrt()
             size = part.values.norm(dim=-1) + typical + 0.1 * typical.mean()
             error = (rows.float() - part.values).norm(dim=-1)
-            wrong = ~(error <= self._tolerance() * size)
+            wrong = ~(error <= tolerance * size)
             if wrong.any():
                 first = int(wrong.nonzero()[0])
                 raise CheckFailedError(
                     f"{part.name} of sequence {part.sequence}, head {part.head}, token {int(part.rows[first])} is off "
-                    f"by {float(error[first] / size[first]):.2g} of its size; {self._tolerance():.2g} is allowed"
+                    f"by {float(error[first] / size[first]):.2g} of its size; {tolerance:.2g} is allowed"
                 )
 
-    def _tolerance(self) -> float:
+    def _tolerance(self, precision: str | None) -> float:
         case = self._problem.case
-        precision = case.precision or os.environ.get("SPARSETILE_ATTENTION_PRECISION", "")
+        precision = precision or case.precision or os.environ.get("SPARSETILE_ATTENTION_PRECISION", "")
         return _ROUNDING_STEPS * max(torch.finfo(case.dtype).eps, _STEP_OF_PRECISION.get(precision, _SMALLEST_STEP))
 
     def _row_groups(self) -> list[Tensor]:
         """The groups of rows to compute, in batches that fit in memory."""
         case, device = self._problem.case, self._problem.device
         count = -(-case.queries // _GROUP)
-        if case.gradients:
+        if self._whole_heads:
             return list(torch.arange(count, device=device).split(max(1, _SCORES_AT_ONCE // case.length // _GROUP)))
         chosen = {0, count - 1, *self._chooser.sample(range(count), min(count, _SAMPLED_GROUPS))}
         return [torch.tensor(sorted(chosen), device=device)]
