@@ -11,6 +11,7 @@ from sparsetile.compat import install
 SUBMODULES = {
     "block_sparse_attn": ["block_sparse_attn_interface", "flash_attn_interface", "bert_padding", "utils.benchmark"],
     "flash_attn": ["flash_attn_interface", "bert_padding", "layers.rotary", "ops.triton.rotary", "utils.benchmark"],
+    "sageattention": ["core"],
 }
 
 
@@ -40,7 +41,7 @@ def installed(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("package", SUBMODULES)
 def test_every_module_resolves_to_ours(package):
-    install()
+    install(package)
     assert importlib.util.find_spec(package).name == package
     for name in (package, *(f"{package}.{submodule}" for submodule in SUBMODULES[package])):
         module, ours = importlib.import_module(name), importlib.import_module(f"sparsetile.compat.{name}")
@@ -48,14 +49,15 @@ def test_every_module_resolves_to_ours(package):
         assert functions and all(getattr(module, key) is value for key, value in functions.items())
         assert (module.__name__, module.__file__) == (name, ours.__file__)
         assert importlib.util.find_spec(name).name == name
-    assert sys.modules[package].flash_attn_interface is sys.modules[f"{package}.flash_attn_interface"]
+    first = SUBMODULES[package][0]
+    assert getattr(sys.modules[package], first) is sys.modules[f"{package}.{first}"]
     with pytest.raises(ModuleNotFoundError, match=f"'{package}.missing'"):
         importlib.import_module(f"{package}.missing")
 
 
 @pytest.mark.parametrize("package", SUBMODULES)
 def test_version_is_known_to_package_metadata(package, tmp_path):
-    install()
+    install(package)
     assert importlib.metadata.version(package.replace("_", "-")) == importlib.import_module(package).__version__
     distribution = importlib.metadata.distribution(package)
     assert (distribution.name, distribution.read_text("top_level.txt").split()) == (package, [package])
@@ -73,6 +75,24 @@ def test_names_that_programs_import_once_they_find_the_package():
     x, quarter_turn = torch.tensor([[[[1.0, 2.0]]]]), (torch.zeros(1, 1), torch.ones(1, 1))
     assert apply_rotary(x, *quarter_turn).flatten().tolist() == [-2, 1]
     assert rearrange is einops.rearrange and issubclass(RotaryEmbedding, torch.nn.Module)
+
+
+def test_sageattention_is_replaced_only_on_request(tmp_path, monkeypatch):
+    (tmp_path / "sageattention.py").write_text("sageattn = None\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match=r"no drop-in named 'sage'.*sageattention"):
+        install("sageattention", "sage")
+    install()
+    flash_attn = importlib.import_module("flash_attn")
+    assert importlib.import_module("sageattention").sageattn is None
+    assert all(
+        "sparsetile" not in d.metadata["Summary"] for d in importlib.metadata.distributions(name="sageattention")
+    )
+    with pytest.warns(UserWarning, match="sageattention was imported before"):
+        install("sageattention")
+    install()
+    assert callable(importlib.import_module("sageattention").sageattn) and sys.modules["flash_attn"] is flash_attn
+    assert importlib.metadata.version("sageattention") == "2.2.0"
 
 
 def test_installing_twice_changes_nothing():

@@ -75,11 +75,32 @@ def test_safe_path_and_a_missing_script(python):
     assert status == 2 and "can't open file" in message and "missing.py" in message
 
 
-@pytest.mark.parametrize("argv", [[], ["-m"], ["-c", "pass"]])
+@pytest.mark.parametrize("argv", [[], ["-m"], ["-c", "pass"], ["--also"], ["--also", "sageattention"]])
 def test_usage(capsys, argv):
     with pytest.raises(SystemExit) as stop:
         run(argv)
     assert stop.value.code == 2 and "usage: sparsetile run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "argv", [["--also", "sageattention,sage", "x.py"], ["--also=sage", "x.py"], ["--also", "x.py"]]
+)
+def test_an_unknown_drop_in_is_refused(capsys, argv):
+    with pytest.raises(SystemExit) as stop:
+        run(argv)
+    assert stop.value.code == 2 and "there is no drop-in named" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("also", [[], ["--also", "sageattention"], ["--also=flash_attn,sageattention"]])
+def test_also_reaches_the_program_and_its_spawned_child(python, tmp_path, also):
+    (tmp_path / "look.py").write_text(
+        "import importlib.util, multiprocessing, sys\n"
+        "print('sparsetile' in str(importlib.util.find_spec('sageattention')), sys.argv[1:], flush=True)\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process().start()\n"
+    )
+    status, output, errors = python("launcher/launch.py", *also, "look.py", "--also", "x")
+    assert (status, output) == (0, f"{bool(also)} ['--also', 'x']\n" * 2), errors
 
 
 def test_a_program_and_its_spawned_child_get_the_drop_ins(python, tmp_path):

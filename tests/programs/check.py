@@ -1,7 +1,7 @@
 """Runs programs of other libraries under `sparsetile run`, on the CPU: python tests/programs/check.py [PROGRAM...]
 
 Each program runs with the installed libraries, or with older releases, which pip puts under build/programs. A program
-compares the library's flash path with its plain one, and fails unless sparsetile ran.
+compares the library's flash or sage path with its plain one, and fails unless sparsetile ran.
 """
 
 import hashlib
@@ -23,6 +23,7 @@ OLDER = (
 RUNS = [
     ("transformers_flash", False),
     ("diffusers_flash", False),
+    ("diffusers_sage", False),
     ("transformers_flash", True),
     ("diffusers_flash", True),
     ("ring_attention", True),
@@ -48,7 +49,8 @@ def main(wanted):
         paths = [ROOT / "src", *([older_releases()] if older else [])]
         variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
         variables |= {"PYTHONWARNINGS": "ignore::FutureWarning", "DIFFUSERS_VERBOSITY": "error"}
-        command, start = [sys.executable, "-m", "sparsetile", "run", HERE / f"{program}.py"], time.monotonic()
+        also = ["--also", "sageattention"] if program.endswith("_sage") else []
+        command, start = [sys.executable, "-m", "sparsetile", "run", *also, HERE / f"{program}.py"], time.monotonic()
         status = subprocess.run(command, env=os.environ | variables, timeout=900).returncode
         failures += status != 0
         releases = "older" if older else "installed"

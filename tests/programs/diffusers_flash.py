@@ -24,6 +24,15 @@ def both_passes(backend):
     return out, *torch.autograd.grad(out.float().square().sum(), [attention.to_q.weight, attention.to_v.weight])
 
 
+def parallel_configs(rank, size):
+    for ring, ulysses in ((size, 1), (1, size)):
+        config = diffusers.ContextParallelConfig(ring_degree=ring, ulysses_degree=ulysses)
+        mesh = torch.distributed.init_device_mesh("cpu", (ring, ulysses), mesh_dim_names=("ring", "ulysses"))
+        parallel = diffusers.ParallelConfig(context_parallel_config=config)
+        parallel.setup(rank, size, torch.device("cpu"), mesh=mesh)
+        yield parallel
+
+
 def context_parallel(rank, size):
     """The attention call alone, since a model's hooks for it look for an accelerator."""
     from diffusers.models.attention_dispatch import dispatch_attention_fn
@@ -31,11 +40,7 @@ def context_parallel(rank, size):
     qkv = [torch.randn(2, 32, 2, 16, dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"]
     upstream, expected = torch.randn_like(qkv[0]), dispatch_attention_fn(*qkv, backend="native")
     expected = [x.chunk(size, 1)[rank] for x in (expected, *torch.autograd.grad(expected, qkv, upstream))]
-    for ring, ulysses in ((size, 1), (1, size)):
-        config = diffusers.ContextParallelConfig(ring_degree=ring, ulysses_degree=ulysses)
-        mesh = torch.distributed.init_device_mesh("cpu", (ring, ulysses), mesh_dim_names=("ring", "ulysses"))
-        parallel = diffusers.ParallelConfig(context_parallel_config=config)
-        parallel.setup(rank, size, torch.device("cpu"), mesh=mesh)
+    for parallel in parallel_configs(rank, size):
         local = [x.detach().chunk(size, 1)[rank].contiguous().requires_grad_() for x in qkv]
         with on_sparsetile():
             out = dispatch_attention_fn(*local, backend="flash", parallel_config=parallel)

@@ -45,8 +45,10 @@ def doctor() -> None:
     raise typer.Exit(run_doctor())
 
 
-@app.command(options_metavar="(SCRIPT | -m MODULE) [ARGS]...")
-def run() -> None:
+@app.command(options_metavar="[--also NAME[,NAME]] (SCRIPT | -m MODULE) [ARGS]...")
+def run(
+    also: Annotated[str | None, typer.Option(metavar="NAME", help="Optional drop-ins to add: sageattention.")] = None,
+) -> None:
     """Run an unchanged program on the drop-in modules.
 
     Its imports of flash_attn and block_sparse_attn get sparsetile's versions. Every argument after the script or module

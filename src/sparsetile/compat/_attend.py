@@ -1,4 +1,4 @@
-"""The attention call behind both drop-in modules, and the return values that they share."""
+"""The attention call behind the flash_attn and block_sparse_attn modules, and the return values that they share."""
 
 import operator
 from typing import Any, NamedTuple

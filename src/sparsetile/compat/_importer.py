@@ -1,4 +1,4 @@
-"""Answers imports of `block_sparse_attn` and `flash_attn`, and questions about their installed versions."""
+"""Answers imports of the packages that have a drop-in, and questions about their installed versions."""
 
 import importlib
 import importlib.abc
@@ -11,17 +11,18 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-VERSIONS = {"block_sparse_attn": "0.0.2", "flash_attn": "2.8.3"}
+VERSIONS = {"block_sparse_attn": "0.0.2", "flash_attn": "2.8.3", "sageattention": "2.2.0"}
 """The releases whose interfaces the modules follow. Programs compare against these to see which features exist."""
+
+OPT_IN = ("sageattention",)
+"""Programs switch to these as soon as they can import them, and their results then change."""
 
 _PREFIX = "sparsetile.compat."
 
 
 def _our_spec(name: str) -> ModuleSpec | None:
     """The spec of the module that stands in for `name`. Looking for it imports nothing."""
-    *parents, leaf = parts = name.split(".")
-    if parts[0] not in VERSIONS:
-        return None
+    *parents, leaf = name.split(".")
     spec = PathFinder.find_spec(leaf, [str(Path(__file__).parent.joinpath(*parents))])
     return spec if spec and spec.origin else None
 
@@ -48,10 +49,13 @@ class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     `flash_attn.cute`, are found as usual, and see parents with the names they expect.
     """
 
+    def __init__(self) -> None:
+        self.packages: list[str] = []
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        ours = _our_spec(fullname)
+        ours = _our_spec(fullname) if fullname.partition(".")[0] in self.packages else None
         if ours is None:
             return None
         spec = ModuleSpec(fullname, self, origin=ours.origin)
@@ -75,17 +79,17 @@ class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
         context = context or self.Context()
         if context.path != sys.path:  # A question about some other directory.
             return
-        for package in VERSIONS:
+        for package in self.packages:
             if context.name is None or context.name.lower().replace("-", "_") == package:
                 yield _Distribution(package)
 
 
-def _replace_imported() -> None:
+def _replace_imported(packages: list[str]) -> None:
     """Swap originals that were imported earlier for their stand-ins, and keep their other submodules attached."""
-    loaded = sorted(name for name, module in list(sys.modules.items()) if module and name.split(".")[0] in VERSIONS)
+    loaded = sorted(name for name, module in list(sys.modules.items()) if module and name.split(".")[0] in packages)
     for name in filter(_our_spec, loaded):
         original = sys.modules.pop(name)
-        if name in VERSIONS and getattr(original, "__file__", None):
+        if name in packages and getattr(original, "__file__", None):
             message = f"{name} was imported before sparsetile.compat.install(); names taken from it stay the original's"
             warnings.warn(message, stacklevel=3)
     for name in loaded:
@@ -95,11 +99,22 @@ def _replace_imported() -> None:
             setattr(sys.modules[parent], leaf, module)
 
 
-def install() -> None:
+def check_names(names: Sequence[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or name not in VERSIONS:
+            raise ValueError(f"there is no drop-in named {name!r}; the optional ones are: {', '.join(OPT_IN)}")
+
+
+def install(*more: str) -> None:
     """Make `import block_sparse_attn` and `import flash_attn` give sparsetile's modules, in this process.
 
-    Call it before anything imports them. Nothing is written to disk, and a second call does nothing.
+    `more` names optional drop-ins to install as well: "sageattention". Call it before anything imports these packages.
+    Nothing is written to disk, and a later call only adds what is new.
     """
-    if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Importer())
-        _replace_imported()
+    check_names(more)
+    importer = next((finder for finder in sys.meta_path if isinstance(finder, _Importer)), None)
+    if importer is None:
+        sys.meta_path.insert(0, importer := _Importer())
+    added = [name for name in VERSIONS if (name in more or name not in OPT_IN) and name not in importer.packages]
+    importer.packages += added
+    _replace_imported(added)

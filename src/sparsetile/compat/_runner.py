@@ -12,10 +12,10 @@ from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
 
-from sparsetile.compat import install
+from sparsetile.compat._importer import check_names, install
 from sparsetile.compat._transformers_hook import register_on_import
 
-_USAGE = "usage: sparsetile run SCRIPT [ARGS...]\n       sparsetile run -m MODULE [ARGS...]"
+_USAGE = "usage: sparsetile run [--also NAME[,NAME]] (SCRIPT | -m MODULE) [ARGS...]"
 
 # What `python -m` itself calls. Unlike runpy.run_module it leaves the program in sys.modules["__main__"] afterwards,
 # where threads and exit handlers still look for it.
@@ -27,22 +27,25 @@ def _refuse(message: str) -> NoReturn:
     raise SystemExit(2)
 
 
-def _set_up() -> None:
-    install()
+def _set_up(more: list[str]) -> None:
+    install(*more)
     register_on_import()
 
 
 class _InstallWhenUnpickled:
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return _set_up, ()
+    def __init__(self, more: list[str]) -> None:
+        self.more = more
+
+    def __reduce__(self) -> tuple[Callable[[list[str]], None], tuple[list[str]]]:
+        return _set_up, (self.more,)
 
 
-def _install_in_spawned_children() -> None:
+def _install_in_spawned_children(more: list[str]) -> None:
     """A child that multiprocessing spawns unpickles its preparation data, and only then imports the program again."""
     prepare = multiprocessing.spawn.get_preparation_data
 
     def prepare_with_install(name: str) -> dict[str, Any]:
-        return {**prepare(name), "sparsetile": _InstallWhenUnpickled()}
+        return {**prepare(name), "sparsetile": _InstallWhenUnpickled(more)}
 
     multiprocessing.spawn.get_preparation_data = prepare_with_install
 
@@ -91,18 +94,34 @@ def _report(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
 
 
+def _take_also(argv: list[str]) -> tuple[list[str], list[str]]:
+    """The names in the leading `--also` options, and the arguments after those."""
+    more: list[str] = []
+    while argv and argv[0].partition("=")[0] == "--also":
+        words = [*argv[0].split("=", 1), *argv[1:]]
+        if len(words) < 2:
+            _refuse(f"--also needs the name of a drop-in\n{_USAGE}")
+        more, argv = more + [name.strip() for name in words[1].split(",")], words[2:]
+    try:
+        check_names(more)
+    except ValueError as error:
+        _refuse(f"--also: {error}")
+    return more, argv
+
+
 def run(argv: list[str]) -> None:
-    """Run `[script, *args]` or `["-m", module, *args]` in this process, which it takes over.
+    """Run `[script, *args]` or `["-m", module, *args]`, after any `--also`, in this process, which it takes over.
 
     Returns when the program ends normally. Otherwise raises SystemExit with the status that `python` gives.
     """
+    more, argv = _take_also(argv)
     if not argv or argv == ["-m"]:
         _refuse(f"name a script or a module\n{_USAGE}")
     first, *rest = argv
     if first.startswith("-") and not first.startswith("-m"):
         _refuse(f"unknown option {first}\n{_USAGE}")
-    _set_up()
-    _install_in_spawned_children()
+    _set_up(more)
+    _install_in_spawned_children(more)
     try:
         if first == "-m":
             _run_module(rest[0], rest[1:])
