@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
 # For each kernel, the tilings for padded head dims up to 64, of 128, of 256 and of 512. `int8` is the forward kernel
 # with Q K^T in int8.
-_TABLES = {
+_TABLES: dict[str, dict[str, tuple[tuple[int, int, int, int], ...]]] = {
     "hopper": {
         "forward": ((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
         "int8": ((128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 2)),
