@@ -101,9 +101,11 @@ def test_no_back_end_ignores_a_scalar_option(request, name, option):
     def effect(**options):
         launches.clear()
         with sparsetile.use_backend(name):
-            out = sparsetile.attention(q, q, q, **options)
+            results = sparsetile.attention(q, q, q, return_lse=True, **options)
+        if name == "torch":
+            return [x.tolist() for x in results]
         given = [(launch.kernel, tree_leaves(launch.arguments)) for launch in launches]
-        return [(kernel, [x for x in leaves if not torch.is_tensor(x)]) for kernel, leaves in given] or out.tolist()
+        return [(kernel, [x for x in leaves if not torch.is_tensor(x)]) for kernel, leaves in given]
 
     usual = effect()
     assert effect() == usual
