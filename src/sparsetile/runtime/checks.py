@@ -24,7 +24,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-        if private.is_transformed() and not torch.compiler.is_compiling():
+        if private.is_transformed():
             return any(tensor is not None and private.requires_grad_at_any_level(tensor) for tensor in tensors)
     return False
 

@@ -44,6 +44,10 @@ def is_watched() -> bool:
 
 def requires_grad_at_any_level(x: Tensor) -> bool:
     """Under `torch.func`, `requires_grad` speaks only for the innermost transform, and under `vmap` it is False."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(
+            msg="torch.func hides whether this call needs a gradient; if not, use torch.no_grad()"
+        )
     while not x.requires_grad and _C._functorch.is_functorch_wrapped_tensor(x):
         x = _C._functorch.get_unwrapped(x)
     return x.requires_grad
@@ -88,6 +92,11 @@ def constant_when_compiled(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, which imports the compiler only at the function's first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def unregister(library: torch.library.Library) -> None:

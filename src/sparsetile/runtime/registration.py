@@ -87,7 +87,9 @@ class Operator:
         self._inputs = tuple(map(operation.fields.index, derivative.inputs)) if derivative else ()
 
         _library.define(_schema(name, description, writes, operation.results), tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, lambda *fields: _as_returned(operation.run_operator(fields)), "CompositeExplicitAutograd")
+        # After a graph break, torch.compile would otherwise go on to trace the planning and the launches.
+        run = private.never_compiled(lambda *fields: _as_returned(operation.run_operator(fields)))
+        _library.impl(name, run, "CompositeExplicitAutograd")
         packet = getattr(torch.ops.sparsetile, name)
         self._operator = packet.default
         torch.library.register_fake(packet.default, lambda *f: _as_returned(shapes(description(*f))), lib=_library)

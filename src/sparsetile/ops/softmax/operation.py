@@ -69,10 +69,10 @@ def in_place(fields: tuple[Any, ...]) -> Tensor:
     other = call.probs if backward else call.mask
     if not isinstance(x, Tensor) or not (other is None or isinstance(other, Tensor)):
         FORWARD.checked(call)
-    recorded, plain = needs_gradient(x, other), is_plain(x, other)
+    recorded, plain = private.is_transformed() or needs_gradient(x, other), is_plain(x, other)
     if recorded and plain and not backward and private.autograd_allows_writing(x):
         return _InPlace.apply(x, other, FORWARD.checked(call))
-    if recorded or private.is_transformed() or private.in_forward_mode():
+    if recorded or private.in_forward_mode():
         # The derivative of a backward call needs the gradient that is about to be replaced.
         return x.copy_((BACKWARD(call._replace(x=x.clone())) if backward else FORWARD(call))[0])
     _write(call)

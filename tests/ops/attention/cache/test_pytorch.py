@@ -100,6 +100,25 @@ def test_no_transform_takes_the_missing_derivative_for_zero():
         mapped(q.requires_grad_()).sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore")  # The compiler gives up, and says so.
+def test_no_compiled_transform_takes_it_for_zero_either():
+    (q, k, v), lengths = torch.randn(3, 2, 1, 5, 2, 8), torch.tensor([5])
+
+    def layer(q):
+        return q + attention_with_cache(q, k[0], v[0], lengths)
+
+    def compiled(function, **options):
+        torch.compiler.reset()
+        return torch.compile(function, backend="aot_eager", **options)
+
+    with torch.no_grad():
+        assert torch.equal(compiled(lambda q: torch.vmap(layer)(q), fullgraph=True)(q)[1], layer(q[1]))
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        compiled(torch.func.grad(lambda q: layer(q).sum()))(q[0])
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        compiled(lambda q: torch.vmap(layer)(q))(q.requires_grad_()).sum().backward()
+
+
 def test_mapped_caches_are_appended_to():
     (q, k, v), caches, lengths = torch.randn(3, 2, 1, 5, 2, 8), torch.zeros(2, 2, 1, 9, 2, 8), torch.tensor([0])
     torch.vmap(lambda q, k, v, *caches: attention_with_cache(q, *caches, lengths, k=k, v=v))(q, k, v, *caches)
