@@ -11,10 +11,12 @@ from transformers import AttentionInterface, DataCollatorWithFlattening
 
 from sparsetile.integrations.transformers.attention import attention_forward
 from tests.integrations.transformers import shrinking
+from tests.integrations.transformers.inputs import candidate_inputs, pictures
 from tests.integrations.transformers.shrinking import TOKENS
 
 MATCHES, MATCHES_SDPA, REFUSED = "matches", "matches SDPA, where eager attention does not", "refused"
 TOLERANCE = 2e-3  # of each result's norm. A key too many or too few moves it by a tenth.
+WITHOUT_EAGER = {"qwen2_5_omni_dit"}  # SDPA stands in for it.
 
 
 class Untestable(Exception):
@@ -75,7 +77,7 @@ def _generate(inputs, **options):
 def _with_image(model, text):
     """The text with as many image tokens in it as the tower makes of a picture."""
     taken, config = inspect.signature(model.forward).parameters, model.config
-    for picture in shrinking.pictures(config, 1):
+    for picture in pictures(config, 1):
         with contextlib.suppress(Exception), torch.no_grad():
             assert all(name in taken for name in picture)
             features = getattr(model, "model", model).get_image_features(**picture, return_dict=True).pooler_output
@@ -89,7 +91,8 @@ def _with_image(model, text):
 
 def cases(eager, inputs):
     taken = inspect.signature(eager.forward).parameters
-    padded = _padded(inputs) if "attention_mask" in taken and len(next(iter(inputs.values()))) == 3 else None
+    can_pad = "attention_mask" in taken.keys() - inputs.keys() and len(next(iter(inputs.values()))) == 3
+    padded = _padded(inputs) if can_pad else None
     found = {"unpadded": _backward(inputs)}
     if padded:
         found["padded"] = _backward(padded)
@@ -103,7 +106,8 @@ def cases(eager, inputs):
     if eager.can_generate():
         found["cache"] = _generate(inputs)
         if padded:
-            rows = {name: value[::2] if "input_ids" in inputs else value for name, value in padded.items()}
+            left = "input_ids" in inputs  # Text is generated from the rows that are not padded on the right.
+            rows = {name: value[::2] if left and torch.is_tensor(value) else value for name, value in padded.items()}
             found["padded cache"], found["static cache"] = (
                 _generate(rows),
                 _generate(rows, cache_implementation="static"),
@@ -133,6 +137,8 @@ def _seeded(run, model):
 
 def _error(results, expected):
     assert [x.shape for x in results] == [x.shape for x in expected]
+    if any(x.numel() and x.isnan().all() for x in expected):  # Agreeing on that would show nothing.
+        return torch.inf
     pairs = [
         [y.nan_to_num(1e4, 1e4, -1e4).clamp(-1e4, 1e4).double() for y in pair]
         for pair in zip(results, expected, strict=True)
@@ -144,8 +150,8 @@ def _prepare(kind, narrow):
     found, config = shrinking.model_class(kind), shrinking.tiny_config(kind, narrow)
     if (weights := shrinking.count_weights(found, config)) > shrinking.MOST_WEIGHTS:
         raise Untestable(f"it still has {weights:,} weights")
-    eager, problem = shrinking.build(found, config, "eager"), None
-    for inputs in shrinking.candidate_inputs(eager, 3):
+    eager, problem = shrinking.build(found, config, "sdpa" if kind in WITHOUT_EAGER else "eager"), None
+    for inputs in candidate_inputs(eager, 3):
         try:
             assert _forward(inputs)(eager)
             return config, eager, inputs
@@ -155,7 +161,10 @@ def _prepare(kind, narrow):
 
 
 def compare(kind):
-    """Each case's verdict: one of the three above, or what went wrong."""
+    """Each case's verdict: one of the three above, or what went wrong. Then whether any layer called our function.
+
+    A model that never calls it is compared all the same, since it may use our masks.
+    """
     problems = []
     for narrow in (True, False):
         try:
@@ -189,6 +198,6 @@ def compare(kind):
             with contextlib.suppress(Exception):
                 if _error(results, _seeded(run, shrinking.build(type(eager), config, "sdpa"))) < TOLERANCE:
                     verdicts[name] = MATCHES_SDPA
-    if not ours_called.called:
-        raise Untestable("the tiny model has no layer that takes an attention implementation")
-    return verdicts
+    if not verdicts:
+        raise Untestable("eager attention fails in every case")
+    return verdicts, ours_called.called

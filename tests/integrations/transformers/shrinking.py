@@ -1,9 +1,8 @@
-"""A tiny random model of any of transformers' architectures, from its default configuration, and inputs for it."""
+"""A tiny random model of any of transformers' architectures, from its default configuration."""
 
 import contextlib
 import copy
 import importlib
-import inspect
 import math
 import re
 import sys
@@ -13,13 +12,13 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-VOCABULARY, TOKENS, WINDOW = 160, 20, 8
+VOCABULARY, TOKENS, WINDOW, IMAGE = 160, 20, 8, 101
 MOST_WEIGHTS = 50_000_000
 
 _HEADS = re.compile(r"((num|n)_(attention_)?heads?|.*(en|de)coder_(num_)?(attention_)?heads|attention_heads)$")
 _KEY_HEADS = re.compile(r".*(key_value_heads|kv_heads)$")
 _LAYERS = re.compile(r"((num|n)_(hidden_|encoder_|decoder_)?layers?|.*coder_(num_)?(hidden_)?layers|depth|num_blocks)$")
-_WIDTHS = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim")
+WIDTHS = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim")
 _SMALL = [
     (
         r".*(intermediate|ffn|mlp|feedforward|ff)_?(hidden_)?(size|dim|dimension)?(_mlp|_moe)?|n_inner|dff|share_expert_dim",
@@ -52,11 +51,22 @@ _SERIES = {"prediction_length": 4, "context_length": 20, "lags_sequence": [1], "
 _RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}
 _ON_RESNET = {"backbone_config": {**_RESNET, "out_indices": [2, 3, 4]}}
 _WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2, "sliding_window": WINDOW}
+_DRAFTING = {**_WINDOWED, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+_SMALL_VQ = {"base_channels": 32, "codebook_size": 16}
 
 NEEDED = {
     **dict.fromkeys(["informer", "time_series_transformer"], _SERIES),
     **dict.fromkeys(["detr", "conditional_detr", "deformable_detr"], _ON_RESNET),
     **dict.fromkeys(["chameleon", "emu3"], {"vocabulary_map": {"<image>": 101, "<|extra_200|>": 102}}),  # noqa: RUF024
+    **dict.fromkeys(["gemma4_assistant", "gemma4_unified_assistant"], {"text_config": _DRAFTING}),  # noqa: RUF024
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8", "spatial_target_layers": []},
+    "sam2": {
+        "vision_config": {"backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
+        "prompt_encoder_config": {"image_size": 128},
+    },
+    "lw_detr": {"projector_scale_factors": [1.0]},
+    "maskformer": {"backbone_config": {**_RESNET, "out_indices": [1, 2, 3, 4]}},
+    "vitmatte": {"fusion_hidden_sizes": [32, 16, 8, 8], "convstream_hidden_sizes": [8, 8, 8]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "xmod": {"default_language": "en_XX"},
     "patchtsmixer": {"self_attn": True},
@@ -64,13 +74,45 @@ NEEDED = {
 """What a default configuration lacks, for each type of model."""
 
 OWN = {
-    **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "hunyuan_vl_text", "ministral"], {"head_dim": 32}),  # noqa: RUF024
+    **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"], {"head_dim": 32}),  # noqa: RUF024
     **dict.fromkeys(["deepseek_v2", "dots1"], _EXPERTS),
     **dict.fromkeys(["glm4v_text", "glm_image_text"], _HALF_ROTATED),
     **dict.fromkeys(["owlvit_text_model", "owlv2_text_model"], {"max_position_embeddings": 32}),  # noqa: RUF024
     **dict.fromkeys(["musicgen_decoder", "musicgen_melody_decoder"], {"num_codebooks": 1}),  # noqa: RUF024
     **dict.fromkeys(["molmo2_adapter", "molmo3_adapter"], {"vision_feature_layer": [1, 0]}),  # noqa: RUF024
     **dict.fromkeys(["t5gemma2_text", "t5gemma2_decoder"], {"dropout_rate": 0.0}),  # noqa: RUF024
+    "align_vision_model": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 32, "image_size": 64},
+    "align": {"projection_dim": 32},
+    "clap_audio_model": {"patch_embeds_hidden_size": 16, "hidden_size": 128, "depths": [2, 1, 1, 1]},
+    "gemma3n_audio": {"hidden_size": 64, "conf_num_hidden_layers": 1},
+    **dict.fromkeys(["neucodec", "xcodec2"], {"quantization_dim": 256}),  # noqa: RUF024
+    "apertus1p5": {"image_token_offset": 128, "audio_token_offset": 144},
+    "apertus1p5_vision_tokenizer": _SMALL_VQ,
+    "wavtokenizer_encoder": {"codebook_size": 16},
+    "blip-2": {"image_token_index": IMAGE, "num_query_tokens": 4},
+    "instructblip": {"image_token_index": IMAGE, "num_query_tokens": 4},
+    "instructblipvideo": {"video_token_index": IMAGE, "num_query_tokens": 4},
+    "kosmos-2": {"latent_query_num": 4},
+    "cohere_asr_v2_alignment_head": {"word_timestamp_layer": 0, "word_boundary_layer": 1},
+    "deepseek_ocr2_sam_vision_model": {"downsample_channels": [64, 256], "global_attn_indexes": [1]},
+    "depth_pro": {"patch_size": 32, "intermediate_hook_ids": [1, 0], "use_fov_model": False},
+    "efficientloftr": {"hidden_size": 64, "out_features": [16, 16, 32, 64], "stage_num_blocks": [1] * 4},
+    "emu3_vqgan": {**_SMALL_VQ, "hidden_size": 128},
+    "gemma4_audio": {"subsampling_conv_channels": [128, 32], "hidden_size": 256},
+    "hunyuan_vl_text": {
+        "head_dim": 32,
+        "rope_parameters": {**_HALF_ROTATED["rope_parameters"], "partial_rotary_factor": 1.0, "mrope_section": [4] * 4},
+    },
+    "janus_vision_model": {"projection_dim": 256},
+    "janus_vqgan": {"base_channels": 32, "num_embeddings": 16, "projection_dim": 256, "image_token_embed_dim": 256},
+    "llama4_vision_model": {"intermediate_size": 384, "projector_input_dim": 64, "projector_output_dim": 64},
+    "mllama_vision_model": {"intermediate_layers_indices": [0], "num_global_layers": 1},
+    "muse_spark": {"projector_hidden_size": 64},
+    "muse_spark_audio": {"hidden_sizes": [16] * 4},
+    "muse_glimmer_assistant": {"target_layer_ids": [0]},
+    "qwen2_5_omni_audio_encoder": {"n_window": 40},
+    "qwen2_5_omni_bigvgan": {"upsample_initial_channel": 64},
+    "qwen2_5_omni_dit": {"look_ahead_layers": [1], "block_size": 8},
     "bailing_hybrid": {"n_group": 1, "num_group": 1},
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": "auto"},
     "blt": {"encoder_hash_byte_group_vocab": 50, "num_hidden_layers": 2, "use_cache": False},
@@ -128,6 +170,9 @@ OWN = {
 }
 """What the rules get wrong, for each type of configuration."""
 
+DERIVED = {"zamba2": ("attention_hidden_size", "attention_head_dim", "mamba_headdim", "kv_channels")}
+"""Fields that a configuration must compute again."""
+
 
 def model_class(kind):
     """One that generates, where there is one. None if transformers does not let it choose an implementation."""
@@ -152,22 +197,22 @@ def _is_seq2seq(config_class):
     return getattr(config_class, "is_encoder_decoder", False) is True
 
 
-def _is_int(value):
+def is_int(value):
     return type(value) is int
 
 
-def _parts(config):
+def parts(config):
     return {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
 
 
 def _narrowed(config):
     """Two heads of the real size, so that whatever follows from the head dim stays valid."""
     fields = vars(config)
-    heads = next((value for name, value in fields.items() if _HEADS.match(name) and _is_int(value)), None)
-    widths = [fields[name] for name in _WIDTHS if _is_int(fields.get(name))]
+    heads = next((value for name, value in fields.items() if _HEADS.match(name) and is_int(value)), None)
+    widths = [fields[name] for name in WIDTHS if is_int(fields.get(name))]
     width = next((width for width in widths if heads and width % heads == 0), None)
     found = {} if not heads or not widths else {widths[0]: 128} if width is None else {width: 2 * width // heads}
-    for part in _parts(config).values():
+    for part in parts(config).values():
         found = {**_narrowed(part), **found}
     return found
 
@@ -190,7 +235,7 @@ def _shrunk(config, widths):
     """One layer of each kind, short windows and few experts. With `widths` from old to new, also two heads."""
     fields, narrow = vars(config), widths is not None
     changes, widths = _chosen_by_parent(config), {**widths, **_narrowed(config)} if narrow else None
-    depth = next((value for name, value in fields.items() if _LAYERS.match(name) and _is_int(value)), 0)
+    depth = next((value for name, value in fields.items() if _LAYERS.match(name) and is_int(value)), 0)
     lists = {n: x for n, x in fields.items() if isinstance(x, (list, tuple)) and len(x) == depth > 3 and n[0] != "_"}
     layers = _layers_to_keep(lists.values(), depth)
     if outputs := fields.get("_out_indices"):  # A backbone feeds several of its layers to a neck.
@@ -204,7 +249,7 @@ def _shrunk(config, widths):
             changes[name] = [value[n] for n in layers]
         elif name == "conv_dim" or (name == "depths" and isinstance(value, (list, tuple))):
             changes[name] = [min(size, 16 if name == "conv_dim" else 2) for size in value]
-        elif not _is_int(value) or name.startswith("_"):
+        elif not is_int(value) or name.startswith("_"):
             continue
         elif _HEADS.match(name) and narrow:
             changes[name] = 2
@@ -218,8 +263,10 @@ def _shrunk(config, widths):
             changes[name] = min(value, small[0])
         elif narrow and re.fullmatch(r"(?!.*(image|head)).*(size|dim|width|d_model|n_embd|channels|groups).*", name):
             changes[name] = widths.get(value, min(value, 128) if name == "out_hidden_size" else value)
-    if _is_int(fields.get("image_size")) and _is_int(fields.get("patch_size")) and "depths" not in fields:
+    if is_int(fields.get("image_size")) and is_int(fields.get("patch_size")) and "depths" not in fields:
         changes["image_size"] = 8 * fields["patch_size"]
+    for derived in DERIVED.get(config.model_type, ()):
+        changes.pop(derived, None)
     return type(config)(**copy.deepcopy(changes | OWN.get(config.model_type, {})))
 
 
@@ -235,9 +282,10 @@ def build(found, config, implementation):
         copy.deepcopy(config), attn_implementation=implementation, experts_implementation="eager", dtype=torch.float32
     ).eval()
     with torch.no_grad():
-        for weight in model.parameters():
-            if weight.is_floating_point() and weight.ndim > 1:
-                weight.normal_(0, max(math.prod(weight.shape[1:]) if weight.ndim != 3 else weight.shape[2], 16) ** -0.5)
+        for name, weight in model.named_parameters():
+            if weight.is_floating_point() and weight.ndim > 1 and not name.endswith(".alpha"):  # Codecs divide by it.
+                stacked = weight.ndim == 3 and not name.endswith(("weight", "original1"))  # Experts, and no Conv1d.
+                weight.normal_(0, max(weight.shape[2] if stacked else math.prod(weight.shape[1:]), 16) ** -0.5)
             elif weight.is_floating_point():
                 weight.add_(torch.randn_like(weight), alpha=0.2)
     return model
@@ -247,114 +295,3 @@ def count_weights(found, config):
     with torch.device("meta"):
         model = found._from_config(copy.deepcopy(config), attn_implementation="eager")
     return sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
-
-
-def _field(config, *names, default=None):
-    for part in (config, *_parts(config).values()):
-        for name in names:
-            if (value := getattr(part, name, None)) is not None:
-                return value
-    return default
-
-
-def _pair(size):
-    return (size, size) if _is_int(size) else tuple(size.values() if isinstance(size, dict) else size)[-2:]
-
-
-def pictures(config, batch):
-    """The forms in which vision towers take their input."""
-    config = getattr(config, "vision_config", None) or config
-    channels = _field(config, "num_channels", "in_channels", default=3)
-    size, patch = _pair(_field(config, "image_size", default=64)), _pair(_field(config, "patch_size", default=16))
-    image, area = (
-        torch.randn(batch, channels, *(side if side < 400 else 128 for side in size)),
-        channels * patch[0] * patch[1],
-    )
-    grid = torch.tensor([[1, 4, 4]] * batch)
-    yield {"pixel_values": image}
-    yield {"pixel_values": image[:, None].repeat(1, _field(config, "num_frames", default=1), 1, 1, 1)}
-    yield {"pixel_values_videos": image[:, None].repeat(1, _field(config, "num_frames", default=2), 1, 1, 1)}
-    yield {"pixel_values": torch.randn(batch, (size[0] // patch[0]) * (size[1] // patch[1]) % 1000, area)}
-    yield {"flattened_patches": torch.rand(batch, 12, 2 + _field(config, "patch_embed_hidden_size", default=768))}
-    ones = torch.ones(batch, 1, _field(config, "max_num_tiles", default=1), dtype=torch.long)
-    tiles = image[:, None, None].repeat(1, 1, ones.shape[2], 1, 1, 1)
-    yield {"pixel_values": tiles, "aspect_ratio_ids": ones[..., 0], "aspect_ratio_mask": ones}
-    places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(batch, -1, -1)
-    yield {"pixel_values": torch.rand(batch, 36, area), "pixel_position_ids": places}
-    yield {"pixel_values": image, "image_sizes": torch.tensor([image.shape[2:]] * batch)}
-    for patches in (
-        torch.randn(16 * batch, area * _field(config, "temporal_patch_size", default=1)),
-        torch.randn(16 * batch, channels, *patch),
-        torch.randn(16 * batch, area * _field(config, "patch_temporal", "temporal_patch_size", default=2)),
-        torch.randn(1, 16 * batch, channels, *patch),
-    ):
-        yield {"pixel_values": patches, "image_grid_thw": grid}
-        yield {"pixel_values": patches, "grid_thw": grid}
-        yield {"pixel_values": patches, "grid_thw": grid, "merge_sizes": grid[:, 0] * 2}
-        yield {"hidden_states": patches, "grid_thw": grid}
-    yield {
-        "pixel_values": torch.randn(batch, 20, area),
-        "pixel_attention_mask": (torch.arange(20) < 16).expand(batch, -1).long(),
-        "spatial_shapes": grid[:, 1:],
-    }
-
-
-def _sounds(config, batch):
-    bins = _field(
-        config,
-        "num_mel_bins",
-        "feature_projection_input_dim",
-        "input_feat_per_channel",
-        "input_dim",
-        "feature_size",
-        default=80,
-    )
-    frames = 2 * _field(config, "max_source_positions", default=50)
-    yield {"input_features": torch.randn(batch, 96, bins)}
-    yield {"input_features": torch.randn(batch, bins, frames)}
-    yield {"input_features": torch.randn(batch, 96, 4 * bins)}
-    for features in (torch.randn(batch, frames, bins), torch.randn(batch, bins, frames)):
-        yield {"input_features": features, "input_features_mask": torch.ones(batch, frames, dtype=torch.long)}
-    yield {"input_features": torch.randn(bins, 300), "feature_lens": torch.tensor([230, 70])}
-    yield {"hidden_states": torch.randn(batch, 96, bins), "mask": torch.ones(batch, 96, dtype=torch.bool)}
-    yield {"input_values": torch.randn(batch, 7680)}
-    yield {"input_values": torch.randn(batch, _field(config, "audio_channels", default=1), 7680)}
-    yield {"input_values": torch.randn(batch, _field(config, "max_length", default=64), bins)}
-
-
-def candidate_inputs(model, batch):
-    """Guesses at a batch without padding. The first that eager attention runs on is used."""
-    config, taken = model.config, inspect.signature(model.forward).parameters
-    text = {"input_ids": torch.randint(20, 100, (batch, TOKENS))}
-    width = _field(config, *_WIDTHS, default=8)
-    steps = _field(config, "context_length", default=64)
-    others = [
-        *pictures(config, batch),
-        *_sounds(config, batch),
-        {"past_values": torch.randn(batch, steps, _field(config, "num_input_channels", default=1))},
-        {"past_values": (series := torch.randn(batch, 256))},
-        {"past_values": series, "past_values_padding": torch.zeros_like(series), "freq": text["input_ids"][:, :1] * 0},
-        {
-            "past_values": series[:, :21],
-            "past_time_features": series[:, :21, None],
-            "past_observed_mask": torch.ones(batch, 21),
-            "future_values": series[:, :4],
-            "future_time_features": series[:, :4, None],
-        },
-        {
-            "query_embeds": (states := torch.randn(batch, TOKENS, width)),
-            "encoder_hidden_states": torch.randn(batch, 9, _field(config, "encoder_hidden_size", default=8)),
-        },
-        {"encoder_hidden_states": states},
-        {"t_cond": states[:, :1]},
-        {"bbox": torch.rand(batch, TOKENS, 4).sort().values},
-        {"inputs_embeds": states},
-        {"hidden_states": states},
-    ]
-    targets = {"decoder_input_ids": torch.randint(20, 100, (batch, TOKENS - 2))} if "decoder_input_ids" in taken else {}
-    guesses = [text, *others, *({**text, **other} for other in others)]
-    if "qformer_input_ids" in taken:
-        targets["qformer_input_ids"] = text["input_ids"]
-    if model.main_input_name != "input_ids":
-        guesses.sort(key=lambda guess: model.main_input_name not in guess)
-    return [{**guess, **targets} for guess in guesses if all(name in taken for name in guess)]

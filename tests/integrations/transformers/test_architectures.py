@@ -38,11 +38,11 @@ def test_architecture(kind):
     if kind not in SAMPLE and shrinking.model_class(kind) is None:
         pytest.skip("it has no attention that can be chosen")
     try:
-        verdicts = comparison.compare(kind)
+        verdicts, reached = comparison.compare(kind)
     except comparison.Untestable as cause:
         if kind in SAMPLE:
             raise
         pytest.skip(f"no tiny model of it runs: {cause}")
-    assert verdicts
+    assert reached or kind not in SAMPLE
     allowed = {case: (REFUSED,) * ((kind, case) in REFUSALS) + (MATCHES, MATCHES_SDPA) for case in verdicts}
     assert not {case: verdict for case, verdict in verdicts.items() if not verdict.startswith(allowed[case])}

@@ -66,6 +66,12 @@ def takes_bool_masks(config_class: type) -> bool:
 
 
 @torch.compiler.assume_constant_result
+def needs_mask_tensors(config_class: type) -> bool:
+    """DeepSeek-V4 extends its mask over its compressed keys, but in transformers 5.17 only if it is a `Tensor`."""
+    return getattr(config_class, "model_type", None) == "deepseek_v4"
+
+
+@torch.compiler.assume_constant_result
 def knows_its_causality(layer_class: type, config_class: type) -> bool:
     """Whether a layer's `is_causal` holds when it gets no mask. Eager attention never reads it, so transformers has
     wrong ones in towers, and in encoders that run on nothing else."""

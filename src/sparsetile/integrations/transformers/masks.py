@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
-from sparsetile.integrations.transformers.architectures import takes_bool_masks
+from sparsetile.integrations.transformers.architectures import needs_mask_tensors, takes_bool_masks
 from sparsetile.integrations.transformers.rules import MaskFunction, Rule, recognise
 from sparsetile.integrations.transformers.visibility import Visibility, arrange, kept_pairs
 from sparsetile.runtime.private import tree_map_only, version_of
@@ -115,8 +115,9 @@ def make_mask(
     """The entry in `AttentionMaskInterface`. A pattern that no rule describes gets its tensor at once."""
     if isinstance(attention_mask, LazyMask):
         return attention_mask
-    is_bool = takes_bool_masks(type(options.get("config")))
-    rule = recognise(mask_function)
+    config_class = type(options.get("config"))
+    is_bool = takes_bool_masks(config_class)
+    rule = None if needs_mask_tensors(config_class) else recognise(mask_function)
     diagonal = q_offset - kv_offset  # A new tensor, if it is one: the cache is about to advance its own.
     # transformers forbids skipping a mask for packing, in a static cache's steps, and if the model computes with it.
     may_skip = rule is not None and options.get(
