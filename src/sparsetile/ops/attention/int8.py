@@ -10,6 +10,8 @@ below is at least 1e-30 and propagates NaN.
 - Each group has a mean m of k', itself in 8 bits: ms = max|m| / 127 and M8 = round(m / ms). The rest, r = k' - ms M8,
   has one scale for the group: ks = max|r| / 127 and K8 = round(r / ks).
 - Each group's values have a scale: vs = max|v| / 448 and V8 = e4m3(v / vs).
+- Without softcap and ALiBi, Q8.K8 drops its low byte: it becomes 256 (ceil(Q8.K8 / 256) - 1/2), which is off by less than
+  rounding q and k has already put it.
 - A score is (scale / W) qs (ks Q8.K8 + ms Q8.M8). Softcap, bias, ALiBi and the masks follow. Call that, in base 2, x.
 - With `top` a query's largest x in a group, clamp(round(126 + 8 (x - top)), 0, 126) is the byte of an e4m3 number. The
   weight is that number times 2^top / 448. The denominator sums these same weights, and groups are added in fp32.
@@ -47,6 +49,10 @@ def group_size(call: Call) -> int:
 
 def rotated_width(call: Call) -> int:
     return 1 << (max(64, call.q.shape[-1], call.v.shape[-1]) - 1).bit_length()
+
+
+def drops_low_byte(call: Call) -> bool:
+    return not call.softcap and call.alibi_slopes is None
 
 
 def is_per_key(bias: Tensor) -> bool:

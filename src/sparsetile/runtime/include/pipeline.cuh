@@ -59,13 +59,6 @@ template <int DEPTH> struct Pipeline {
     barrier_wait(full(next), parity);
     return advance();
   }
-  // Whether `wait` would return at once. If so, this call can stand in for it.
-  DEV bool is_full() const {
-    u32 complete;
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                 : "=r"(complete) : "r"(full(next)), "r"(parity) : "memory");
-    return complete;
-  }
   DEV void release(u32 stage) const { warp_arrive(empty(stage)); }
 
   // Waits again for the last stage, which the warp must still hold, and so returns at once. ptxas moves no instruction

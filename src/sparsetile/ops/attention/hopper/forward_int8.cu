@@ -74,11 +74,23 @@ DEV u32 pack_weights(float a, float b, float c, float d) {
   return packed;
 }
 
-DEV u32 pack_weights(int a, int b, int c, int d) {
-  u32 packed;
-  asm("{.reg .s32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, high;}"
-      : "=r"(packed) : "r"(a), "r"(b), "r"(c), "r"(d));
-  return packed;
+// The same for two pairs of distances from a row's top score. A small integer is also a subnormal fp16 number, and so is
+// the result.
+DEV u32 pack_weights(u32 first, u32 second, u32 slopes) {
+  const auto line = [&](u32 distances) {
+    asm("fma.rn.sat.f16x2 %0, %0, %1, %2;" : "+r"(distances) : "r"(slopes), "r"((u32)TOP_BYTE * 0x10001));
+    return distances;
+  };
+  return __byte_perm(line(first), line(second), 0x6420);
+}
+
+DEV u32 min_of_pairs(u32 a, u32 b) {
+  asm("min.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEV u32 sum_of_pairs(u32 a, u32 b) {
+  asm("add.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 class Consumer {
@@ -95,10 +107,9 @@ class Consumer {
       wgmma_wait<0>(scores);  // S = Q K^T, the first of a tile
       weigh<true>(header);
       while (!(flags & Step::LAST)) next_step();
-      if (ORDER) add_partial();
-      start_pv(count);
-      wgmma_wait<0>(partial);  // P V, the last of the tile
-      end_pv(count), add_partial();
+      if (ORDER == 1) add_partial();
+      start_pv(count), wgmma_wait<0>(partial), end_pv(count);
+      add_partial();
       const float2 factors = finish_rows();
       if (!begin_tile()) return store_output(factors);
       start_qk();
@@ -117,9 +128,9 @@ class Consumer {
 
   u32 count = ~0u;  // numbers the current step, in the queue and in the pipeline
   int flags;
-  bool next_arrived;
   Accumulator<KEY_STEP + 16, int> scores;
   Operand<e4m3, KEY_STEP> probabilities;
+  Operand<s8, QK_DIM> bytes;
   Accumulator<V_DIM + 8> partial;
   Accumulator<V_DIM> out;
   // For each of the thread's two rows. Maxima are in powers of two, and `share` is the current step's against `maximum`.
@@ -135,6 +146,7 @@ class Consumer {
   DEV void write_ones() const {
     constexpr u32 ONES = 0x38383838;
     UNROLL for (int s = 0; s < STAGES; s++) shared.stages[s].ones[threadIdx.x % (KEY_STEP / 2)] = {ONES, ONES, ONES, ONES};
+    if (QREG) fence_async_proxy(), named_barrier_sync<128>(Q_BARRIER + threadIdx.x / 256);
   }
 
   // Quantises the next tile's queries, and waits for its first keys. Returns false if no tile is left.
@@ -149,7 +161,6 @@ class Consumer {
     query_pipeline.release(0);
     pipeline(count).wait();
 
-    Operand<s8, QK_DIM> bytes;
     const u32 mean = stage(count).keys().chunk(KEY_STEP, 0) + lane_index() % 4 * 4;
     u32 means[QK_DIM / 16];
     UNROLL for (int i = 0; i < QK_DIM / 16; i++) means[i] = load_shared(mean + i * 16);
@@ -157,18 +168,19 @@ class Consumer {
       float peak[2] = {SMALLEST_PEAK, SMALLEST_PEAK};
       UNROLL for (int i = 0; i < QK_DIM / 2; i++)
         if (row_half(i) == r) peak[i % 2] = max_or_nan(peak[i % 2], fabsf(x[i]));
-      const float scale = quad_max_or_nan(max_or_nan(peak[0], peak[1])) / 127, factor = 256 / scale;
+      const float scale = quad_max_or_nan(max_or_nan(peak[0], peak[1])) / 127, factor = -256 / scale;
       int product = 0;
       UNROLL for (int i = r; i < QK_DIM / 8; i += 2) {
         // Of these 16 bits the upper byte is the rounded value, and the lower is 128 more than what rounding lost.
-        const auto fixed = [&](int j) { return __float_as_uint(fmaf(x[element_of(i, j)], factor, ROUNDER + 128)); };
+        const auto fixed = [&](int j) { return __float_as_uint(__fmaf_rd(x[element_of(i, j)], factor, ROUNDER + 128)); };
         const u32 low = __byte_perm(fixed(0), fixed(1), 0x5140), high = __byte_perm(fixed(2), fixed(3), 0x5140);
         bytes[i] = __byte_perm(low, high, 0x7632);
         product = __dp4a((int)(__byte_perm(low, high, 0x5410) ^ 0x80808080), (int)means[i / 2], product);
       }
-      query_scale[r] = scale / QK_DIM * (PLAIN ? to_exponent(p) : 1.f);
+      query_scale[r] = -scale / QK_DIM * (PLAIN ? to_exponent(p) : 1.f);
       lost(r) = quad_sum(product) / 256 * query_scale[r] * stage(count).group.header.mean_scale;
     }
+    if (QREG) return __syncwarp(), true;
     named_barrier_sync<128>(Q_BARRIER + threadIdx.x / 256);  // The last tile's GEMMs have read the buffer.
     store_operand(shared.rounded_queries.tile().rows<16>(16 * warp), bytes);
     fence_async_proxy();
@@ -178,7 +190,9 @@ class Consumer {
 
   DEV void next_step() {
     count++;
-    if (!PEEK || !next_arrived) pipeline(count).wait();
+    if (ORDER == 3) start_pv(count - 1);
+    pipeline(count).wait();
+    if (ORDER == 3) wgmma_wait<0>(partial);
 #if ORDER == 0
     start_pv(count - 1);  // P V, of the step before
     start_qk();           // S = Q K^T
@@ -192,6 +206,7 @@ class Consumer {
     start_qk();  // S = Q K^T
     flags = uniform(shared.queue[count].flags);
     const Header header = read_header();
+    if (ORDER == 3) end_pv(count - 1);
     if (FENCES & 2) pipeline(count).wait(), pin(partial);
     add_partial();
     pin(out);
@@ -203,14 +218,18 @@ class Consumer {
 
   DEV Header read_header() const {
     Header header = stage(count).group.header;
-    header.flags = uniform(header.flags);
+    // Distances are linear in fp16 up to 2047. Beyond that they are right only if the weight is zero anyway.
+    constexpr float FLATTEST = TOP_BYTE / 2047 / (8 * 256);
+    const bool flat = __any_sync(ALL_LANES, fmaxf(query_scale[0], query_scale[1]) * header.key_scale > -FLATTEST);
+    header.flags = uniform(header.flags) | (flat ? Header::FLOATS : 0);
     return header;
   }
 
   // Integer GEMMs come in widths of 16, so this one runs on over the mean's rows, into the values.
   DEV void start_qk() {
     const Tile<s8, KEY_STEP + 16, QK_DIM> keys{stage(count).keys().address};
-    start_gemm_nt(scores, shared.rounded_queries.tile().rows<64>(warp / 4 * 64), keys);
+    if (QREG) start_gemm_nt(scores, bytes, keys);
+    else start_gemm_nt(scores, shared.rounded_queries.tile().rows<64>(warp / 4 * 64), keys);
   }
   DEV void start_pv(u32 step) { start_gemm_nt(partial, probabilities, stage(step).values()); }
 
@@ -228,15 +247,15 @@ class Consumer {
     float unit[2], offset[2], top[2];  // q.k is unit S + offset
     UNROLL for (int r = 0; r < 2; r++) {
       unit[r] = query_scale[r] * header.key_scale;
-      offset[r] = query_scale[r] * header.mean_scale * scores[KEY_STEP / 2 + 2 * r];
+      offset[r] = query_scale[r] * fmaf(header.mean_scale, scores[KEY_STEP / 2 + 2 * r], PLAIN ? 128 * header.key_scale : 0.f);
     }
-    if (!PLAIN || (KEY_BIAS && header.flags & Header::BIASED)) weigh_floats<FIRST>(header, unit, offset, top);
+    if (__builtin_expect(!PLAIN || header.flags & Header::FLOATS, 0)) weigh_floats<FIRST>(header, unit, offset, top);
     else weigh_integers<FIRST>(header, unit, offset, top);
 
     if (FIRST) {
       constexpr float LOWEST = -3.4e38f;
       UNROLL for (int r = 0; r < 2; r++) maximum[r] = fmaxf(top[r], LOWEST), sum[r] = owed[r] = 0.f;
-      if (ORDER) fill(partial, 0.f);
+      if (ORDER == 1) fill(partial, 0.f);
       UNROLL for (int i = 0; i < V_DIM / 2; i++) out[i] = 0.f;
     } else if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(top[0] - maximum[0], top[1] - maximum[1]) > STALE_BY), 0)) {
       raise_maxima(top);
@@ -250,7 +269,7 @@ class Consumer {
     UNROLL for (int r = 0; r < 2; r++) {
       const float raised = top[r] - maximum[r] > STALE_BY ? top[r] : maximum[r];
       correction[r] = exp2f(maximum[r] - raised);
-      maximum[r] = raised, sum[r] *= correction[r], owed[r] *= correction[r];
+      maximum[r] = raised, sum[r] *= correction[r], owed[r] *= ORDER == 1 ? correction[r] : 1.f;
     }
     UNROLL for (int i = 0; i < V_DIM / 2; i++) out[i] *= correction[row_half(i)];
   }
@@ -265,58 +284,47 @@ class Consumer {
     }
   }
 
-  template <bool FIRST, class Byte> DEV void fill_probabilities(Byte (&bytes)[KEY_STEP / 2]) {
-    if (ORDER && !FIRST) {
-      if (FENCES & 1) pin(bytes), pipeline(count).wait();
+  template <bool FIRST, class Held> DEV void free_probabilities(Held& held) {
+    if (ORDER == 1 && !FIRST) {
+      if (FENCES & 1) pin(held), pipeline(count).wait();
       wgmma_wait<0>(partial, probabilities);  // P V
       end_pv(count - 1);
     }
-    if (PEEK) next_arrived = pipeline(count + 1).is_full();
-    UNROLL for (int i = 0; i < KEY_STEP / 8; i++) {
-      const auto at = [&](int j) { return bytes[element_of(i, j)]; };
-      probabilities[i] = pack_weights(at(0), at(1), at(2), at(3));
-    }
   }
 
-  // The usual step finds its maxima among the integers, and then takes one multiply-add for each weight.
+  // The usual step works on pairs of 16-bit scores.
   template <bool FIRST> DEV void weigh_integers(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
-    // Below the first bound a hidden score would get a weight. Above the second the shift's rounding would take the top
-    // weight out of range, and the next lower integer has a quarter of the weight already.
-    constexpr float FLATTEST = 0x1p-24f, STEEPEST = 16;
     mask(scores, header);
-    if (ORDER == 2 && !FIRST) start_pv(count - 1);
-    float slope[2], shift[2];
-    int m[2], c[2];
-    UNROLL for (int r = 0; r < 2; r++) {
-      const int* s = scores + 2 * r;
-      int even = max(s[0], s[1]), odd = max(s[4], s[5]);
-      UNROLL for (int i = 8; i < KEY_STEP / 2; i += 8) even = max(max(even, s[i]), s[i + 1]), odd = max(max(odd, s[i + 4]), s[i + 5]);
-      int largest = max(even, odd);
-      largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
-      largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
-      const float peak = largest;
-      top[r] = largest == hidden_score<int>() ? -INF : fmaf(peak, unit[r], offset[r]);
-      slope[r] = fminf(fmaxf(8 * unit[r], FLATTEST), STEEPEST);
-      shift[r] = __fmaf_rd(-peak, slope[r], TOP_BYTE);
-      m[r] = max(__float2int_rn(unit[r] * 0x1p35f), 256), c[r] = 126 - __mulhi(largest, m[r]);
+    u32 pairs[KEY_STEP / 4], least[2];
+    UNROLL for (int i = 0; i < KEY_STEP / 4; i++) {
+      pairs[i] = __byte_perm(scores[2 * i], scores[2 * i + 1], 0x6521);
+      least[i % 2] = i < 2 ? pairs[i] : min_of_pairs(least[i % 2], pairs[i]);
     }
-#if WIDE
-    int x[KEY_STEP / 2];
-    UNROLL for (int i = 0; i < KEY_STEP / 2; i++)
-      asm("mad.hi.s32 %0, %1, %2, %3;" : "=r"(x[i]) : "r"(scores[i]), "r"(m[row_half(i)]), "r"(c[row_half(i)]));
-#else
-    Accumulator<KEY_STEP> x;
-    UNROLL for (int i = 0; i < KEY_STEP / 2; i++) x[i] = fmaf(scores[i], slope[row_half(i)], shift[row_half(i)]);
-#endif
-    fill_probabilities<FIRST>(x);
+    u32 both = min_of_pairs(__byte_perm(least[0], least[1], 0x5410), __byte_perm(least[0], least[1], 0x7632));
+    UNROLL for (int apart = 1; apart < 4; apart *= 2) both = min_of_pairs(both, __shfl_xor_sync(ALL_LANES, both, apart));
+    u32 shift[2], slopes[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+      const int best = r ? (int)both >> 16 : (short)both;
+      top[r] = best == hidden_score<int>() >> 8 ? -INF : fmaf(best, 256 * unit[r], offset[r]);
+      shift[r] = __byte_perm(-best, 0, 0x1010);
+      const float slope = fmaxf(8 * 256 * unit[r], -2 * TOP_BYTE);
+      slopes[r] = pack<f16>(slope, slope);
+    }
+    Operand<e4m3, KEY_STEP> weights;
+    UNROLL for (int i = 0; i < KEY_STEP / 8; i++) {
+      const auto distances = [&](int j) { return sum_of_pairs(pairs[element_of(i, j) / 2], shift[i % 2]); };
+      weights[i] = pack_weights(distances(0), distances(2), slopes[i % 2]);
+    }
+    if (FENCES & 4) free_probabilities<FIRST>(weights);
+    else free_probabilities<FIRST>(shift);
+    UNROLL for (int i = 0; i < KEY_STEP / 8; i++) probabilities[i] = weights[i];
   }
 
   template <bool FIRST> DEV void weigh_floats(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
-    if (ORDER == 2 && !FIRST) start_pv(count - 1);
     const Patch<false> patch{p, shared.queue[count], warp};
     const float whole_offset[2] = {SOFTCAP ? offset[0] + lost(0) : offset[0], SOFTCAP ? offset[1] + lost(1) : offset[1]};
     Accumulator<KEY_STEP> x;
-    UNROLL for (int i = 0; i < KEY_STEP / 2; i++) x[i] = fmaf(scores[i], unit[row_half(i)], whole_offset[row_half(i)]);
+    UNROLL for (int i = 0; i < KEY_STEP / 2; i++) x[i] = fmaf(PLAIN ? scores[i] & -256 : scores[i], unit[row_half(i)], whole_offset[row_half(i)]);
     patch.cap(x);
     const auto alibi = patch.alibi();
     UNROLL for (int i = 0; i < KEY_STEP / 2; i++) {
@@ -333,7 +341,11 @@ class Consumer {
     }
     // A row that sees nothing gives NaN here, which converts to a byte of 0.
     UNROLL for (int i = 0; i < KEY_STEP / 2; i++) x[i] = fmaf(x[i] - top[row_half(i)], 8, TOP_BYTE);
-    fill_probabilities<FIRST>(x);
+    free_probabilities<FIRST>(x);
+    UNROLL for (int i = 0; i < KEY_STEP / 8; i++) {
+      const auto at = [&](int j) { return x[element_of(i, j)]; };
+      probabilities[i] = pack_weights(at(0), at(1), at(2), at(3));
+    }
   }
 
   // Writes the tile's lse, and returns the factors that normalise the thread's two rows.

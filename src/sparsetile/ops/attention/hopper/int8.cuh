@@ -14,7 +14,7 @@ using KeyTile = Tile<s8, KEY_STEP + 8, QK_DIM>;
 using ValueTile = Tile<e4m3, V_DIM + 8, KEY_STEP>;
 
 struct alignas(16) Header {
-  static constexpr u32 PADDED = 1, BIASED = 2;  // some key is hidden; some visible key has a bias
+  static constexpr u32 PADDED = 1, FLOATS = 2;  // some key is hidden; scores must become floats, as for a bias
 
   float key_scale, mean_scale, value_scale;
   u32 flags;

@@ -10,7 +10,7 @@ DEV float softcap(const Params& p) { return fmaxf(p.softcap, 0x1p-60f); }
 DEV float to_exponent(const Params& p) { return (SOFTCAP ? softcap(p) : p.scale) * LOG2_E; }
 
 template <class Score> DEV Score hidden_score() {
-  if constexpr (SAME<Score, int>) return -2147483647 - 1;
+  if constexpr (SAME<Score, int>) return 0x3fff00;  // Integer scores are negated, and stay below half of this.
   else return -INF;
 }
 

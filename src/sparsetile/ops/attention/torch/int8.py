@@ -21,9 +21,10 @@ def _scale(x: Tensor, dims: tuple[int, ...], largest: int) -> Tensor:
     return x.abs().amax(dims, keepdim=True).clamp_min(int8.SMALLEST_MAXIMUM) / largest
 
 
-def _as_int8(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+def _to_int8(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The integers, still in fp32, and their scale."""
     scale = _scale(x, dims, 127)
-    return (x / scale).round_().mul_(scale)
+    return (x / scale).round_(), scale
 
 
 def _as_e4m3(x: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -64,17 +65,18 @@ class Forward(passes.Forward):
         return rows.flatten(0, 1), valid.repeat_interleave(heads, 0)
 
     def _quantize_keys(self, rows: Tensor, valid: Tensor) -> None:
-        """Replaces the tables of k and v. Keys that are not valid become zeros, and belong to the last mean, of 0."""
+        """Replaces the tables of k and v. Keys that are not valid become zeros, in a last group with a mean of 0."""
         keys, values = self.zeros(len(self.k), self.width), self.zeros(*self.v.shape)
-        self.means = self.zeros(len(rows) + 1, self.width)
+        self.means, self.key_scales = self.zeros(len(rows) + 1, self.width), self.zeros(len(rows) + 1)
         self.group_of = rows.new_full((len(keys),), -1)
         step = max(_STEP_ELEMENTS // (self.size * self.width), 1)
         for groups in torch.arange(len(rows), device=rows.device).split(step):
             own, used = rows[groups], valid[groups]
             k, v = (self.load(table, own).where(used[..., None], 0) for table in (self.k, self.v))
             k = self._rotate(k)
-            mean = _as_int8(k.sum(1, keepdim=True) / used.sum(1).clamp_min(1)[:, None, None], (2,))
-            k = _as_int8((k - mean).where(used[..., None], 0), (1, 2)).add_(mean)
+            mean = torch.mul(*_to_int8(k.sum(1, keepdim=True) / used.sum(1).clamp_min(1)[:, None, None], (2,)))
+            k, scales = _to_int8((k - mean).where(used[..., None], 0), (1, 2))
+            self.key_scales[groups] = scales.flatten()
             written = own[used]
             keys[written], values[written] = k[used], _as_e4m3(v, (1, 2))[used]
             self.means[groups], self.group_of[written] = mean[:, 0], groups[:, None].expand_as(own)[used]
@@ -87,16 +89,28 @@ class Forward(passes.Forward):
             last = torch.maximum(last, self.group_of[span.rows].amax(1))
         return self.means[last, :, None]
 
+    def _products(self, q: Tensor, q_scales: Tensor, rows: Tensor) -> Tensor:
+        """q . k for the keys in these rows. Sums of integers are exact in fp32."""
+        product, keys = self.arithmetic.product, rows.shape[1]
+        rows = pad(rows, (0, -keys % self.size), value=-1)
+        groups = self.group_of[rows].masked_fill_(rows < 0, -1).unflatten(1, (-1, self.size)).amax(2)
+        sums = product(q, gather(self.k, rows.clamp_min(0)).mT).unflatten(2, (-1, self.size))
+        if int8.drops_low_byte(self.call):
+            sums.div_(256).ceil_().sub_(0.5).mul_(256)
+        offsets = product(q, self.means[groups].mT).mul_(q_scales)
+        sums.mul_((q_scales * self.key_scales[groups][:, None])[..., None]).add_(offsets[..., None])
+        return sums.flatten(2)[..., :keys]
+
     def run(self, batch: Batch) -> None:
         """An online softmax over the batch's spans. The sink logit joins at the end, once the row's offset is known."""
         call, product = self.call, self.arithmetic.product
         exact = self._rotate(self.load(self.q, batch.rows))
-        q = _as_int8(exact, (2,)).div_(self.width)
-        lost = product(exact / self.width - q, self._last_means(batch))
+        q, q_scales = _to_int8(exact, (2,))
+        lost = product(exact - q * q_scales, self._last_means(batch)).div_(self.width)
         out, total = self.zeros(*batch.rows.shape, self.v.shape[1]), self.zeros(*batch.rows.shape, 1)
         peak = torch.full_like(total, -math.inf)
         for span in batch.spans:
-            logits = product(q, gather(self.k, span.rows).mT)
+            logits = self._products(q, q_scales / self.width, span.rows)
             logits = scores.scale_and_cap(call, logits.add_(lost) if call.softcap else logits)
             logits, keys = scores.bias_and_mask(call, batch, span, logits), logits.shape[2]
             if keys % self.size:
