@@ -51,6 +51,14 @@ def test_sparse_prefill_quality(run, inputs):
     assert float(sparse[2].rstrip("%")) < 80
 
 
+def test_int8_accuracy(run, inputs, tmp_path):
+    tiny("llama", "cpu", num_hidden_layers=2).save_pretrained(tmp_path)
+    layers, _, _, _, *rows = run("int8_accuracy.py", *inputs, "--tokens", 400, "--windows", 2)
+    assert len(layers[3:]) == 2 and all(0.1 < float(error.rstrip("%")) < 4.5 for error in layers[3:])
+    assert [row[0] for row in rows] == ["dense", "sparse"]
+    assert all(0 < abs(float(row[-2]) / float(row[-3]) - 1) < 0.02 for row in rows)
+
+
 def test_quantize_moe(run, inputs):
     _, *rows = run("quantize_moe.py", *inputs, "--tokens", 200, "--windows", 1)
     assert [row[0] for row in rows] == ["bf16", "int8", "fp8"]

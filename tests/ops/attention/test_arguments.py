@@ -77,7 +77,7 @@ VALUE_ERRORS = {
     "sink_logits must have shape (4,), got (2,)": {"sink_logits": torch.ones(2)},
     "dropout must be at least 0 and below 1, got 1.0": {"dropout": 1},
     "seed_offset must have shape (2,), got (4,)": {"seed_offset": FOUR},
-    "precision must be one of ieee, tf32, fp16, bf16; got 'fp8'": {"precision": "fp8"},
+    "precision must be one of ieee, tf32, fp16, bf16, int8; got 'fp8'": {"precision": "fp8"},
 }
 PACKED_TYPE_ERRORS = {
     "cu_seqlens_q must be a tensor, got list": {"cu_seqlens_q": [0, 5, 20]},
