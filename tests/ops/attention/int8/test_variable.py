@@ -211,3 +211,17 @@ def test_a_programs_own_autograd_function_gets_the_log_sum_exp_that_its_backward
             return attend(x, return_lse=True)
 
     assert_identical(Attend.apply(q.requires_grad_()), attend(q, precision="ieee", return_lse=True))
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.parametrize(("training", "expected"), [(False, "int8"), (True, "ieee")])
+def test_context_parallel_attention(faster, q, tmp_path, training, expected):
+    from sparsetile.integrations.distributed import context_parallel_attention
+
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with sparsetile.trace() as calls:
+            context_parallel_attention(q.requires_grad_(training), q, q)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert precisions(calls) == [expected]
