@@ -7,6 +7,7 @@ import torch
 
 from sparsetile import BlockMask
 from tests.ops.attention.activations import LAYERS, MODEL, TOKENS, capture
+from tests.ops.attention.int8.rounding import attend, check_against_simulation, exactly, relative_error
 from tests.ops.attention.oracle import check_attention
 
 HAS_GPU = torch.cuda.is_available()
@@ -59,3 +60,19 @@ def test_forward_and_backward_match_the_oracle(activations, backend, device, dty
             except AssertionError as error:
                 error.add_note(f"in layer {layer}, key head {head}")
                 raise
+
+
+@pytest.mark.parametrize(
+    "backend", ["torch", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("portable", "hopper"))], indirect=True
+)
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "block mask"])
+def test_8_bits_are_accurate_and_match_the_simulation(activations, backend, device, sparse):
+    tokens = CPU_TOKENS if device.type == "cpu" else TOKENS
+    for layer in LAYERS:
+        inputs = [activations[f"{layer}.{name}"][:, :tokens].to(device, torch.bfloat16) for name in "qkv"]
+        q, k = inputs[0], inputs[1].repeat_interleave(3, 2)
+        options = {"causal": True, "block_mask": heaviest_blocks(q, k) if sparse else None}
+        (out, lse), (exact, _) = attend(*inputs, **options), exactly(*inputs, **options)
+        assert relative_error(out, exact) < 0.045, f"in layer {layer}"
+        if backend == "hopper":
+            check_against_simulation(out, lse, exact, *inputs, **options)
