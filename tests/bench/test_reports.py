@@ -147,7 +147,7 @@ def test_a_file_that_appears_during_the_run_costs_neither_side(report, tmp_path)
         ([("json", "nowhere/a.json")], "does not exist"),
         ([("json", ".")], "not a regular file"),
         ([("plot", "a.txt")], "must end in"),
-        ([("json", "a"), ("xlsx", "a")], "the same file"),
+        ([("json", "a"), ("html", "a")], "the same file"),
     ],
 )
 def test_unusable_outputs_are_refused(tmp_path, outputs, message):

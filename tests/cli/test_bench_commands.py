@@ -24,6 +24,7 @@ def written():
 
 
 def test_the_default_run_shows_and_writes_its_rows(cli, on_cpu):
+    pytest.importorskip("openpyxl")
     ended = cli(f"bench block-sparse {QUICK} --xlsx out.xlsx --plot out.png")
     assert ended.status == 0 and "[1/6]" in ended.err
     assert max(map(len, ended.out.splitlines())) <= 120 and "88.2%" in ended.out

@@ -10,8 +10,8 @@ below is at least 1e-30 and propagates NaN.
 - Each group has a mean m of k', itself in 8 bits: ms = max|m| / 127 and M8 = round(m / ms). The rest, r = k' - ms M8,
   has one scale for the group: ks = max|r| / 127 and K8 = round(r / ks).
 - Each group's values have a scale: vs = max|v| / 448 and V8 = e4m3(v / vs).
-- Without softcap and ALiBi, Q8.K8 drops its low byte: it becomes 256 (ceil(Q8.K8 / 256) - 1/2), which is off by less than
-  rounding q and k has already put it.
+- Without softcap and ALiBi, Q8.K8 drops its low byte: it becomes 256 (ceil(Q8.K8 / 256) - 1/2), which is off by less
+  than rounding q and k has already put it.
 - A score is (scale / W) qs (ks Q8.K8 + ms Q8.M8). Softcap, bias, ALiBi and the masks follow. Call that, in base 2, x.
 - With `top` a query's largest x in a group, clamp(round(126 + 8 (x - top)), 0, 126) is the byte of an e4m3 number. The
   weight is that number times 2^top / 448. The denominator sums these same weights, and groups are added in fp32.
@@ -37,9 +37,10 @@ from sparsetile.runtime.plan import Plan
 SMALLEST_MAXIMUM = 1e-30
 
 _LEAST_QUERIES = 2048
-_LEAST_KEYS = {(64, False): 4096, (64, True): 16384, (128, False): 2048, (128, True): 16384}
+_LEAST_KEYS = {(64, False): 4096, (64, True): 30_000, (128, False): 2048, (128, True): 30_000}
 """For 8 bits to be faster, a sequence needs that many queries, each seeing this many keys on average. The table goes by
-the rotated width, and by whether there is a block mask, whose density the host does not know."""
+the rotated width, and by whether there is a block mask. The host does not know a mask's density, so its entries are the
+lengths from which a mask that keeps a twentieth of the blocks still gains."""
 
 
 def group_size(call: Call) -> int:

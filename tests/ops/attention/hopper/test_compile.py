@@ -85,7 +85,11 @@ def test_the_8_bit_kernels_keep_their_steps_in_registers(variant, key_bias):
     binary, log = compiler.compile_program(forward_int8_kernel(variant, key_bias).program, "sm_90a")
     assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
     assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 128, log
-    spills = [line for line in step_loop(disassemble(binary)) if re.search(r"\b(LDL|STL)", line)]
+    lines = disassemble(binary)
+    loops = list(held_operands(lines))
+    assert bool(loops) == (variant.qk_dim + variant.key_step < 256)
+    assert not any(held & written for held, written in loops)
+    spills = [line for line in step_loop(lines) if re.search(r"\b(LDL|STL)", line)]
     assert len(spills) <= (16 if variant.softcap or variant.alibi or key_bias else 0), spills
 
 

@@ -12,6 +12,9 @@ enum NamedBarrier { Q_BARRIER = 1 };  // and the next, for the other warpgroup
 static_assert(STAGES >= 3, "a consumer holds two stages");
 static_assert(StepQueue::LEAD + STAGES + 2 < StepQueue::SIZE, "the scheduler would overwrite steps that are in use");
 
+// The largest tiles leave no registers for the rounded queries, which then go through shared memory.
+constexpr bool HOLDS_QUERIES = QK_DIM + KEY_STEP < 256;
+
 struct Shared {
   Stage stages[STAGES];
   Buffer<Element, TILE_ROWS, QK_DIM> queries;
@@ -107,7 +110,7 @@ class Consumer {
       wgmma_wait<0>(scores);  // S = Q K^T, the first of a tile
       weigh<true>(header);
       while (!(flags & Step::LAST)) next_step();
-      if (ORDER == 1) add_partial();
+      add_partial();
       start_pv(count), wgmma_wait<0>(partial), end_pv(count);
       add_partial();
       const float2 factors = finish_rows();
@@ -133,7 +136,8 @@ class Consumer {
   Operand<s8, QK_DIM> bytes;
   Accumulator<V_DIM + 8> partial;
   Accumulator<V_DIM> out;
-  // For each of the thread's two rows. Maxima are in powers of two, and `share` is the current step's against `maximum`.
+  // For each of the thread's two rows. Maxima are in powers of two. `share` is the current step's against `maximum`, and
+  // `owed` is the factor with which `partial` has yet to join O.
   float query_scale[2], maximum[2], share[2], sum[2], owed[2];
 
   DEV Pipeline<STAGES> pipeline(u32 step) const { return Pipeline<STAGES>(shared.barriers, step); }
@@ -146,7 +150,7 @@ class Consumer {
   DEV void write_ones() const {
     constexpr u32 ONES = 0x38383838;
     UNROLL for (int s = 0; s < STAGES; s++) shared.stages[s].ones[threadIdx.x % (KEY_STEP / 2)] = {ONES, ONES, ONES, ONES};
-    if (QREG) fence_async_proxy(), named_barrier_sync<128>(Q_BARRIER + threadIdx.x / 256);
+    if (HOLDS_QUERIES) fence_async_proxy(), named_barrier_sync<128>(Q_BARRIER + threadIdx.x / 256);
   }
 
   // Quantises the next tile's queries, and waits for its first keys. Returns false if no tile is left.
@@ -180,7 +184,7 @@ class Consumer {
       query_scale[r] = -scale / QK_DIM * (PLAIN ? to_exponent(p) : 1.f);
       lost(r) = quad_sum(product) / 256 * query_scale[r] * stage(count).group.header.mean_scale;
     }
-    if (QREG) return __syncwarp(), true;
+    if (HOLDS_QUERIES) return __syncwarp(), true;
     named_barrier_sync<128>(Q_BARRIER + threadIdx.x / 256);  // The last tile's GEMMs have read the buffer.
     store_operand(shared.rounded_queries.tile().rows<16>(16 * warp), bytes);
     fence_async_proxy();
@@ -188,33 +192,24 @@ class Consumer {
     return true;
   }
 
+  // The sum of the step before last joins O during Q K^T, and the scores become weights during the last step's P V.
   DEV void next_step() {
     count++;
-    if (ORDER == 3) start_pv(count - 1);
     pipeline(count).wait();
-    if (ORDER == 3) wgmma_wait<0>(partial);
-#if ORDER == 0
-    start_pv(count - 1);  // P V, of the step before
-    start_qk();           // S = Q K^T
-    flags = uniform(shared.queue[count].flags);
-    const Header header = read_header();
-    wgmma_wait<1>(partial);  // P V
-    end_pv(count - 1), add_partial();
-    pin(out);
-    wgmma_wait<0>(scores);  // S = Q K^T
-#else
     start_qk();  // S = Q K^T
     flags = uniform(shared.queue[count].flags);
     const Header header = read_header();
-    if (ORDER == 3) end_pv(count - 1);
-    if (FENCES & 2) pipeline(count).wait(), pin(partial);
+    if (!HOLDS_QUERIES) end_basic_block(), pin(partial);
     add_partial();
     pin(out);
-    if (ORDER == 1) start_pv(count - 1);  // P V, of the step before
-    wgmma_wait<ORDER == 1>(scores);  // S = Q K^T
-#endif
+    start_pv(count - 1);    // P V, of the step before
+    wgmma_wait<1>(scores);  // S = Q K^T
     weigh<false>(header);
   }
+
+  // A wait that has already passed. ptxas orders instructions within the blocks that its loop separates, and would
+  // otherwise start a wait for a GEMM ahead of the work that should hide that GEMM.
+  DEV void end_basic_block() const { pipeline(count).wait(); }
 
   DEV Header read_header() const {
     Header header = stage(count).group.header;
@@ -228,7 +223,7 @@ class Consumer {
   // Integer GEMMs come in widths of 16, so this one runs on over the mean's rows, into the values.
   DEV void start_qk() {
     const Tile<s8, KEY_STEP + 16, QK_DIM> keys{stage(count).keys().address};
-    if (QREG) start_gemm_nt(scores, bytes, keys);
+    if (HOLDS_QUERIES) start_gemm_nt(scores, bytes, keys);
     else start_gemm_nt(scores, shared.rounded_queries.tile().rows<64>(warp / 4 * 64), keys);
   }
   DEV void start_pv(u32 step) { start_gemm_nt(partial, probabilities, stage(step).values()); }
@@ -255,7 +250,7 @@ class Consumer {
     if (FIRST) {
       constexpr float LOWEST = -3.4e38f;
       UNROLL for (int r = 0; r < 2; r++) maximum[r] = fmaxf(top[r], LOWEST), sum[r] = owed[r] = 0.f;
-      if (ORDER == 1) fill(partial, 0.f);
+      fill(partial, 0.f);
       UNROLL for (int i = 0; i < V_DIM / 2; i++) out[i] = 0.f;
     } else if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(top[0] - maximum[0], top[1] - maximum[1]) > STALE_BY), 0)) {
       raise_maxima(top);
@@ -269,7 +264,7 @@ class Consumer {
     UNROLL for (int r = 0; r < 2; r++) {
       const float raised = top[r] - maximum[r] > STALE_BY ? top[r] : maximum[r];
       correction[r] = exp2f(maximum[r] - raised);
-      maximum[r] = raised, sum[r] *= correction[r], owed[r] *= ORDER == 1 ? correction[r] : 1.f;
+      maximum[r] = raised, sum[r] *= correction[r], owed[r] *= correction[r];
     }
     UNROLL for (int i = 0; i < V_DIM / 2; i++) out[i] *= correction[row_half(i)];
   }
@@ -284,16 +279,17 @@ class Consumer {
     }
   }
 
-  template <bool FIRST, class Held> DEV void free_probabilities(Held& held) {
-    if (ORDER == 1 && !FIRST) {
-      if (FENCES & 1) pin(held), pipeline(count).wait();
-      wgmma_wait<0>(partial, probabilities);  // P V
-      end_pv(count - 1);
-    }
+  // Waits until the last step's P V has read P. `ready` is the work that need not wait.
+  template <bool FIRST, class Ready> DEV void free_probabilities(Ready& ready) {
+    if (FIRST) return;
+    pin(ready), end_basic_block();
+    wgmma_wait<0>(partial, probabilities);  // P V
+    end_pv(count - 1);
   }
 
-  // The usual step works on pairs of 16-bit scores.
-  template <bool FIRST> DEV void weigh_integers(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
+  // The usual step works on pairs of 16-bit scores. Q is stored negated, so the least one is the best.
+  template <bool FIRST>
+  DEV void weigh_integers(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
     mask(scores, header);
     u32 pairs[KEY_STEP / 4], least[2];
     UNROLL for (int i = 0; i < KEY_STEP / 4; i++) {
@@ -315,16 +311,17 @@ class Consumer {
       const auto distances = [&](int j) { return sum_of_pairs(pairs[element_of(i, j) / 2], shift[i % 2]); };
       weights[i] = pack_weights(distances(0), distances(2), slopes[i % 2]);
     }
-    if (FENCES & 4) free_probabilities<FIRST>(weights);
-    else free_probabilities<FIRST>(shift);
+    free_probabilities<FIRST>(weights);
     UNROLL for (int i = 0; i < KEY_STEP / 8; i++) probabilities[i] = weights[i];
   }
 
-  template <bool FIRST> DEV void weigh_floats(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
+  template <bool FIRST>
+  DEV void weigh_floats(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
     const Patch<false> patch{p, shared.queue[count], warp};
     const float whole_offset[2] = {SOFTCAP ? offset[0] + lost(0) : offset[0], SOFTCAP ? offset[1] + lost(1) : offset[1]};
     Accumulator<KEY_STEP> x;
-    UNROLL for (int i = 0; i < KEY_STEP / 2; i++) x[i] = fmaf(PLAIN ? scores[i] & -256 : scores[i], unit[row_half(i)], whole_offset[row_half(i)]);
+    UNROLL for (int i = 0; i < KEY_STEP / 2; i++)
+      x[i] = fmaf(PLAIN ? scores[i] & -256 : scores[i], unit[row_half(i)], whole_offset[row_half(i)]);
     patch.cap(x);
     const auto alibi = patch.alibi();
     UNROLL for (int i = 0; i < KEY_STEP / 2; i++) {

@@ -150,11 +150,8 @@ def quantize_kernel(configuration: Configuration, key_bias: bool) -> Kernel:
     return Kernel(program, "sparsetile_attention_quantize", 2 * plain.key_step, shared_bytes)
 
 
-TUNE = {"order": 3, "fences": 0, "qreg": 1}
-
-
+@functools.cache
 def forward_int8_kernel(configuration: Configuration, key_bias: bool) -> Kernel:
     """Writes out and lse from the groups. It is persistent, and loads Q in boxes of `tile_rows`."""
     sizes = {"stages": 4, "group_bytes": configuration.group_bytes(key_bias)}
-    tune = TUNE | {"qreg": TUNE["qreg"] and configuration.qk_dim + configuration.tile_rows < 256}
-    return _persistent("forward_int8", configuration, key_bias=key_bias, **sizes, **tune)
+    return _persistent("forward_int8", configuration, key_bias=key_bias, **sizes)
