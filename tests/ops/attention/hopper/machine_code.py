@@ -33,7 +33,7 @@ def held_operands(lines):
     for loop in _loops(lines):
         if any("LDSM" in line for line in loop):
             continue
-        # Q or dO is on the left of the integer GEMMs, and of the 16-bit ones with K and V as they lie, without `.tnspB`.
+        # Q or dO is on the left of the integer GEMMs, and of the 16-bit ones that have no `.tnspB`.
         firsts = re.findall(r"[HI]GMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", "\n".join(loop))
         changes = [line for line in loop if not re.match(r"LOP3.LUT (R\d+),.* \1\b", line)]  # but for the workaround
         written = re.findall(r"^(?:@\S+ )?[A-Z][\w.]* R(\d+),", "\n".join(changes), re.MULTILINE)

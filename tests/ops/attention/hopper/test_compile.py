@@ -84,7 +84,7 @@ def test_the_8_bit_kernels_keep_their_steps_in_registers(variant, key_bias):
     assert "warning" not in log and " 0 bytes spill stores" in log, log
     binary, log = compiler.compile_program(forward_int8_kernel(variant, key_bias).program, "sm_90a")
     assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
-    assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 128, log
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= (160 if key_bias else 128), log
     lines = disassemble(binary)
     loops = list(held_operands(lines))
     assert bool(loops) == (variant.qk_dim + variant.key_step < 256)

@@ -85,6 +85,7 @@ OTHERS = {
     "few keys": lambda: {"keys": 77},
     "a narrow window": lambda: {"window": (128, 0)},
     "short packed sequences": lambda: {"sequences": 256},
+    "a block mask on half the keys": lambda: {"block_mask": mask_of(128), "causal": True},
     "fp32": lambda: {"dtype": torch.float32},
     "wide heads": lambda: {"dim": 256},
     "odd heads": lambda: {"dim": 100},
