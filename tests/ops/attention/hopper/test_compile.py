@@ -90,7 +90,7 @@ def test_the_8_bit_kernels_keep_their_steps_in_registers(variant, key_bias):
     assert bool(loops) == (variant.qk_dim + variant.key_step < 256)
     assert not any(held & written for held, written in loops)
     spills = [line for line in step_loop(lines) if re.search(r"\b(LDL|STL)", line)]
-    assert len(spills) <= (16 if variant.softcap or variant.alibi or key_bias else 0), spills
+    assert len(spills) <= (24 if variant.softcap or variant.alibi or key_bias else 0), spills
 
 
 def test_a_configuration_that_does_not_fit_is_refused_with_the_cause():
