@@ -18,7 +18,7 @@ from sparsetile.cli.bench_all import RECIPES
 from sparsetile.runtime.files import write_bytes
 
 INTRODUCTION = (
-    "This page gives every case of `sparsetile bench all` as a chart and as a table. "
+    "This page gives sections of `sparsetile bench all`, each as a chart and as a table of every case. "
     "[Benchmarks](benchmarks.md) explains the cases, the method and the columns. "
     "A ratio is a peer's time over ours, so above 1 sparsetile is faster. Losses are in bold."
 )
