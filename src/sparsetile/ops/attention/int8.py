@@ -22,6 +22,7 @@ below is at least 1e-30 and propagates NaN.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,9 +33,12 @@ from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.portable.tiling import has_few_queries
 from sparsetile.runtime import driver, private
 from sparsetile.runtime.checks import needs_gradient
-from sparsetile.runtime.plan import Plan
+from sparsetile.runtime.plan import Plan, Steps
 
 SMALLEST_MAXIMUM = 1e-30
+
+_PADDING_GAP = 8192.0
+"""A key is padding if its bias is this far below that of a key seen with it. Masks use -10,000 and less."""
 
 _LEAST_QUERIES = 2048
 _LEAST_KEYS = {(64, False): 4096, (64, True): 30_000, (128, False): 2048, (128, True): 30_000}
@@ -60,6 +64,33 @@ def is_per_key(bias: Tensor) -> bool:
     """Whether a 4-D bias, or its form, is the same for every head and query, as key padding is."""
     shape, strides = bias.shape, bias.stride()
     return (shape[1] == 1 or strides[1] == 0) and (shape[2] == 1 or strides[2] == 0)
+
+
+def padding_rule(call: Call) -> Callable[[Tensor], Tensor] | None:
+    """What turns the finite padding of a per-key bias into -inf, so that it stays out of the means and scales.
+
+    A query that sees only such keys must still attend to them. So a key is compared only with one that every query
+    sees too, and a block mask or a left bound leaves no such key. ALiBi could make up for the gap.
+    """
+    if call.bias is None or call.bias.dtype == torch.bool or call.bias.shape[3] < 2:
+        return None
+    if call.keep is not None or call.left >= 0 or call.lefts is not None or call.alibi_slopes is not None:
+        return None
+    return partial(_hide_padding, call.right < 0 and not call.packed)
+
+
+def _hide_padding(sees_all_keys: bool, bias: Tensor) -> Tensor:
+    row = bias[:, :1, :1].float()
+    seen = row.amax(3, keepdim=True) if sees_all_keys else row[..., :1]
+    return row.masked_fill(row < seen - _PADDING_GAP, -math.inf).contiguous()
+
+
+def with_padding_hidden(steps: Steps, spec: Call) -> Call:
+    rule = padding_rule(spec)
+    if rule is None or spec.bias is None:
+        return spec
+    shape = (spec.bias.shape[0], 1, 1, spec.bias.shape[3])
+    return spec._replace(bias=steps.make(shape, torch.float32, rule, spec.bias))  # type: ignore[arg-type]
 
 
 def rotation(width: int, device: torch.device | str) -> Tensor:

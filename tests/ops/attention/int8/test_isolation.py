@@ -66,6 +66,19 @@ def test_padded_keys_change_no_bit(make, dtype, garbage):
     assert_identical(attend(q, k, v, bias=bias), expected)
 
 
+@on(*EVERYWHERE)
+@pytest.mark.parametrize(("dtype", "causal"), [(torch.float32, False), (torch.bfloat16, True)], ids=["full", "causal"])
+def test_keys_padded_by_a_large_number_change_no_bit(make, dtype, causal):
+    q, k, v = make.qkv(20, 150, batch=2, heads=1, key_heads=1)
+    keys = torch.arange(150, device=make.device)
+    valid = torch.stack((keys < 100, keys < 140 if causal else keys >= 30))
+    hidden = torch.tensor([[-1e4], [torch.finfo(dtype).min]], device=make.device)
+    bias = torch.where(valid, 0, hidden).to(dtype)[:, None, None]
+    expected = attend(q, k, v, bias=as_bias(valid[:, None, None], torch.float32), causal=causal)
+    k[~valid], v[~valid] = 100, math.nan
+    assert_identical(attend(q, k, v, bias=bias, causal=causal), expected)
+
+
 @on(*UNINTERPRETED)
 @GARBAGE
 @pytest.mark.parametrize("block", [64, 128, 192, (128, 64)], ids=str)
@@ -88,6 +101,16 @@ def test_later_tokens_reach_back_only_to_the_start_of_their_group(make):
         x[:, 300:] *= 50
     out, lse = attend(*inputs, causal=True)
     assert_identical((out[:, :256], lse[..., :256]), (expected[:, :256], expected_lse[..., :256]))
+
+
+@on(*UNINTERPRETED)
+def test_with_fewer_queries_than_keys_they_reach_back_to_the_first_tile_that_sees_their_group(make):
+    """Query 128 sits on key 178, and its tile is the first to see the group that starts at key 256."""
+    q, k, v = make.qkv(350, 400)
+    expected, expected_lse = attend(q, k, v, causal=True)
+    k[:, 256:] = v[:, 256:] = math.nan
+    out, lse = attend(q, k, v, causal=True)
+    assert_identical((out[:, :128], lse[..., :128]), (expected[:, :128], expected_lse[..., :128]))
 
 
 @on(*EVERYWHERE)

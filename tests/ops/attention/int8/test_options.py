@@ -228,6 +228,20 @@ def test_key_padding_by_a_large_number(make, hidden):
     check_both(make, *make.qkv(150, 400), bias=torch.where(valid, 0.0, hidden))
 
 
+@on("torch")
+@pytest.mark.parametrize("limit", ["causal", "window", "block_mask", "packing", "none"])
+def test_a_query_that_sees_only_keys_with_a_very_low_bias_attends_to_them(make, limit):
+    keys = torch.arange(256, device=make.device)
+    low = {"window": keys >= 128, "block_mask": keys >= 128, "none": keys >= 0}.get(limit, keys < 128)
+    options = {
+        "causal": {"causal": True},
+        "window": {"window": (9, None)},
+        "block_mask": {"block_mask": BlockMask.from_dense(torch.eye(2, dtype=torch.bool, device=make.device), 128)},
+    }
+    inputs = make.packed([100, 256]) if limit == "packing" else make.qkv(256)
+    check_int8(make.backend, *inputs, bias=low * -1e4, **options.get(limit, {}))
+
+
 @on(*UNINTERPRETED)
 @pytest.mark.parametrize("form", ["keys alone", "each sequence", "expanded", "strided", "one number"])
 def test_a_bias_for_each_key(make, form):

@@ -11,6 +11,7 @@ from sparsetile.ops.attention.call import Call, laid_out
 from sparsetile.ops.attention.hopper import kernels
 from sparsetile.ops.attention.hopper.kernels import STORE_ROWS, Configuration
 from sparsetile.ops.attention.hopper.parameters import Parameters, count_tiles
+from sparsetile.ops.attention.int8 import with_padding_hidden
 from sparsetile.ops.attention.portable.tiling import has_few_queries
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.form import Form
@@ -96,7 +97,7 @@ def forward(spec: Call) -> Plan | str:
 
 def _quantize(steps: Steps, spec: Call, parameters: Parameters, configuration: Configuration) -> Kernel:
     """Quantises the keys and values, and returns the kernel that attends to them."""
-    bias, groups = spec.bias, count_tiles(spec, spec.k, configuration.key_step)
+    bias, groups = with_padding_hidden(steps, spec).bias, count_tiles(spec, spec.k, configuration.key_step)
     is_float = bias is not None and bias.dtype != torch.bool
     if bias is not None:
         if is_float and bias.dtype != torch.float32:

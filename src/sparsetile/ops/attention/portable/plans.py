@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsetile.ops.attention import values as faults
 from sparsetile.ops.attention.call import Call, laid_out
 from sparsetile.ops.attention.dropout import threshold
-from sparsetile.ops.attention.int8 import group_size
+from sparsetile.ops.attention.int8 import group_size, with_padding_hidden
 from sparsetile.ops.attention.portable import backward_kernels, screen
 from sparsetile.ops.attention.portable.backward_kernels import Upstream
 from sparsetile.ops.attention.portable.cache import Cache, sparsetile_attention_append
@@ -125,7 +125,7 @@ def forward(spec: Call) -> Plan:
         division = Division(tiling, False, 1, False, heads, -(-spec.longest_q // tiling.own), 1)
     steps = Steps(spec)
     key_sizes = steps.numbers(_sizer(spec, align), spec.k, spec.v)
-    spec = laid_out(steps, spec)
+    spec = laid_out(steps, with_padding_hidden(steps, spec) if spec.precision == "int8" else spec)
     problem = _problem(steps, spec, align, key_sizes)
     if not spec.batch:
         out, lse = steps.full(spec.out_shape, 0, spec.q.dtype), steps.full(spec.lse_shape, -math.inf, torch.float32)

@@ -40,6 +40,8 @@ def _weights(below_top: Tensor) -> Tensor:
 
 class Forward(passes.Forward):
     def __init__(self, call: Call, sound: Tensor | None) -> None:
+        if (rule := int8.padding_rule(call)) and call.bias is not None:
+            call = call._replace(bias=rule(call.bias))
         super().__init__(call._replace(precision="ieee"), sound)
         self.size, self.width = int8.group_size(call), int8.rotated_width(call)
         self.rotation = int8.rotation(self.width, call.q.device)[: call.q.shape[-1]]
