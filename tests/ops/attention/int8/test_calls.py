@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import sparsetile
 from sparsetile import BlockMask
 from sparsetile.ops.attention.api import attention_backward
-from sparsetile.runtime import kernel
+from sparsetile.runtime import compiler, kernel
 from tests.ops.attention.int8.rounding import EVERYWHERE, assert_identical, attend
 from tests.ops.attention.oracle import library_attention
 from tests.ops.attention.suite.problems import KERNELS, capture, on
@@ -169,3 +169,30 @@ def test_extra_memory_is_at_most_the_inputs_in_8_bits_and_their_scales(make, pac
     results = in_8_bits(*inputs)
     extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - held - sum(x.nbytes for x in results)
     assert extra <= sum(x.numel() + 4 * x.shape[:-1].numel() for x in inputs[:3])
+
+
+@pytest.fixture
+def quantizing(launches):
+    """The arguments of the quantising kernel in a call on a pretended H100."""
+    if torch.cuda.is_available() or compiler.unavailable():
+        pytest.skip("needs NVRTC, and no real GPU")
+
+    def arguments(*inputs, **options):
+        in_8_bits(*inputs, **options)
+        return next(one.arguments for one in launches if one.kernel.name == "sparsetile_attention_quantize")
+
+    return arguments
+
+
+@pytest.mark.parametrize(("dim", "bytes_of_a_key"), [(40, 133), (72, 265), (128, 265)])
+def test_each_short_sequence_takes_one_whole_group(quantizing, dim, bytes_of_a_key):
+    x, starts = torch.empty(800, 1, dim, dtype=torch.float16), torch.arange(0, 801, 8, dtype=torch.int32)
+    assert quantizing(x, x, x, starts, starts, 8, 8)["groups"].nbytes <= bytes_of_a_key * (800 + 128 * (100 + 2))
+
+
+def test_the_hopper_kernels_get_finite_padding_as_minus_infinity(quantizing):
+    x, valid = torch.empty(2, 9, 1, 64, dtype=torch.float16), torch.arange(9) < torch.tensor([[4], [7]])
+    bias = torch.where(valid, 0.5, -1e4).half()[:, None, None].expand(2, 1, 9, 9)
+    found = quantizing(x, x, x, bias=bias)
+    assert torch.equal(found["key_bias"], torch.where(valid, 0.5, -torch.inf)[:, None, None])
+    assert (found["bias_batch_stride"], found["bias_key_stride"]) == (9, 1)
