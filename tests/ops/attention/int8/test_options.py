@@ -21,6 +21,7 @@ from tests.ops.attention.int8.rounding import (
 from tests.ops.attention.oracle import check_forward, library_attention
 from tests.ops.attention.suite.problems import HOPPER, on
 from tests.ops.attention.suite.test_tensors import LAYOUTS, between_nan
+from tests.ops.attention.test_operators import OTHER_VALUES
 
 
 def check_both(make, *inputs, **options):
@@ -94,6 +95,18 @@ def test_each_score_option(make, name):
     inputs, option = make.qkv(300, 200), {name: score_options(make)[name]}
     out, _ = check_int8(make.backend, *inputs, causal=True, **option)
     assert relative_error(out, exactly(*inputs, causal=True)[0]) > 0.1, "the option is too weak to be noticed"
+
+
+@on("torch", "portable", "hopper-128")
+@pytest.mark.parametrize("name", [name for name in OTHER_VALUES if name not in ("dropout", "precision")])
+def test_no_back_end_ignores_a_scalar_option_in_8_bits(make, name):
+    """The kernels make 8-bit scores in code of their own."""
+    inputs = make.qkv(20, batch=1, heads=1, key_heads=1)
+    usual = attend(*inputs)
+    try:
+        assert not all(map(torch.equal, attend(*inputs, **{name: OTHER_VALUES[name]}), usual))
+    except ValueError as error:
+        assert "was forced, but does not support" in str(error)
 
 
 @on(*UNINTERPRETED)
