@@ -6,19 +6,22 @@ import sys
 import pytest
 import torch
 
+from sparsetile.bench.attention.peers8 import find_peers
 from sparsetile.compat import install
 
 SUBMODULES = {
     "block_sparse_attn": ["block_sparse_attn_interface", "flash_attn_interface", "bert_padding", "utils.benchmark"],
     "flash_attn": ["flash_attn_interface", "bert_padding", "layers.rotary", "ops.triton.rotary", "utils.benchmark"],
+    "flash_attn_3": ["flash_attn_interface"],
     "sageattention": ["core"],
 }
+TOP_LEVEL = (*SUBMODULES, "flash_attn_interface")
 
 
 @pytest.fixture(autouse=True)
 def _own_import_state(monkeypatch):
     def take_loaded():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in SUBMODULES}
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in TOP_LEVEL}
 
     monkeypatch.setattr(sys, "meta_path", [f for f in sys.meta_path if not type(f).__module__.startswith("sparsetile")])
     before = take_loaded()
@@ -46,7 +49,8 @@ def test_every_module_resolves_to_ours(package):
     for name in (package, *(f"{package}.{submodule}" for submodule in SUBMODULES[package])):
         module, ours = importlib.import_module(name), importlib.import_module(f"sparsetile.compat.{name}")
         functions = {key: value for key, value in vars(ours).items() if callable(value)}
-        assert functions and all(getattr(module, key) is value for key, value in functions.items())
+        assert functions or name == "flash_attn_3"
+        assert all(getattr(module, key) is value for key, value in functions.items())
         assert (module.__name__, module.__file__) == (name, ours.__file__)
         assert importlib.util.find_spec(name).name == name
     first = SUBMODULES[package][0]
@@ -60,7 +64,8 @@ def test_version_is_known_to_package_metadata(package, tmp_path):
     install(package)
     assert importlib.metadata.version(package.replace("_", "-")) == importlib.import_module(package).__version__
     distribution = importlib.metadata.distribution(package)
-    assert (distribution.name, distribution.read_text("top_level.txt").split()) == (package, [package])
+    names = [package, "flash_attn_interface"] if package == "flash_attn_3" else [package]
+    assert (distribution.name, distribution.read_text("top_level.txt").split()) == (package, names)
     assert not list(importlib.metadata.distributions(path=[str(tmp_path)]))
 
 
@@ -93,6 +98,21 @@ def test_sageattention_is_replaced_only_on_request(tmp_path, monkeypatch):
     install()
     assert callable(importlib.import_module("sageattention").sageattn) and sys.modules["flash_attn"] is flash_attn
     assert importlib.metadata.version("sageattention") == "2.2.0"
+
+
+def test_flash_attention_3_is_replaced_only_on_request_and_is_then_no_peer(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn_interface.py").write_text("def flash_attn_func(): ...\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    install()
+    present, absent = find_peers(["fa3"], torch.device("cuda"))
+    assert len(present) == 1 and not absent
+    with pytest.warns(UserWarning, match="flash_attn_interface was imported before"):
+        install("flash_attn_3")
+    present, absent = find_peers(["fa3"], torch.device("cuda"))
+    assert not present and "own drop-in" in str(absent)
+    short, long = map(importlib.import_module, ("flash_attn_interface", "flash_attn_3.flash_attn_interface"))
+    assert len(long.__all__) == 6 and all(getattr(short, name) is getattr(long, name) for name in long.__all__)
+    assert importlib.metadata.version("flash_attn_3") == "3.0.0"
 
 
 def test_installing_twice_changes_nothing():

@@ -24,10 +24,13 @@ RUNS = [
     ("transformers_flash", False),
     ("diffusers_flash", False),
     ("diffusers_sage", False),
+    ("transformers_flash3", False),
+    ("diffusers_flash3", False),
     ("transformers_flash", True),
     ("diffusers_flash", True),
     ("ring_attention", True),
 ]
+ALSO = {"diffusers_sage": "sageattention", "diffusers_flash3": "flash_attn_3", "transformers_flash3": "flash_attn_3"}
 
 
 def older_releases():
@@ -49,7 +52,7 @@ def main(wanted):
         paths = [ROOT / "src", *([older_releases()] if older else [])]
         variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
         variables |= {"PYTHONWARNINGS": "ignore::FutureWarning", "DIFFUSERS_VERBOSITY": "error"}
-        also = ["--also", "sageattention"] if program.endswith("_sage") else []
+        also = ["--also", ALSO[program]] if program in ALSO else []
         command, start = [sys.executable, "-m", "sparsetile", "run", *also, HERE / f"{program}.py"], time.monotonic()
         status = subprocess.run(command, env=os.environ | variables, timeout=900).returncode
         failures += status != 0

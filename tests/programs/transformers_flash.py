@@ -32,8 +32,8 @@ def both_passes(model, ids, mask=None, **inputs):
     return logits, *torch.autograd.grad(logits.float().square().mean(), weight)
 
 
-def check_decoder():
-    eager, flash = decoder("eager"), decoder("flash_attention_2")
+def check_decoder(attention="flash_attention_2"):
+    eager, flash = decoder("eager"), decoder(attention)
     for mask in (None, MASK):
         with on_sparsetile():
             assert_near(both_passes(flash, IDS, mask), both_passes(eager, IDS, mask))
@@ -58,9 +58,9 @@ def check_modernbert():
         assert_near(both_passes(flash, IDS, MASK.flip(1)), both_passes(eager, IDS, MASK.flip(1)))
 
 
-def check_continuous_batching():
+def check_continuous_batching(attention="flash_attention_2"):
     """On a GPU it switches a 16-bit model to `flash_attention_2` by itself, once that seems installed."""
-    eager, flash, prompts = decoder("eager"), decoder("flash_attention_2"), [IDS[0].tolist(), IDS[1, :6].tolist()]
+    eager, flash, prompts = decoder("eager"), decoder(attention), [IDS[0].tolist(), IDS[1, :6].tolist()]
     generation = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=2)
     expected = [eager.generate(torch.tensor([ids]), generation)[0, len(ids) :].tolist() for ids in prompts]
     batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)

@@ -47,7 +47,9 @@ def doctor() -> None:
 
 @app.command(options_metavar="[--also NAME[,NAME]] (SCRIPT | -m MODULE) [ARGS]...")
 def run(
-    also: Annotated[str | None, typer.Option(metavar="NAME", help="Optional drop-ins to add: sageattention.")] = None,
+    also: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Optional drop-ins to add: flash_attn_3, sageattention.")
+    ] = None,
 ) -> None:
     """Run an unchanged program on the drop-in modules.
 

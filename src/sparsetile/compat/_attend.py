@@ -1,6 +1,8 @@
-"""The attention call behind the flash_attn and block_sparse_attn modules, and the return values that they share."""
+"""The arguments, the attention call and the return values that the drop-ins share."""
 
+import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from sparsetile.compat._probabilities import signed_probabilities
 from sparsetile.integrations._flash import original_lse
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
+Window = Sequence[int] | Tensor
 
 
 class Packing(NamedTuple):
@@ -34,6 +37,42 @@ def packing_of(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: Any, ma
     return Packing(
         cu_seqlens_q, cu_seqlens_k, as_int("max_seqlen_q", max_seqlen_q), as_int("max_seqlen_k", max_seqlen_k)
     )
+
+
+def _window(window_size: Window) -> tuple[int, int]:
+    if window_size is None or isinstance(window_size, (int, float)):
+        raise TypeError(f"window_size must be a pair (left, right), got {type(window_size).__name__}")
+    if len(window_size) != 2:
+        raise ValueError(f"window_size must be a pair (left, right), got {len(window_size)} values")
+    return as_int("window_size[0]", window_size[0]), as_int("window_size[1]", window_size[1])
+
+
+def score_options(
+    scale: float | None, causal: bool, window_size: Window, softcap: float, alibi_slopes: Tensor | None
+) -> dict[str, Any]:
+    return {
+        "scale": None if scale is None else float(scale),
+        "causal": bool(causal),
+        "window": _window(window_size),
+        "softcap": 0.0 if isinstance(softcap, numbers.Real) and softcap < 0 else softcap,
+        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
+    }
+
+
+def unstack(name: str, stacked: Tensor, packed: bool) -> tuple[Tensor, ...]:
+    """The tensors stacked in `qkv` or `kv`, one for each letter of the name."""
+    if not isinstance(stacked, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(stacked).__name__}")
+    if stacked.dim() != (4 if packed else 5) or stacked.shape[-3] != len(name):
+        layout = f"({'tokens' if packed else 'batch, length'}, {len(name)}, heads, head_dim)"
+        raise ValueError(f"{name} must have shape {layout}, got {tuple(stacked.shape)}")
+    return stacked.unbind(-3)
+
+
+def sequence_of_each_token(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Tokens outside every sequence count to the nearest one."""
+    positions = torch.arange(tokens, device=cu_seqlens.device)
+    return torch.bucketize(positions, cu_seqlens[1:-1].long().contiguous(), right=True)
 
 
 def attend_with_state(

@@ -11,13 +11,18 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-VERSIONS = {"block_sparse_attn": "0.0.2", "flash_attn": "2.8.3", "sageattention": "2.2.0"}
+VERSIONS = {"block_sparse_attn": "0.0.2", "flash_attn": "2.8.3", "flash_attn_3": "3.0.0", "sageattention": "2.2.0"}
 """The releases whose interfaces the modules follow. Programs compare against these to see which features exist."""
 
-OPT_IN = ("sageattention",)
-"""Programs switch to these as soon as they can import them, and their results then change."""
+OPT_IN = ("flash_attn_3", "sageattention")
+"""Programs switch to these as soon as they can import them, and their results or their speed then change."""
 
 _PREFIX = "sparsetile.compat."
+
+
+def _top_level(*packages: str) -> list[str]:
+    """The names under which these distributions are imported."""
+    return [*packages, *(["flash_attn_interface"] if "flash_attn_3" in packages else [])]
 
 
 def _our_spec(name: str) -> ModuleSpec | None:
@@ -32,7 +37,7 @@ class _Distribution(importlib.metadata.Distribution):
         self._texts = {
             "METADATA": f"Metadata-Version: 2.1\nName: {package}\nVersion: {VERSIONS[package]}\n"
             "Summary: Provided by sparsetile.compat\n",
-            "top_level.txt": f"{package}\n",
+            "top_level.txt": "".join(f"{name}\n" for name in _top_level(package)),
         }
 
     def read_text(self, filename: str) -> str | None:
@@ -55,7 +60,7 @@ class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        ours = _our_spec(fullname) if fullname.partition(".")[0] in self.packages else None
+        ours = _our_spec(fullname) if fullname.partition(".")[0] in _top_level(*self.packages) else None
         if ours is None:
             return None
         spec = ModuleSpec(fullname, self, origin=ours.origin)
@@ -108,8 +113,8 @@ def check_names(names: Sequence[str]) -> None:
 def install(*more: str) -> None:
     """Make `import block_sparse_attn` and `import flash_attn` give sparsetile's modules, in this process.
 
-    `more` names optional drop-ins to install as well: "sageattention". Call it before anything imports these packages.
-    Nothing is written to disk, and a later call only adds what is new.
+    `more` names optional drop-ins to install as well: "flash_attn_3" and "sageattention". Call it before anything
+    imports these packages. Nothing is written to disk, and a later call only adds what is new.
     """
     check_names(more)
     importer = next((finder for finder in sys.meta_path if isinstance(finder, _Importer)), None)
@@ -117,4 +122,4 @@ def install(*more: str) -> None:
         sys.meta_path.insert(0, importer := _Importer())
     added = [name for name in VERSIONS if (name in more or name not in OPT_IN) and name not in importer.packages]
     importer.packages += added
-    _replace_imported(added)
+    _replace_imported(_top_level(*added))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetile.compat._attend import Packing, attend_with_state
+from sparsetile.compat._attend import Packing, attend_with_state, sequence_of_each_token
 from sparsetile.compat._probabilities import ROUNDING
 from sparsetile.integrations._flash import native_lse
 from sparsetile.ops.attention.api import attention_backward
@@ -33,8 +33,7 @@ def _softmax_d(delta: Tensor, packing: Packing | None) -> Tensor:
     if packing is None:
         return F.pad(delta, (0, -delta.shape[-1] % ROUNDING))
     starts, (heads, total) = packing.cu_seqlens_q, delta.shape
-    tokens = torch.arange(total, device=delta.device)
-    columns = tokens + ROUNDING * torch.bucketize(tokens, starts[1:-1].long().contiguous(), right=True)
+    columns = torch.arange(total, device=delta.device) + ROUNDING * sequence_of_each_token(starts, total)
     return delta.new_zeros(heads, total + ROUNDING * (starts.shape[0] - 1)).index_copy_(1, columns, delta)
 
 

@@ -4,8 +4,6 @@ With `return_attn_probs` they give `(out, lse, S_dmask)`. `lse` is `(B, H, Sq)`,
 and +inf on an empty row. `S_dmask` is empty without dropout.
 """
 
-import numbers
-from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,7 +11,7 @@ import torch
 from torch import Tensor
 
 import sparsetile
-from sparsetile.compat._attend import Result, as_int, attend, packing_of
+from sparsetile.compat._attend import Result, Window, attend, packing_of, score_options, unstack
 from sparsetile.compat.flash_attn._cache import attend_cached_keys, cached_lengths, rotate_new_tokens
 from sparsetile.compat.flash_attn._passes import Forward, backward_pass, forward_pass
 from sparsetile.integrations._flash import original_lse
@@ -21,32 +19,10 @@ from sparsetile.runtime import faults
 
 USE_TRITON_ROCM = False
 
-Window = Sequence[int] | Tensor
-
 
 def _get_block_size_n(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
     """How many columns of S_dmask share one row maximum: all of them."""
     return 2**30
-
-
-def _window(window_size: Window) -> tuple[int, int]:
-    if window_size is None or isinstance(window_size, (int, float)):
-        raise TypeError(f"window_size must be a pair (left, right), got {type(window_size).__name__}")
-    if len(window_size) != 2:
-        raise ValueError(f"window_size must be a pair (left, right), got {len(window_size)} values")
-    return as_int("window_size[0]", window_size[0]), as_int("window_size[1]", window_size[1])
-
-
-def _cache_options(
-    scale: float | None, causal: bool, window_size: Window, softcap: float, alibi_slopes: Tensor | None
-) -> dict[str, Any]:
-    return {
-        "scale": None if scale is None else float(scale),
-        "causal": bool(causal),
-        "window": _window(window_size),
-        "softcap": 0.0 if isinstance(softcap, numbers.Real) and softcap < 0 else softcap,
-        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
-    }
 
 
 def _options(
@@ -58,19 +34,9 @@ def _options(
     dropout_p: float,
     deterministic: bool,
 ) -> dict[str, Any]:
-    options = _cache_options(scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(scale, causal, window_size, softcap, alibi_slopes)
     options["dropout"], options["deterministic"] = float(dropout_p), bool(deterministic)
     return options
-
-
-def _unstack(name: str, stacked: Tensor, packed: bool) -> tuple[Tensor, ...]:
-    """The tensors stacked in `qkv` or `kv`, one for each letter of the name."""
-    if not isinstance(stacked, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(stacked).__name__}")
-    if stacked.dim() != (4 if packed else 5) or stacked.shape[-3] != len(name):
-        layout = f"({'tokens' if packed else 'batch, length'}, {len(name)}, heads, head_dim)"
-        raise ValueError(f"{name} must have shape {layout}, got {tuple(stacked.shape)}")
-    return stacked.unbind(-3)
 
 
 def flash_attn_func(
@@ -104,7 +70,7 @@ def flash_attn_qkvpacked_func(
 ) -> Result:
     """Self-attention for qkv `(B, S, 3, H, D)`."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
-    q, k, v = _unstack("qkv", qkv, packed=False)
+    q, k, v = unstack("qkv", qkv, packed=False)
     return attend(q, k, v, None, options, return_attn_probs)
 
 
@@ -122,7 +88,7 @@ def flash_attn_kvpacked_func(
 ) -> Result:
     """Attention for q `(B, Sq, H, D)` over kv `(B, Sk, 2, Hkv, D)`."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
-    k, v = _unstack("kv", kv, packed=False)
+    k, v = unstack("kv", kv, packed=False)
     return attend(q, k, v, None, options, return_attn_probs)
 
 
@@ -167,7 +133,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Result:
     """Self-attention for packed sequences, qkv `(tokens, 3, H, D)`."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
-    q, k, v = _unstack("qkv", qkv, packed=True)
+    q, k, v = unstack("qkv", qkv, packed=True)
     return attend(q, k, v, packing_of(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), options, return_attn_probs)
 
 
@@ -189,7 +155,7 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Result:
     """Attention for packed sequences, q `(total_q, H, D)` over kv `(total_k, 2, Hkv, D)`."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
-    k, v = _unstack("kv", kv, packed=True)
+    k, v = unstack("kv", kv, packed=True)
     packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return attend(q, k, v, packing, options, return_attn_probs)
 
@@ -219,16 +185,13 @@ def flash_attn_with_kvcache(
 
     `num_splits` is accepted and ignored: the library chooses how to split the keys.
     """
-    if k is not None and cache_seqlens is None:
-        raise ValueError("new k and v need cache_seqlens, which says where in the cache they go")
-    options = _cache_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     lengths = cached_lengths(cache_seqlens, q, k_cache, k, block_table)
     rotates = rotary_cos is not None or rotary_sin is not None
     if rotates:
         with torch.no_grad():
-            ordered = causal or max(options["window"]) >= 0
             positions = lengths if cache_seqlens is None else cache_seqlens  # The host checks an int.
-            q, k = rotate_new_tokens(q, k, rotary_cos, rotary_sin, positions, rotary_interleaved, ordered)
+            q, k = rotate_new_tokens(q, k, rotary_cos, rotary_sin, positions, rotary_interleaved, options)
     with torch.no_grad(), faults.postponed() if rotates else nullcontext():
         out, lse = sparsetile.attention_with_cache(
             q,
