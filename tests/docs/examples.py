@@ -17,6 +17,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 OPTIONAL = ("diffusers", "safetensors", "transformers")
 
 MARKS = {
+    "calibration.md": {"book.txt": "file"},
     "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
     "pruning.md": {'"smol-2-4"': "file"},
     "transformers.md": {"sparse_prefill(model": "download", "set_precision(model": "download", "book.txt": "file"},

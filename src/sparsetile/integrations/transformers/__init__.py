@@ -5,9 +5,20 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError('this integration needs transformers: pip install "transformers>=5.17"') from error
 
+from sparsetile.integrations.transformers.calibration import calibrate
 from sparsetile.integrations.transformers.experts import quantize_experts
 from sparsetile.integrations.transformers.precision import AttentionPrecision, set_precision
 from sparsetile.integrations.transformers.registration import register
+from sparsetile.integrations.transformers.settings import PrefillSettings
 from sparsetile.integrations.transformers.sparse import SparsePrefill, sparse_prefill
 
-__all__ = ["AttentionPrecision", "SparsePrefill", "quantize_experts", "register", "set_precision", "sparse_prefill"]
+__all__ = [
+    "AttentionPrecision",
+    "PrefillSettings",
+    "SparsePrefill",
+    "calibrate",
+    "quantize_experts",
+    "register",
+    "set_precision",
+    "sparse_prefill",
+]

@@ -51,7 +51,7 @@ def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | None) -> "
     if patterns is None:
         return None
     pattern: Pattern = patterns[-1]
-    if module.training:
+    if module.training and not pattern.trains:
         reason = TRAINING
     elif q.shape[1] <= DECODED_TOKENS:
         reason = DECODING
@@ -66,6 +66,8 @@ def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | None) -> "
     elif rule.reach is not None:
         reason = WINDOWED
     else:
+        if module.training:  # Checkpointing runs the layer again outside the pass, and both runs must choose alike.
+            this_thread.forward_pass.lookahead = False
         return pattern
     pattern.tally.add_exact(reason, q)
     return None
@@ -106,6 +108,7 @@ class Pattern:
         self.tally = Tally((TRAINING, DECODING, SHORT, BIASED, WINDOWED, BIDIRECTIONAL), device)
         self.replaced: list[tuple[Any, str | None]] = []  # configurations, each with the implementation that it had
         self.precision: Precision | None = None
+        self.trains = False  # whether it applies in training mode too
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any]) -> Tensor:
         """Stands for a causal call of `attention`, or with `packing` of `attention_varlen`."""
@@ -137,7 +140,7 @@ class Pattern:
         )
 
 
-def _call(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, **options: Any) -> Tensor:
+def call_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, **options: Any) -> Tensor:
     if packing is None:
         return sparsetile.attention(q, k, v, **options)
     return sparsetile.attention_varlen(q, k, v, *packing, **options)
@@ -157,6 +160,13 @@ class Selected(Pattern):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], rows: Rows
     ) -> tuple[Tensor, Tensor]:
+        out, keep = self._select_and_attend(q, k, v, packing, options, rows)
+        return out, keep.sum((1, 2, 3))
+
+    def _select_and_attend(
+        self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], rows: Rows
+    ) -> tuple[Tensor, Tensor]:
+        """The result, and the blocks that it kept."""
         if isinstance(shares := self.selection.get("top_p"), Tensor) and shares.device != q.device:
             self.selection["top_p"] = shares.to(q.device)
         names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
@@ -170,7 +180,7 @@ class Selected(Pattern):
         columns = torch.arange(keep.shape[3], device=q.device)
         keep = keep | ((columns >= first[..., None]) & (columns < rows.visible[..., None]))[:, None]
         mask = sparsetile.BlockMask.from_dense(keep, self.block_size)
-        return _call(q, k, v, packing, **options, block_mask=mask), keep.sum((1, 2, 3))
+        return call_attention(q, k, v, packing, **options, block_mask=mask), keep
 
 
 class Streaming(Pattern):
@@ -194,9 +204,9 @@ class Streaming(Pattern):
         streaming = {**options, "window": (self.lefts, None), "sink_tokens": self.sinks}
         # Without earlier keys, a sequence that stays exact is a short one, which the window may cover whole.
         if packing is None or (len(q) == len(k) and self.min_tokens <= self.sinks + self.local + 1):
-            return _call(q, k, v, packing, **streaming), kept
-        sparse = _call(q, k, v, _only(rows.is_sparse[:, 0], packing), **streaming)
-        return sparse + _call(q, k, v, _only(~rows.is_sparse[:, 0], packing), **options), kept
+            return call_attention(q, k, v, packing, **streaming), kept
+        sparse = call_attention(q, k, v, _only(rows.is_sparse[:, 0], packing), **streaming)
+        return sparse + call_attention(q, k, v, _only(~rows.is_sparse[:, 0], packing), **options), kept
 
 
 def _only(chosen: Tensor, packing: Packing) -> Packing:

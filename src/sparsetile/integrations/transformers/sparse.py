@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,12 +23,14 @@ from sparsetile.integrations.transformers.patterns import (
     this_thread,
 )
 from sparsetile.integrations.transformers.registration import register
+from sparsetile.integrations.transformers.settings import PrefillSettings
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.runtime.scalars import check_int
 
 _METHODS = ("antidiagonal", "pooled", "streaming")
 _RECOMMENDED_TOP_P = 0.98
+LOCAL_TOKENS = 128
 
 
 class LayerSetting(SparseSetting):
@@ -91,10 +94,12 @@ def sparse_prefill(
     block_size: int | tuple[int, int] = 128,
     min_tokens: int = 1024,
     precision: str | None = None,
+    training: bool = False,
+    settings: PrefillSettings | str | os.PathLike[str] | None = None,
 ) -> SparsePrefill:
-    """Switch the model to sparsetile's attention, and make long prompts sparse. Decoding and training stay exact.
+    """Switch the model to sparsetile's attention, and make long prompts sparse. Decoding stays exact.
 
-    A forward pass that is given `labels` selects without looking ahead, so that no loss depends on a later token.
+    A pass that is given `labels`, or that trains, selects without looking ahead, so no loss depends on a later token.
 
     Args:
         model: A transformers model, perhaps wrapped by peft or `torch.compile`.
@@ -107,7 +112,15 @@ def sparse_prefill(
         block_size: The blocks that are selected, and in which the density is counted.
         min_tokens: A sequence with fewer keys, cached ones included and padding left out, stays exact.
         precision: Of the sparse calls, such as "int8". `set_precision` reaches the other calls too.
+        training: Whether a model in training mode is sparse too. Gradients flow through the blocks that are kept.
+        settings: What `calibrate` returned, or its file. It decides the method, the blocks and each head's `top_p`.
     """
+    if not isinstance(training, bool):
+        raise TypeError(f"training must be True or False, got {training!r}")
+    if settings is not None:
+        decided = {"top_p": top_p, "top_k": top_k, "stride": stride, "local_tokens": local_tokens}
+        settings = _read_settings(settings, method, block_pair(block_size), decided)
+        method, block_size = settings.method, settings.block_size
     if method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
     selection: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "stride": stride}
@@ -116,12 +129,12 @@ def sparse_prefill(
         if value is not None:
             raise ValueError(f"{name} has no meaning for method={method!r}")
     if local_tokens is None:
-        local_tokens = 1024 if method == "streaming" else 128
+        local_tokens = 1024 if method == "streaming" else LOCAL_TOKENS
     min_tokens = _at_least("min_tokens", min_tokens, DECODED_TOKENS + 1)
     common = block_pair(block_size), min_tokens, _at_least("local_tokens", local_tokens, 1)
     chain = chain_of(model)
     inner = chain[-1]
-    modules = _causal_layers(inner)
+    modules = causal_layers(inner)
     config: Any = inner.config.get_text_config(decoder=True)
     chosen = modules if layers is None else _indices("layers", layers, config.num_hidden_layers)
     if missing := [index for index in chosen if index not in modules]:
@@ -134,15 +147,35 @@ def sparse_prefill(
         if heads is not None:
             streams[_indices("heads", heads, len(streams))] = True
         patterns = {index: Streaming(*common, device_of(modules[index]), sinks, streams) for index in chosen}
+    elif settings is not None:
+        settings._check_fits(config)
+        shares = {index: row for index in chosen if (row := settings.top_p[index]) is not None}
+        selection = {"method": method, "block_size": block_size}
+        patterns = {i: Selected(*common, device_of(modules[i]), selection | {"top_p": p}) for i, p in shares.items()}
     else:
         if top_p is None and top_k is None:
             selection["top_p"] = _RECOMMENDED_TOP_P
         selection = selection_keywords(config.num_attention_heads, method=method, block_size=common[0], **selection)
         patterns = {index: Selected(*common, device_of(modules[index]), selection) for index in chosen}
-    if precision is not None:
-        for index, pattern in patterns.items():
+    for index, pattern in patterns.items():
+        pattern.trains = training
+        if precision is not None:
             pattern.precision = Precision(precision, device_of(modules[index]))
     return SparsePrefill(chain, modules, patterns)
+
+
+def _read_settings(settings: Any, method: str, block_size: tuple[int, int], others: dict[str, Any]) -> PrefillSettings:
+    """Refuses the arguments that the settings would overrule."""
+    if isinstance(settings, str | os.PathLike):
+        settings = PrefillSettings.load(settings)
+    if not isinstance(settings, PrefillSettings):
+        raise TypeError(f"settings must be what calibrate returns, or its file; got {type(settings).__name__}")
+    given = [name for name, value in others.items() if value is not None]
+    given += ["method"] * (method not in (_METHODS[0], settings.method))
+    given += ["block_size"] * (block_size not in ((128, 128), settings.block_size))
+    if given:
+        raise ValueError(f"{' and '.join(given)} cannot be given with settings, which decide that")
+    return settings
 
 
 def chain_of(model: nn.Module) -> list[Any]:
@@ -220,7 +253,7 @@ def _indices(name: str, values: Iterable[int], count: int) -> list[int]:
     return sorted({index % count for index in indices})
 
 
-def _causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
+def causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
     found: dict[int, nn.Module] = {}
     for module in model.modules():
         if getattr(module, "is_causal", False) and isinstance(index := getattr(module, "layer_idx", None), int):

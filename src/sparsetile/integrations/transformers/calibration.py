@@ -1,0 +1,175 @@
+"""Finds a `top_p` for each head of a language model, from the user's own inputs."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sparsetile.integrations._allocation import frontier
+from sparsetile.integrations._setting import device_of
+from sparsetile.integrations.transformers.sensitivity import LEVELS, Probe, back_propagate, predictions
+from sparsetile.integrations.transformers.settings import PrefillSettings
+from sparsetile.integrations.transformers.sparse import (
+    LOCAL_TOKENS,
+    SparsePrefill,
+    causal_layers,
+    chain_of,
+    sparse_prefill,
+)
+from sparsetile.ops.attention.block_mask import block_pair
+from sparsetile.ops.attention.selection.call import METHODS, check_share
+from sparsetile.pruning.batches import Batch, as_batches
+from sparsetile.runtime.progress import progress
+from sparsetile.runtime.scalars import check_finite
+
+_SEARCHED = 64
+"""The densities among which an error bound is searched for. Each halving of them costs a pass."""
+
+
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Tensor | Mapping[str, Any]],
+    density: float | None = None,
+    max_error: float | None = None,
+    *,
+    method: str = "antidiagonal",
+    block_size: int | tuple[int, int] = 128,
+    min_tokens: int = 1024,
+) -> PrefillSettings:
+    """Give each head the `top_p` that suits it, for `sparse_prefill(model, settings=...)`. The model is not changed.
+
+    With neither `density` nor `max_error`, the bound is the error of `sparse_prefill`'s own default.
+
+    Args:
+        model: A causal language model, perhaps wrapped by peft or `torch.compile`.
+        batches: At least two, as long as the prompts to come: token ids `(B, S)` or `(S,)`, or what a tokenizer
+            returns. The last quarter, rounded up, is held out to measure the result.
+        density: Make the error least while keeping this share of the visible blocks.
+        max_error: Keep the fewest blocks whose mean KL divergence from exact attention's predictions is within this.
+        method: With `block_size` and `min_tokens`, as for `sparse_prefill`.
+    """
+    if density is not None and max_error is not None:
+        raise ValueError("give density or max_error, not both")
+    density = None if density is None else check_share("density", density)
+    if max_error is not None and (max_error := check_finite("max_error", max_error)) < 0:
+        raise ValueError(f"max_error must not be negative, got {max_error}")
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r}")
+    inner = chain_of(model)[-1]
+    sparse = functools.partial(sparse_prefill, inner, method, block_size=block_size, min_tokens=min_tokens)
+    sparse().remove()  # It refuses a bad model or argument now.
+    if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
+        raise ValueError(f"calibrate needs a causal language model with its head, and {type(inner).__name__} is none")
+    passes = 1 if density else _SEARCHED.bit_length() + (max_error is None)
+
+    with torch.inference_mode(False), _evaluating(inner):
+        fitted, held_out = _split(as_batches(inner, batches), min_tokens)
+        with progress(len(fitted) + len(held_out) * (1 + passes)) as starting:
+            layers, blocks, errors = _probe(inner, fitted, method, block_pair(block_size), min_tokens, starting)
+            choices = frontier(blocks, errors)
+            densities = blocks.gather(1, choices.T).sum(0) / blocks[:, -1].sum()
+            if density and density < densities[0]:
+                raise ValueError(f"density must be at least {densities[0]:.3f} at these lengths, got {density}")
+            config = inner.config.get_text_config(decoder=True)
+            judge = _Judge(inner, held_out, sparse, starting)
+
+            @functools.cache
+            def within(share: float) -> PrefillSettings:
+                choice = choices[int((densities <= share).sum()) - 1].view(len(layers), -1)
+                shares = {i: tuple(LEVELS[n] for n in row) for i, row in zip(layers, choice.tolist(), strict=True)}
+                top_p = tuple(map(shares.get, range(config.num_hidden_layers)))
+                settings = PrefillSettings(config.model_type, method, block_pair(block_size), top_p, share, 0)
+                kept, error = judge.measure(settings=settings)
+                return replace(settings, density=kept, error=error)
+
+            if density:
+                return within(density)
+            bound = judge.measure()[1] if max_error is None else max_error
+            shares = [float(densities[0]) ** (1 - step / _SEARCHED) for step in range(_SEARCHED + 1)]
+            found = bisect.bisect_left(shares, True, hi=_SEARCHED, key=lambda share: within(share).error <= bound)
+            return within(shares[found])
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _split(batches: list[Batch], min_tokens: int) -> tuple[list[Batch], list[Batch]]:
+    if len(batches) < 2:
+        raise ValueError("batches must hold at least two, since one is held out; ids.split(n) cuts a long text")
+    for index, batch in enumerate(batches):
+        ids = batch.args[0] if len(batch.args) == 1 else batch.kwargs.get("input_ids")
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dim() != 2:
+            raise TypeError(f"batch {index} must be token ids of shape (B, S) or (S,), or what a tokenizer returns")
+        longest = ids.shape[1] if batch.real is None else int(batch.real.sum(1).max())
+        if longest < min_tokens:
+            raise ValueError(f"batch {index} has {longest} tokens, fewer than min_tokens={min_tokens}; leave it out")
+    count = len(batches) * 3 // 4
+    return batches[:count], batches[count:]
+
+
+def _probe(
+    model: Any,
+    batches: list[Batch],
+    method: str,
+    block_size: tuple[int, int],
+    min_tokens: int,
+    starting: Callable[..., None],
+) -> tuple[list[int], Tensor, Tensor]:
+    """The layers that can be sparse, and the blocks and the error of each of their heads at each level."""
+    modules, selection = causal_layers(model), {"method": method, "block_size": block_size}
+    probes = {i: Probe(block_size, min_tokens, LOCAL_TOKENS, device_of(m), selection) for i, m in modules.items()}
+    generator = torch.Generator().manual_seed(0)
+    with SparsePrefill([model], modules, dict(probes)) as prefill:
+        for number, batch in enumerate(batches, 1):
+            starting(step := f"weighing the heads on batch {number}")
+            back_propagate(model, batch, generator, functools.partial(starting, step, counts=False))
+    if not (sums := {index: probe.sums for index, probe in probes.items() if probe.sums is not None}):
+        raise ValueError(f"no layer can be sparse on these batches, because {' or '.join(prefill.exact_reasons)}")
+    if spoiled := [index for index, figures in sums.items() if not figures.isfinite().all()]:
+        raise ValueError(f"the gradients of layers {spoiled} are not finite; calibrate the model in bf16 or fp32")
+    blocks, errors = torch.cat(list(sums.values()), 1)
+    return list(sums), blocks, errors
+
+
+class _Judge:
+    """Compares a setting's predictions with those that keep every block."""
+
+    def __init__(
+        self, model: Any, batches: list[Batch], sparse: Callable[..., SparsePrefill], starting: Callable[..., None]
+    ) -> None:
+        self._model, self._batches, self._sparse, self._starting = model, batches, sparse, starting
+        with sparse(top_p=1.0):
+            self._exact = [logits.cpu() for logits in self._predict("exact attention")]
+
+    def measure(self, **setting: Any) -> tuple[float, float]:
+        """The density and the mean KL divergence."""
+        total = 0.0
+        with self._sparse(**setting) as prefill:
+            for logits, exact in zip(self._predict("a setting"), self._exact, strict=True):
+                for pair in zip(logits.split(256), exact.split(256), strict=True):
+                    ours, theirs = (some.to(logits.device).float().log_softmax(1) for some in pair)
+                    terms = F.kl_div(ours, theirs, log_target=True, reduction="none")
+                    total += float(terms.masked_fill(theirs == -torch.inf, 0).sum())
+        if prefill.density is None:
+            raise ValueError(f"the held-out batches stay exact, because {' or '.join(prefill.exact_reasons)}")
+        return prefill.density, max(total, 0) / sum(map(len, self._exact))
+
+    @torch.no_grad()
+    def _predict(self, name: str) -> Iterator[Tensor]:
+        for batch in self._batches:
+            self._starting(f"running {name} on a held-out batch")
+            yield predictions(self._model, batch)

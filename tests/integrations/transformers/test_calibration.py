@@ -1,0 +1,192 @@
+"""`calibrate` spends blocks where they matter, reports what it measured, and leaves the model as it was."""
+
+import itertools
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sparsetile.integrations._allocation import frontier
+from sparsetile.integrations.transformers import (
+    PrefillSettings,
+    calibrate,
+    calibration,
+    sensitivity,
+    sparse,
+    sparse_prefill,
+)
+from tests.integrations.transformers.models import VOCABULARY, padded, tiny
+
+TOKENS, SMALL = 160, {"block_size": 16, "min_tokens": 32}
+
+
+@pytest.fixture(autouse=True)
+def _scaled_down(monkeypatch):
+    for module in (sensitivity, calibration):
+        monkeypatch.setattr(module, "LEVELS", (0.3, 0.8, 1.0))
+    for module in (sparse, calibration):
+        monkeypatch.setattr(module, "LOCAL_TOKENS", 1)
+    monkeypatch.setattr(calibration, "_SEARCHED", 8)
+
+
+def texts(count=2):
+    return torch.randint(1, VOCABULARY, (count, TOKENS)).unbind()
+
+
+@torch.no_grad()
+def measured(model, ids, **setting):
+    """The density and the divergence, as a user would measure them."""
+    ids = ids[None].to(model.device)
+    exact = model(ids).logits[0].log_softmax(1)
+    with sparse_prefill(model, **SMALL, **setting) as prefill:
+        logits = model(ids, labels=ids).logits[0].log_softmax(1)
+    return prefill.density, F.kl_div(logits, exact, log_target=True, reduction="batchmean").item()
+
+
+def test_the_frontier_holds_the_least_error_for_its_blocks():
+    blocks, errors = torch.rand(3, 4).double().cumsum(1), torch.rand(3, 4).double().cumsum(1).flip(1)
+    totals = [
+        [figure[range(3), choice].sum() for figure in (blocks, errors)]
+        for choice in itertools.product(range(4), repeat=3)
+    ]
+    choices = frontier(blocks, errors)
+    assert choices[0].tolist() == [0] * 3 and choices[-1].tolist() == [3] * 3
+    for choice in choices:
+        budget, error = (figure[range(3), choice].sum() for figure in (blocks, errors))
+        assert error == min(other for kept, other in totals if kept <= budget)
+
+
+def test_a_head_that_reaches_no_logit_gets_the_fewest_blocks(device):
+    model, batches = tiny("llama", device), texts()
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight[:, :32] = 0
+    settings = calibrate(model, batches, density=0.8, **SMALL)
+    assert [layer[2:] for layer in settings.top_p] == [(1.0, 1.0)] * 2
+    assert settings.error < 1e-6 and settings.density == pytest.approx(0.78, abs=0.03)
+    assert measured(model, batches[1], top_p=0.8)[1] > 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+def test_its_figures_are_those_of_the_held_out_batch_and_within_the_bound(device, kind):
+    model, batches = tiny(kind, device), texts()
+    bound = measured(model, batches[1], top_p=0.5)[1] / 2
+    settings = calibrate(model, batches, max_error=bound, **SMALL)
+    assert measured(model, batches[1], settings=settings) == pytest.approx((settings.density, settings.error), rel=0.02)
+    assert 0 < settings.error <= bound and settings.density < 1
+    assert [layer is None for layer in settings.top_p] == [kind == "gemma2", False]  # Its first layer has a window.
+
+
+def test_the_default_bound_is_the_default_settings_error(device):
+    model, batches = tiny("llama", device, initializer_range=0.5), texts()
+    assert calibrate(model, batches, **SMALL).error <= measured(model, batches[1])[1] * 1.02
+
+
+def test_the_estimate_is_near_the_divergence(device):
+    model, ids = tiny("llama", device, num_hidden_layers=1), texts(1)[0]
+    batches = calibration.as_batches(model, [ids] * 4)
+    _, _, errors = calibration._probe(model, batches, "antidiagonal", (16, 16), 32, lambda *_, **__: None)
+    assert errors[:, 1].sum() / (4 * TOKENS) == pytest.approx(measured(model, ids, top_p=0.8)[1], rel=0.35)
+
+
+def test_padding_counts_for_nothing_and_logits_are_sampled(device, monkeypatch):
+    monkeypatch.setattr(sensitivity, "_MOST_LOGITS", 3 * 100 * VOCABULARY)
+    model, batch = tiny("llama", device), padded("both", TOKENS, device)
+    other = batch | {"input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 5)}
+    first, second = (calibrate(model, [inputs] * 2, density=0.9, **SMALL) for inputs in (batch, other))
+    assert first == second and first.error > 0
+
+
+def test_a_wrapped_model_in_training_is_left_as_it_was(device):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny("llama", device), peft.LoraConfig(target_modules=["q_proj"])).train()
+    model.get_output_embeddings().eval()
+
+    def state():
+        return [(m.training, set(vars(m)), len(m._forward_hooks)) for m in model.modules()]
+
+    before = state()
+    with torch.inference_mode():
+        calibrate(model, texts(), density=0.9, **SMALL)
+    assert state() == before and model.config._attn_implementation == "eager"
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"density": 0.5, "max_error": 0.1}, "not both"),
+        ({"density": 45}, "at most 1"),
+        ({"density": 0.01}, "density must be at least 0."),
+        ({"max_error": -1}, "negative"),
+        ({"method": "streaming"}, "method must be"),
+        ({"min_tokens": 300}, "batch 0 has 160 tokens"),
+        ({"batches": texts(1)}, "at least two"),
+        ({"batches": ["some", "text"]}, "tokenise text first"),
+        ({"batches": [torch.rand(TOKENS)] * 2}, "must be token ids"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        calibrate(tiny("llama", "cpu"), **{"batches": texts(), **SMALL, **options})
+
+
+def test_models_that_cannot_gain_are_refused_with_the_cause():
+    with pytest.raises(ValueError, match="because the layer has a sliding window"):
+        calibrate(tiny("mistral", "cpu"), texts(), **SMALL)
+    with pytest.raises(ValueError, match="with its head, and LlamaModel"):
+        calibrate(tiny("llama", "cpu").model, texts(), **SMALL)
+
+
+SETTINGS = PrefillSettings("llama", "pooled", (16, 16), (None, (0.3, 0.5, 1.0, 0.9)), 0.5, 0.01)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_settings_act_as_their_values(tmp_path, encoding):
+    model, ids, path = tiny("llama", "cpu"), texts(1)[0], tmp_path / "settings.json"
+    SETTINGS.save(path)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        SETTINGS.save(path)
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert PrefillSettings.load(path) == SETTINGS
+    by_hand = measured(model, ids, method="pooled", top_p=SETTINGS.top_p[1], layers=[1])
+    assert measured(model, ids, settings=path) == by_hand
+
+
+def test_version_1_opens(tmp_path):
+    (path := tmp_path / "settings.json").write_text(
+        '{"format": "sparsetile-prefill-settings", "version": 1, "model_type": "llama", "method": "pooled",'
+        ' "block_size": [16, 16], "top_p": [null, [0.3, 0.5, 1.0, 0.9]], "density": 0.5, "error": 0.01}'
+    )
+    assert PrefillSettings.load(path) == SETTINGS
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": None}, 'no "format"'),
+        ({"version": 2}, "its version is 2"),
+        ({"topp": 1}, "missing or unknown: topp"),
+        ({"top_p": [None, [0.5, 2, 0.5, 0.5]]}, "top_p of layer 1 must be above 0"),
+        ({"top_p": [0.5, 0.5]}, "a number for each head"),
+        ({"top_p": [[0.5] * 4]}, "for llama with 1 layers of 4 heads, but the model is llama with 2 layers"),
+        ({"top_p": [[0.5] * 4, [0.5]]}, "of 1 or 4 heads"),
+        ({"model_type": "qwen2"}, "calibrated for qwen2"),
+        ('{"version": 1, "version": 1}', "appears twice"),
+        ('{"format": "sparsetile-pre', "cannot read .*settings.json"),
+    ],
+)
+def test_a_bad_or_foreign_file_is_refused(tmp_path, change, message):
+    model, path = tiny("llama", "cpu"), tmp_path / "settings.json"
+    SETTINGS.save(path)
+    path.write_text(change if isinstance(change, str) else json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        sparse_prefill(model, settings=path)
+    assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("given", [{"top_p": 0.9}, {"method": "streaming"}, {"block_size": 64}, {"local_tokens": 1}])
+def test_settings_overrule_no_argument_silently(given):
+    with pytest.raises(ValueError, match=f"{next(iter(given))} cannot be given with settings"):
+        sparse_prefill(tiny("llama", "cpu"), settings=SETTINGS, **given)
