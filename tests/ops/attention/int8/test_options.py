@@ -234,6 +234,17 @@ def test_key_padding(make, dtype, block):
 
 
 @on(*UNINTERPRETED)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_padding_of_whole_groups_leaves_the_log_sum_exp_right(make, dtype):
+    """With offset keys it needs a group's mean, which padding lacks."""
+    q, k, v = make.qkv(150, 512)
+    k = k + 30 * make.randn(make.dim)
+    valid = torch.arange(512, device=make.device) < 256
+    lse = attend(q, k, v, bias=as_bias(valid, dtype))[1]
+    torch.testing.assert_close(lse.double(), exactly(q, k, v, bias=valid)[1], rtol=0, atol=0.05)
+
+
+@on(*UNINTERPRETED)
 @pytest.mark.parametrize("hidden", [-1e4, -1e9, torch.finfo(torch.float32).min])
 def test_key_padding_by_a_large_number(make, hidden):
     keys = torch.arange(400, device=make.device)

@@ -31,6 +31,13 @@ struct Shared {
 
 __device__ Group no_keys;  // all zeros
 
+// Groups that a bias hides whole are skipped. They have no mean, and a tile takes `lost` from its first group's.
+struct VisibleGroups {
+  static DEV bool wanted(const Params& p, const Step& step) {
+    return (!KEY_BIAS && !p.key_mask) || __ldg(&group_of(p, step)->header.flags) & Header::VISIBLE;
+  }
+};
+
 class Producer {
  public:
   DEV Producer(const Params& params, Shared& team)
@@ -368,5 +375,5 @@ class Consumer {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_forward_int8(const __grid_constant__ Params p) {
-  run_roles<Shared, TileScheduler<false, KEY_STEP>, Producer, Consumer>(p);
+  run_roles<Shared, TileScheduler<false, KEY_STEP, VisibleGroups>, Producer, Consumer>(p);
 }

@@ -14,7 +14,8 @@ using KeyTile = Tile<s8, KEY_STEP + 8, QK_DIM>;
 using ValueTile = Tile<e4m3, V_DIM + 8, KEY_STEP>;
 
 struct alignas(16) Header {
-  static constexpr u32 PADDED = 1, FLOATS = 2;  // some key is hidden; scores must become floats, as for a bias
+  static constexpr u32 PADDED = 1, VISIBLE = 4;  // some key is hidden; some key is not
+  static constexpr u32 FLOATS = 2;               // scores must become floats, as for a bias
 
   float key_scale, mean_scale, value_scale;
   u32 flags;

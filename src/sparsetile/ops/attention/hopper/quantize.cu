@@ -41,7 +41,7 @@ DEV u32 find_valid_keys(const Params& p, const Step& step, Shared& shared, int w
   const u32 valid = __ballot_sync(ALL_LANES, visible) & 0xffff, biased = __any_sync(ALL_LANES, visible && bias != 0.f);
   ((u16*)shared.result.group.hidden)[warp] = ~valid;
   shared.counts[warp] = __popc(valid);
-  shared.flags[warp] = (valid != 0xffff) * Header::PADDED | biased * Header::FLOATS;
+  shared.flags[warp] = (valid != 0xffff) * Header::PADDED | (valid != 0) * Header::VISIBLE | biased * Header::FLOATS;
   return valid;
 }
 

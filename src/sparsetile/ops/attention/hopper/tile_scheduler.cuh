@@ -34,8 +34,13 @@ __device__ u32 stream_counters[STREAMS];
 
 using StepQueue = WorkQueue<Step>;
 
-// With KEY_TILES, tiles are keys and steps are queries, in place of the reverse. A step has STEP tokens.
-template <bool KEY_TILES, int STEP> class TileScheduler {
+struct EveryStep {
+  static DEV bool wanted(const Params&, const Step&) { return true; }
+};
+
+// With KEY_TILES, tiles are keys and steps are queries, in place of the reverse. A step has STEP tokens. The Filter may
+// drop steps that the masks keep.
+template <bool KEY_TILES, int STEP, class Filter = EveryStep> class TileScheduler {
  public:
   DEV TileScheduler(const Params& params, StepQueue& shared, const Suspects& found)
       : p(params), queue(shared), suspects(found), pipeline(shared.barriers) {}
@@ -148,6 +153,8 @@ template <bool KEY_TILES, int STEP> class TileScheduler {
   }
 
   DEV void add(int position) {
+    step.position = position;
+    if (!Filter::wanted(p, step)) return;
     const int query = KEY_TILES ? position : step.start, key = KEY_TILES ? step.start : position;
     const int last_query = query + (KEY_TILES ? STEP : TILE_ROWS) - 1, last_key = key + (KEY_TILES ? TILE_ROWS : STEP) - 1;
     int flags = holding ? 0 : Step::FIRST;
