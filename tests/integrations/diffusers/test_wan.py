@@ -262,8 +262,6 @@ def test_in_a_pipeline(device):
         given = {"prompt_embeds": inputs["encoder_hidden_states"], "latents": inputs["hidden_states"]}
         return pipeline(**size, **given, guidance_scale=1, num_inference_steps=2, output_type="latent").frames
 
-    with pytest.raises(TypeError, match=r"pipeline\.transformer; got WanPipeline"):
-        window(pipeline)
     with window(pipeline.transformer):
         out = generate()
     pipeline.transformer = masked(model, *[window_mask(device)] * 2)
@@ -295,11 +293,3 @@ def test_a_refused_setting_leaves_the_earlier_one(error, message, options):
     with pytest.raises(error, match=message):
         sparse_attention(model, **options)
     assert model.attn_processors == processors
-
-
-def test_refuses_a_part_of_the_video():
-    model, inputs = build("cpu")
-    model.rope.register_forward_hook(lambda _, __, pair: tuple(x[:, :100] for x in pair))  # As context parallelism does
-    window(model)
-    with pytest.raises(ValueError, match="context parallelism"):
-        run(model, inputs)

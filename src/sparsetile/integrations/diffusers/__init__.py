@@ -1,5 +1,5 @@
-"""Sparse and 8-bit self-attention for diffusers' Wan video transformers. docs/guides/diffusers.md is the manual."""
+"""Sparse and 8-bit attention for diffusers' image and video transformers. docs/guides/diffusers.md is the manual."""
 
-from sparsetile.integrations.diffusers.wan import SparseAttention, dense_attention, sparse_attention
+from sparsetile.integrations.diffusers.api import SparseAttention, dense_attention, sparse_attention
 
 __all__ = ["SparseAttention", "dense_attention", "sparse_attention"]

@@ -1,72 +1,162 @@
-"""The attention processor for Wan's self-attention."""
+"""Runs a model's own attention processor, and takes over its call of `scaled_dot_product_attention`.
 
-from typing import Any
+Projections, norms, rotary embeddings, adapters and the exchange between processes thus stay diffusers' own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
-import sparsetile
-from sparsetile.integrations._precision import Precision
-from sparsetile.integrations._setting import Tally
+from sparsetile.integrations.diffusers import parallel
+from sparsetile.integrations.diffusers.adapter import Adapter, Arguments
+from sparsetile.integrations.diffusers.attention import OWN_ATTENTION, UNSUPPORTED, Layer
+from sparsetile.integrations.diffusers.layout import Layout, by_name, parameter_names, split_rotary
 
-Layout = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
-"""What a forward pass hands its layers in place of the rotary pair, so that checkpointing and offloading carry it too.
-
-The cosines and sines in tile order, one for each pair of channels; that order and its inverse; the blocks that are kept
-whatever selection finds, bool `(1, 1, blocks, blocks)`; and whether this step is sparse, bool `()`.
-"""
-
-EARLY_STEP = "the timestep is above dense_above"
+_SDPA_NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_MAX_HEAD_DIM = 512
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    even, odd = x[..., 0::2], x[..., 1::2]
-    return torch.stack(((even * cos - odd * sin).to(x.dtype), (odd * cos + even * sin).to(x.dtype)), -1).flatten(-2)
+class Route(NamedTuple):
+    """An attention module holds one as `sparsetile_route` while a setting is installed."""
+
+    layer: Layer
+    adapter: Adapter | None
+    has_layout: bool  # The dense layers of a sparse setting get one too.
 
 
-class WanProcessor:
-    """Attends in tile order, and returns the tokens in the model's. It is dense unless `sparse`."""
+def twin_of(processor: Any, base: type) -> Any:
+    """A processor of class `base` that follows its module's route. It shares all attributes with `processor`.
 
-    def __init__(
-        self,
-        sparse: bool,
-        block_size: int,
-        selection: dict[str, Any] | None,
-        precision: str | None,
-        device: torch.device,
-    ) -> None:
-        self.sparse, self.block_size, self.selection = sparse, block_size, selection
-        self.tally = Tally((EARLY_STEP,), device)
-        self.precision = Precision(precision, device)
+    So weights, `isinstance` and the keywords that diffusers finds in the signature stay the same, and whatever is set
+    on the twin is still there when the processor comes back.
+    """
+    twin = _empty_twin(base)
+    object.__setattr__(twin, "__dict__", processor.__dict__)
+    return twin
 
-    def __call__(
-        self,
-        attn: Any,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        rotary_emb: Layout | None = None,
-    ) -> Tensor:
-        if encoder_hidden_states is not None or attention_mask is not None:
-            raise ValueError("sparsetile's Wan processor does self-attention only, without an attention_mask")
-        if rotary_emb is None or len(rotary_emb) != 6:
-            raise ValueError("rotary_emb must come from the `rope` of the transformer that sparse_attention was given")
-        cos, sin, order, inverse, always, is_sparse = rotary_emb
-        x = hidden_states.index_select(1, order)
-        q, k, v = attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else (attn.to_q(x), attn.to_k(x), attn.to_v(x))
-        q, k, v = (part.unflatten(-1, (attn.heads, -1)) for part in (attn.norm_q(q), attn.norm_k(k), v))
-        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
-        mask = self._mask(q, k, always, is_sparse) if self.sparse else None
-        out = sparsetile.attention(q, k, v, **self.precision.apply(attn, q, k, v, {"block_mask": mask}))
-        out = out.flatten(2).index_select(1, inverse)
-        for layer in attn.to_out:
-            out = layer(out)
-        return out
 
-    def _mask(self, q: Tensor, k: Tensor, keep: Tensor, is_sparse: Tensor) -> sparsetile.BlockMask:
-        keep = keep | ~is_sparse
-        if self.selection is not None:
-            keep = keep | sparsetile.select_blocks(q, k, **self.selection).to_dense()
-        kept = keep.sum()
-        self.tally.add_sparse(kept, torch.full_like(kept, keep.numel()), is_sparse, EARLY_STEP)
-        return sparsetile.BlockMask.from_dense(keep, self.block_size)
+def _empty_twin(base: type) -> Any:
+    return object.__new__(_twin_class(base))
+
+
+@functools.cache
+def _twin_class(base: Any) -> type:
+    from diffusers.models.attention_dispatch import AttentionBackendName
+
+    own = base.__call__
+
+    @functools.wraps(own)
+    def call(self: Any, attn: Any, *arguments: Any, **keywords: Any) -> Any:
+        if getattr(attn, "sparsetile_route", None) is None:
+            return own(self, attn, *arguments, **keywords)
+        return _follow_route(own, self, attn, arguments, keywords)
+
+    def choose_backend(self: Any, backend: Any) -> None:
+        self.__dict__["_attention_backend"] = backend
+
+    members = {
+        "__call__": call,
+        "__reduce_ex__": lambda self, _: (_empty_twin, (base,), self.__dict__),
+        "_attention_backend": property(lambda _: AttentionBackendName.NATIVE, choose_backend),  # which calls SDPA
+        "sparsetile_names": parameter_names(own)[1:],
+    }
+    return type(f"Sparsetile{base.__name__}", (base,), members)
+
+
+def _follow_route(
+    own: Callable[..., Any], processor: Any, module: Any, arguments: tuple[Any, ...], keywords: Arguments
+) -> Any:
+    layer, adapter, has_layout = module.sparsetile_route
+    context, layout, ordered = parallel.context_of(processor), None, None
+    parallel.check_context(layer.name, context)
+    inputs = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
+    replayed = context is not None and torch.is_grad_enabled()
+    replayed = replayed and any(x.requires_grad for x in (*inputs, *module.parameters()))
+    if has_layout:
+        arguments, keywords = (), by_name(processor.sparsetile_names, arguments, keywords)
+        keywords[adapter.rotary], layout = split_rotary(layer.name, keywords.get(adapter.rotary))
+    if layer.pattern is None:
+        layout = None
+    elif replayed:
+        raise ValueError(
+            f"{layer.name} is sparse and records gradients under context parallelism, whose backward pass in diffusers "
+            "is dense; use torch.no_grad(), or dense_attention"
+        )
+    elif context is None and layout is not None and keywords["hidden_states"].shape[1] == layout.order.shape[0]:
+        ordered = adapter.reordered(keywords, layout.order)
+
+    takeover = _Takeover(module, layout, ordered is not None, replayed)
+    out = takeover.run(own, (processor, module, *arguments), ordered or keywords)
+    if not takeover.calls and layout is not None:
+        raise ValueError(
+            f"{layer.name} did not attend over the {layout.order.shape[0]} tokens that its transformer was given; "
+            "context parallelism must split both the text and the picture, in a processor that supports it"
+        )
+    if not takeover.calls and inputs:
+        layer.precision.tally.add_exact(OWN_ATTENTION, inputs[0])
+    return out if ordered is None or layout is None else out.index_select(1, layout.inverse)
+
+
+class _Takeover(TorchFunctionMode):
+    """For one call of a processor, in its thread alone."""
+
+    def __init__(self, module: Any, layout: Layout | None, is_ordered: bool, replayed: bool) -> None:
+        super().__init__()
+        self.module, self.layout, self.is_ordered, self.replayed = module, layout, is_ordered, replayed
+        self.calls = 0
+
+    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Arguments) -> Any:
+        def inside() -> Any:
+            with self:
+                return function(*arguments, **keywords)
+
+        if not torch.compiler.is_compiling():
+            return inside()
+        # In a checkpoint the compiler refuses to enter a mode, as a side effect, although leaving it undoes that.
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(inside)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        out = self._attend(by_name(_SDPA_NAMES, args, kwargs)) if func is scaled_dot_product_attention else None
+        return func(*args, **kwargs) if out is None else out
+
+    def _attend(self, given: Arguments) -> Tensor | None:
+        """None leaves the call to PyTorch."""
+        (layer, adapter, _), layout = self.module.sparsetile_route, self.layout
+        q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
+        causal = bool(given.get("is_causal"))
+        tokens = q.shape[-2] if layout is None else layout.order.shape[0]
+        if adapter is not None and not q.shape[-2] == k.shape[-2] == tokens:  # such as an IP-Adapter's cross-attention
+            return None
+        self.calls += 1
+        if layout is None and not _is_supported(q, k, v, causal):
+            layer.precision.tally.add_exact(UNSUPPORTED, q)
+            return None
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
+        options = {"bias": mask, "causal": causal, "scale": given.get("scale"), "dropout": given.get("dropout_p", 0.0)}
+        if layout is None:
+            return layer.attend(self.module, q, k, v, options, not causal, self.replayed).transpose(1, 2)
+        if mask is not None:
+            context = parallel.context_of(self.module.processor)
+            parallel.check_mask(layer.name, layout.picture, tokens - layout.picture, context)
+            for dim in (2, 3):
+                mask = mask if mask.shape[dim] == 1 else mask.index_select(dim, layout.order)
+        if not self.is_ordered:
+            q, k, v = (x.index_select(1, layout.order) for x in (q, k, v))
+        options = {**options, "bias": mask, "block_mask": layer.blocks(self.module, q, k, layout)}
+        out = layer.attend(self.module, q, k, v, options, adapter.masks_only_text, False)
+        return (out if self.is_ordered else out.index_select(1, layout.inverse)).transpose(1, 2)
+
+
+def _is_supported(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
+    """SDPA broadcasts more, and its causal diagonal starts at the top left where ours ends at the bottom right."""
+    if not q.ndim == k.ndim == v.ndim == 4 or k.shape[:2] != v.shape[:2]:
+        return False
+    fits = q.shape[0] == k.shape[0] and q.shape[1] % k.shape[1] == 0 and max(q.shape[3], v.shape[3]) <= _MAX_HEAD_DIM
+    return fits and (not causal or q.shape[2] == k.shape[2])

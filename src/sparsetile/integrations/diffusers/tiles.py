@@ -2,6 +2,7 @@
 
 The frames are cut into slabs and each slab's rows into bands. The order sweeps along a band column by column, turns,
 and sweeps back along the next, so every run of tokens is compact. Any grid works, without padding.
+Tokens that form no grid, or one whose size only the device knows, are ordered by their places.
 """
 
 import functools
@@ -61,24 +62,53 @@ def _numbers(sizes: Grid) -> Grid:
     return operator.index(sizes[0]), operator.index(sizes[1]), operator.index(sizes[2])
 
 
-def _places(tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
-    return tokens // (grid[1] * grid[2]), tokens // grid[2] % grid[1], tokens % grid[2]
+def _places(tokens: Tensor, grid: Grid) -> Tensor:
+    return torch.stack((tokens // (grid[1] * grid[2]), tokens // grid[2] % grid[1], tokens % grid[2]))
 
 
-def tile_order(grid: Grid, reach: Reach | None, block_size: int, device: torch.device) -> Tensor:
-    """The model's index of each token, in the new order."""
-    frames, rows, columns = grid = _numbers(grid)
-    slabs, bands = _cuts(grid, reach and _numbers(reach), operator.index(block_size))
-    frame, row, column = _places(torch.arange(frames * rows * columns, device=device), grid)
-    slab, band = frame * slabs // frames, row * bands // rows
+def _sweep(places: Tensor, sizes: Grid | Tensor, slabs: int | Tensor, bands: int | Tensor) -> Tensor:
+    frames, rows, columns = sizes[0], sizes[1], sizes[2]
+    slab, band, column = places[0] * slabs // frames, places[1] * bands // rows, places[2]
     sweep = slab * bands + torch.where(slab % 2 == 0, band, bands - 1 - band)
     return (sweep * columns + torch.where(sweep % 2 == 0, column, columns - 1 - column)).argsort(stable=True)
 
 
-def window_blocks(order: Tensor, grid: Grid, reach: Reach, block_size: int) -> Tensor:
-    """bool `(blocks, blocks)`: the pairs whose bounding boxes come within `reach` of each other."""
-    blocks = torch.cat((order, order[-1:].expand(-len(order) % block_size))).view(-1, block_size)
-    near = torch.ones(len(blocks), len(blocks), dtype=torch.bool, device=order.device)
-    for place, distance in zip(_places(blocks, grid), reach, strict=True):
-        near = near & (place.amin(1)[:, None] - place.amax(1) <= distance)
+def tile_order(grid: Grid, reach: Reach | None, block_size: int, device: torch.device) -> Tensor:
+    """The model's index of each token, in the new order."""
+    grid = _numbers(grid)
+    slabs, bands = _cuts(grid, reach and _numbers(reach), operator.index(block_size))
+    return _sweep(_places(torch.arange(grid[0] * grid[1] * grid[2], device=device), grid), grid, slabs, bands)
+
+
+def places_of(coordinates: Tensor) -> Tensor:
+    """Numbers the distinct values along the last dimension from 0, so that neighbours are 1 apart in any unit."""
+    values, tokens = coordinates.sort(-1)
+    ranks = (values.diff(prepend=values[..., :1]) != 0).cumsum(-1)
+    return torch.zeros_like(ranks).scatter(-1, tokens, ranks)
+
+
+def order_by_places(places: Tensor, reach: Reach | None, block_size: int) -> Tensor:
+    """`tile_order` for `places (3, tokens)`. Its boxes are near to cubes, or flat if the window is."""
+    sizes = places.amax(1) + 1
+    depth = 1 if reach is not None and reach[0] == 0 else round(block_size ** (1 / 3))
+    slabs = (sizes[0] + depth - 1) // depth
+    height = (block_size * slabs / sizes[0]).sqrt()
+    return _sweep(places, sizes, slabs, (sizes[1] / height).round().long().clamp(min=1))
+
+
+def near_blocks(places: Tensor, reach: Reach, block_size: int) -> Tensor:
+    """bool `(blocks, blocks)`: the pairs whose bounding boxes come within `reach` of each other.
+
+    `places` is `(3, batch, tokens)`, in the new order. A box holds its block's tokens of the whole batch.
+    """
+    filler = places[..., -1:].expand(-1, -1, -places.shape[2] % block_size)
+    blocks = torch.cat((places, filler), 2).unflatten(2, (-1, block_size))
+    low, high = blocks.amin((1, 3)), blocks.amax((1, 3))
+    frames, rows, columns = (low[axis, :, None] - high[axis] <= reach[axis] for axis in range(3))
+    near = frames & rows & columns
     return near & near.T
+
+
+def window_blocks(order: Tensor, grid: Grid, reach: Reach, block_size: int) -> Tensor:
+    """`near_blocks` for a grid."""
+    return near_blocks(_places(order, grid)[:, None], reach, block_size)

@@ -1,0 +1,59 @@
+"""What the core needs to know about a family of transformers."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from sparsetile.integrations.diffusers.tiles import Grid
+
+Arguments = dict[str, Any]
+"""Those of one call, by name."""
+
+
+class Tokens(NamedTuple):
+    """What self-attention runs over in one forward pass."""
+
+    picture: Grid | Tensor
+    """The video or image: a grid that is listed row by row, or each token's coordinates, `(3, batch or 1, tokens)`."""
+
+    text: int = 0
+    """How many text tokens join it, padding included."""
+
+
+class Adapter(ABC):
+    models: ClassVar[tuple[str, ...]]
+    """The names of diffusers' transformer classes."""
+
+    processors: ClassVar[tuple[str, ...]]
+    """The names of diffusers' processor classes whose order of tokens is known."""
+
+    rope: ClassVar[str | None] = "rope"
+    """The module that makes the rotary embedding. With None, the transformer takes that as an argument."""
+
+    rotary: ClassVar[str] = "image_rotary_emb"
+    """The name of the argument in which it arrives."""
+
+    text_first: ClassVar[bool] = True
+
+    masks_only_text: ClassVar[bool] = False
+    """Whether a mask over the keys is sure to keep every token of the picture."""
+
+    timestep_unit: ClassVar[int] = 1
+    """The scheduler's timestep over the transformer's."""
+
+    @abstractmethod
+    def layers(self, model: Any) -> list[list[nn.Module]]:
+        """The self-attention modules of each layer."""
+
+    @abstractmethod
+    def tokens(self, model: Any, given: Arguments) -> Tokens:
+        """From the arguments of the transformer and of its `rope`, without waiting for the device."""
+
+    def stand_in(self) -> type | None:
+        """The class to run in place of a processor that is not in `processors`. With None, that one is refused."""
+        return None
+
+    def reordered(self, given: Arguments, order: Tensor) -> Arguments | None:
+        """A processor's arguments with the tokens in `order`, if that is cheaper than reordering q, k and v."""
+        return None
