@@ -25,7 +25,9 @@ class Untestable(Exception):
 
 def _results(output, real=None):
     """The float tensors of a model's output, without the rows of padding."""
-    values = [output] if torch.is_tensor(output) else output.values() if hasattr(output, "values") else output
+    if isinstance(output, dict):  # Kosmos-2 returns some attention weights unasked.
+        output = [value for name, value in output.items() if not name.endswith("attentions")]
+    values = [output] if torch.is_tensor(output) else output
     values = [x for value in values for x in (value if isinstance(value, (list, tuple)) else [value])]
     tensors = [x for x in values if torch.is_tensor(x) and x.is_floating_point()]
     return tensors if real is None else [_without_padding(x, real) for x in tensors]

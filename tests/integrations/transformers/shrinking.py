@@ -145,6 +145,10 @@ OWN = {
     "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 1},
     "layoutlmv3": {"coordinate_size": 24, "shape_size": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "minimax_m3_vl_text": {
+        "layer_types": None,
+        "sparse_attention_config": {"sparse_attention_freq": [0, 1], "sparse_num_index_heads": 1},
+    },
     "mistral_large4_text": {"kv_source_layers": None},
     "nemotron": {"num_key_value_heads": 1},
     "pix2struct_text_model": {"initializer_range": 0.02},

@@ -17,12 +17,19 @@ SAMPLE = {
     "t5gemma2": "self-attention and cross-attention under one joined mask",
 }
 
+_IN_5_17 = (
+    "axk2",
+    "deepseek_v32",
+    "glm_moe_dsa",
+    "hy_v4",
+    "glm5_next",
+    "glm5_next_text",
+    "qwen4_exp",
+    "qwen4_exp_text",
+)
 REFUSALS = {
-    ("deepseek_v4", "packed with bounds"),
-    *(
-        (kind, "packed with bounds") for kind in ("axk2", "deepseek_v32", "glm_moe_dsa", "hy_v4")
-    ),  # in transformers 5.17
-    ("videoprism_text_model", "packed with bounds"),
+    **dict.fromkeys(("blt", "deepseek_v4", "videoprism_text_model", *_IN_5_17), "packed with bounds"),
+    **dict.fromkeys(("minimax_m3_vl", "minimax_m3_vl_text"), "every case"),
 }
 """All that may be refused. docs/guides/transformers.md lists the same."""
 
@@ -34,7 +41,8 @@ def cases():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", list(cases()))
-def test_architecture(kind):
+def test_architecture(kind, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # EdgeTAM's defaults come from the Hub.
     if kind not in SAMPLE and shrinking.model_class(kind) is None:
         pytest.skip("it has no attention that can be chosen")
     try:
@@ -44,5 +52,7 @@ def test_architecture(kind):
             raise
         pytest.skip(f"no tiny model of it runs: {cause}")
     assert reached or kind not in SAMPLE
-    allowed = {case: (REFUSED,) * ((kind, case) in REFUSALS) + (MATCHES, MATCHES_SDPA) for case in verdicts}
+    allowed = {
+        case: (REFUSED,) * (REFUSALS.get(kind) in (case, "every case")) + (MATCHES, MATCHES_SDPA) for case in verdicts
+    }
     assert not {case: verdict for case, verdict in verdicts.items() if not verdict.startswith(allowed[case])}

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers.models.kosmos2 import modeling_kosmos2
 
 from sparsetile.integrations.transformers.architectures import logger
 from sparsetile.integrations.transformers.attention import attention_forward
@@ -299,6 +300,18 @@ def test_a_decoders_layer_is_causal_without_a_mask(device):
     assert_close(attention_forward(model.model.layers[0].self_attn, q, q, q, None)[0], expected)
 
 
+def test_kosmos_2s_image_queries_see_each_other_though_their_layer_claims_to_be_causal(device):
+    text, vision = {"embed_dim": 32, "attention_heads": 2}, {"hidden_size": 8, "num_attention_heads": 1}
+    config = transformers.Kosmos2Config(text_config=text, vision_config=vision, latent_query_num=4)
+    projection = modeling_kosmos2.Kosmos2ImageToTextProjection(config).to(device).eval()
+    projection.x_attn.is_causal = True  # As transformers 5.17 has it.
+    features, results = torch.randn(1, 3, 8, device=device), []
+    for name in ("sparsetile", "eager"):
+        config.text_config._attn_implementation = name
+        results.append(projection(features)[0])
+    assert_close(*results)
+
+
 def test_a_subclass_whose_source_cannot_be_read_still_gets_our_attention(device):
     in_a_notebook = type("Mine", (transformers.LlamaModel,), {"__module__": "no such module"})
     model = in_a_notebook._from_config(tiny("llama", "cpu").config, attn_implementation="sparsetile")
@@ -309,3 +322,11 @@ def test_arguments_that_would_change_the_result_are_refused(device):
     q = torch.zeros(1, 2, 4, 16, device=device)
     with pytest.raises(ValueError, match=r"Identity picks blocks of keys .*`block_indices`"):
         attention_forward(torch.nn.Identity(), q, q, q, None, block_indices=torch.zeros(1))
+
+
+def test_packed_texts_are_refused_where_an_indexer_ignores_their_bounds(device):
+    layer, q = torch.nn.Identity(), torch.zeros(1, 2, 7, 16, device=device)
+    layer.config, layer.is_causal = transformers.Qwen4ExpTextConfig(), True
+    picks = torch.ones(1, 1, 7, 7, dtype=torch.bool, device=device).tril()
+    with pytest.raises(ValueError, match="Identity picks its keys without regard to the packed texts"):
+        attention_forward(layer, q, q, q, picks, **flattened([[3, 4, 5, 6], [7, 8, 9]], device))

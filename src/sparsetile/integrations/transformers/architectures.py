@@ -72,13 +72,19 @@ def needs_mask_tensors(config_class: type) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def knows_its_causality(layer_class: type, config_class: type) -> bool:
+def hides_its_picks(config_class: type) -> bool:
+    """In transformers 5.17, these models' indexers ignore a collator's bounds, and pass on a mask and no `indices`."""
+    return getattr(config_class, "model_type", None) in ("glm5_next_text", "qwen4_exp_text")
+
+
+@torch.compiler.assume_constant_result
+def knows_its_causality(layer_class: type, config_class: type, is_decoder: bool) -> bool:
     """Whether a layer's `is_causal` holds when it gets no mask. Eager attention never reads it, so transformers has
-    wrong ones in towers, and in encoders that run on nothing else."""
+    wrong ones in towers, in encoders that run on nothing else, and in layers that say they are no decoder's."""
     if not layer_class.__module__.startswith("transformers.models."):
         return True
     generates = any(model.can_generate() for model in _models_of(config_class))
-    return reads_text(config_class) and (generates or _takes_bool_masks(config_class))
+    return is_decoder and reads_text(config_class) and (generates or _takes_bool_masks(config_class))
 
 
 @torch.compiler.assume_constant_result

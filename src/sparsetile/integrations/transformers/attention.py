@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import sparsetile
-from sparsetile.integrations.transformers.architectures import knows_its_causality, logger, reads_text
+from sparsetile.integrations.transformers.architectures import hides_its_picks, knows_its_causality, logger, reads_text
 from sparsetile.integrations.transformers.masks import LazyMask
 from sparsetile.integrations.transformers.patterns import Pattern, pattern_for, with_precision
 from sparsetile.integrations.transformers.rules import Rule, is_readable
@@ -69,8 +69,8 @@ def _check(module: nn.Module, extras: dict[str, Any]) -> None:
 def _is_causal(module: nn.Module, extras: dict[str, Any]) -> bool:
     if (causal := extras.get("is_causal")) is not None:
         return bool(causal)
-    flagged = bool(getattr(module, "is_causal", False))
-    return flagged and knows_its_causality(type(module), type(getattr(module, "config", None)))
+    flagged, is_decoder = bool(getattr(module, "is_causal", False)), bool(getattr(module, "is_decoder", True))
+    return flagged and knows_its_causality(type(module), type(getattr(module, "config", None)), is_decoder)
 
 
 def _visibility(
@@ -116,6 +116,8 @@ def _stated_sides(
     queries, keys = Side(extras[names[0]], extras[names[1]]), Side(extras[names[2]], extras[names[3]])
     if extras.get("indices") is not None and rule is not None and rule.sequences is None:
         raise ValueError(f"{type(module).__name__} has picked its keys across the packed texts; pass use_cache=False")
+    if extras.get("indices") is None and hides_its_picks(type(getattr(module, "config", None))):
+        raise ValueError(f"{type(module).__name__} picks its keys without regard to the packed texts; pad the batch")
     if not padded:
         _check_bounds(module, "cu_seq_lens_q", queries.cu_seqlens, q)
     if rule is None:  # Otherwise the keys past the last bound are a static cache's unused slots.
