@@ -111,5 +111,10 @@ def never_compiled(function: F) -> F:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def compile_despite_side_effects(function: Callable[[], Any]) -> Any:
+    """Calls it while compiling, where a checkpoint would refuse its writes to Python's objects."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function)
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()

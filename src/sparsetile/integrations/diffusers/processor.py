@@ -16,6 +16,7 @@ from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.adapter import Adapter, Arguments
 from sparsetile.integrations.diffusers.attention import OWN_ATTENTION, UNSUPPORTED, Layer
 from sparsetile.integrations.diffusers.layout import Layout, by_name, parameter_names, split_rotary
+from sparsetile.runtime import private
 
 _SDPA_NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _MAX_HEAD_DIM = 512
@@ -118,10 +119,12 @@ class _Takeover(TorchFunctionMode):
         if not torch.compiler.is_compiling():
             return inside()
         # In a checkpoint the compiler refuses to enter a mode, as a side effect, although leaving it undoes that.
-        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(inside)
+        return private.compile_despite_side_effects(inside)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.unflatten:  # PyTorch 2.11 cannot compile this method's Python code inside a mode.
+            return torch.unflatten(*args, **kwargs)
         out = self._attend(by_name(_SDPA_NAMES, args, kwargs)) if func is scaled_dot_product_attention else None
         return func(*args, **kwargs) if out is None else out
 
