@@ -29,6 +29,11 @@ def test_both_models_learn_alike(monkeypatch, capsys):
 
 
 def test_fails_when_attention_is_wrong(monkeypatch):
-    monkeypatch.setattr(sparsetile, "attention", lambda q, k, v, **_: v.roll(-1, 1))  # Reads the next byte.
+    attention = sparsetile.attention
+
+    def reading_the_next_byte(q, k, v, **options):
+        return attention(q, k, v, **options) + v.roll(-1, 1)
+
+    monkeypatch.setattr(sparsetile, "attention", reading_the_next_byte)
     with pytest.raises(SystemExit, match="The losses part"):
         run(monkeypatch, "--steps", "20")

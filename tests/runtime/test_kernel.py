@@ -30,7 +30,7 @@ from sparsetile.runtime.compiler import Program
 from sparsetile.runtime.form import Form
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.plan import Steps
-from sparsetile.runtime.triton_launch import TritonKernel, conceal
+from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
 
 folder = pathlib.Path(os.environ["FOLDER"])
 ctypes.CDLL(str(folder / "libcuda.so.1"))
@@ -59,7 +59,7 @@ driver.api().cuCtxPushCurrent(driver.api().CUcontext(201))
 first(), second()
 driver.api().cuCtxPopCurrent()
 for value, size in ((9, 3), (10, 4), (11, 2**40)):
-    plan(0, TritonKernel(store, warps=2), 3, lambda x: (value, 1, (x, 0.5, conceal(size), None), 1))()
+    plan(0, TritonKernel(store, warps=2), 3, lambda x: (value, 1, (x, 0.5, unspecialized(size), None), 1))()
 assert driver.current_context() == 100  # The thread has kept the context of its own GPU.
 """
 

@@ -1,6 +1,6 @@
 """A Triton kernel as a step of a plan.
 
-    steps.launch(TritonKernel(sparsetile_double, warps=4), programs, (x, conceal(x.numel()), BLOCK))
+    steps.launch(TritonKernel(sparsetile_double, warps=4), programs, (x, unspecialized(x.numel()), BLOCK))
 
 The arguments are the kernel's own, with forms for tensors. Triton compiles the kernel, but the cubin is launched
 like any other: Triton's own launcher takes several times as long as a whole call may, and needs a C compiler.

@@ -5,7 +5,7 @@ import torch
 
 from sparsetile.ops.softmax.call import Call
 from sparsetile.ops.softmax.operation import BACKWARD, FORWARD
-from tests.offline_triton import SHARED_BYTES, assert_fit, compile_in_subprocess, compiling_for
+from tests.offline_triton import GPUS, assert_fit, compile_in_subprocess
 
 pytest.importorskip("triton")
 
@@ -17,11 +17,9 @@ def launch(shape, dtype=torch.float16, mask=None, backward=False, offset=None):
     (BACKWARD if backward else FORWARD)(call)
 
 
-def launches_for_every_gpu():
-    for capability in SHARED_BYTES:
-        with compiling_for(capability):
-            launch((2, 2, 3, 511), torch.bfloat16, mask=torch.bool, offset=0)
-            launch((2, 20000), torch.float32, backward=True)
+def both_passes():
+    launch((2, 2, 3, 511), torch.bfloat16, mask=torch.bool, offset=0)
+    launch((2, 20000), torch.float32, backward=True)
 
 
 def launches_of_one_class():
@@ -29,10 +27,11 @@ def launches_of_one_class():
         launch(shape, mask=torch.float16, offset=offset)
 
 
-def test_compiles_for_every_gpu():
-    kernels = compile_in_subprocess(launches_for_every_gpu, 90)
-    assert len({kernel["hash"] for kernel in kernels}) == 2 * len(SHARED_BYTES)
-    assert_fit(kernels, min(SHARED_BYTES, key=SHARED_BYTES.get))
+@pytest.mark.parametrize("capability", GPUS)
+def test_kernels_fit_the_gpu(capability):
+    kernels = compile_in_subprocess(both_passes, capability)
+    assert len({kernel["hash"] for kernel in kernels}) == 2
+    assert_fit(kernels, capability)
 
 
 def test_sizes_within_a_class_share_a_kernel():
