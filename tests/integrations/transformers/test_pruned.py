@@ -239,6 +239,16 @@ def test_lora_trains_saves_and_reloads(device, tmp_path, case):
     assert_same_state(model.unload(), before)
 
 
+def test_a_model_with_adapters_is_dispatched_partly_to_disk(tmp_path):
+    model = with_lora(build(), init_lora_weights=False)
+    expected, inner = logits(model), "base_model.model.model"
+    places = {f"{inner}.{name}": "cpu" for name in ("embed_tokens", "rotary_emb", "layers.0", "norm")}
+    accelerate.dispatch_model(
+        model, places | {f"{inner}.layers.1": "disk", "base_model.model.lm_head": "cpu"}, offload_dir=tmp_path
+    )
+    assert torch.equal(logits(model), expected) and not resident_bytes(model.get_submodule(f"{inner}.layers.1"))
+
+
 def test_an_adapter_before_8_bit_experts_gets_the_float_models_gradient():
     model = language_model("mixtral", torch.float32, num_experts_per_tok=4)
     other, ids, gradients = copy.deepcopy(model), tokens(1)[0], []
