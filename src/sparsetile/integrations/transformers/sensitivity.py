@@ -13,10 +13,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+import transformers  # Under `sparsetile run`, this file is read while `GradientCheckpointingLayer` is still undefined.
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
-from transformers import GradientCheckpointingLayer
 
 from sparsetile.integrations.transformers.patterns import Packing, Selected, call_attention
 from sparsetile.pruning.batches import Batch
@@ -121,6 +121,6 @@ def _recomputing(model: nn.Module, on_layer: Callable[[], None]) -> Iterator[Non
 
     with ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
+            if isinstance(module, transformers.GradientCheckpointingLayer):
                 stack.enter_context(mock.patch.object(module, "forward", functools.partial(run, module.forward)))
         yield
