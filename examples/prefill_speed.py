@@ -18,12 +18,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModel, LlamaConfig, PreTrainedModel
 
 import sparsetile
+from sparsetile.bench.model.contenders import BLOCK, blocks_per_row  # internal: shared with `sparsetile bench model`
 from sparsetile.bench.timing import Effort, race  # internal: the benchmarks' timer
 from sparsetile.integrations.transformers import register, sparse_prefill
 
 GPU = DEVICE == "cuda"
 HEADS, KEY_HEADS, INTERMEDIATE = (32, 8, 14336) if GPU else (2, 1, 256)
-HEAD_DIM, VOCABULARY, BLOCK = 128, 1024, 128
+HEAD_DIM, VOCABULARY = 128, 1024
 BASELINE = SDPBackend.CUDNN_ATTENTION if GPU else SDPBackend.FLASH_ATTENTION
 TOLERANCE = 0.05  # of each token's hidden state; bf16's rounding moves it by about 0.01
 
@@ -46,12 +47,6 @@ def make_models(layers: int, tokens: int) -> dict[str, PreTrainedModel]:
     exact = copy.deepcopy(sdpa)
     exact.set_attn_implementation("sparsetile")
     return {"SDPA": sdpa, "exact": exact, "sparse": copy.deepcopy(exact)}
-
-
-def blocks_per_row(tokens: int, density: float) -> int:
-    """The smallest `top_k` that keeps at least this share of the causal blocks."""
-    seen = range(1, (tokens + BLOCK - 1) // BLOCK + 1)
-    return next(k for k in seen if sum(min(k, count) for count in seen) >= density * sum(seen))
 
 
 @torch.no_grad()

@@ -8,50 +8,24 @@ as in `generate`, and fills the cache from which the model must decode the passk
 """
 
 import argparse
-import inspect
-import random
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from evaluation import load_model, losses, positive, read_windows
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
+from sparsetile.bench.model.prompts import Passkey, hide_passkeys  # internal: shared with `sparsetile bench model`
+from sparsetile.bench.model.quality import new_cache
 from sparsetile.integrations.transformers import register, sparse_prefill
 
 LEAST_TOKENS = 256
 
 
-class Trial(NamedTuple):
-    prompt: Tensor
-    is_text: Tensor  # False for the tokens that state the passkey and ask for it
-    answer: Tensor
-
-
-def hide_passkey(tokenizer: PreTrainedTokenizerBase, window: Tensor, depth: float, key: int) -> Trial:
-    """The prompt and the answer together are as long as the window."""
-    texts = (
-        f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n",
-        "\n\nWhat is the pass key? The pass key is",
-    )
-    statement, question, answer = (
-        window.new_tensor(tokenizer(text, add_special_tokens=False).input_ids) for text in (*texts, f" {key}")
-    )
-    text = window[len(statement) + len(question) + len(answer) :]
-    place = int(len(text) * depth)
-    prompt = torch.cat((text[:place], statement, text[place:], question))
-    is_text = torch.ones_like(prompt, dtype=torch.bool)
-    is_text[place : place + len(statement)] = is_text[-len(question) :] = False
-    return Trial(prompt, is_text, answer)
-
-
 @torch.no_grad()
-def run(model: PreTrainedModel, trial: Trial, look_ahead: bool) -> tuple[Tensor, bool]:
+def run(model: PreTrainedModel, trial: Passkey, look_ahead: bool) -> tuple[Tensor, bool]:
     """The losses of the text, and whether greedy decoding gives the answer."""
-    # transformers has renamed this argument.
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    cache = {keyword: DynamicCache(config=model.config)}
+    cache = new_cache(model)
     logits = model(trial.prompt[None], **cache).logits[0]
     decoded = torch.cat((logits[-1:], model(trial.answer[None], **cache).logits[0, :-1])).argmax(1)
     if not look_ahead:
@@ -60,7 +34,7 @@ def run(model: PreTrainedModel, trial: Trial, look_ahead: bool) -> tuple[Tensor,
     return losses(logits, trial.prompt)[trial.is_text[1:]], torch.equal(decoded, trial.answer)
 
 
-def measure(model: PreTrainedModel, trials: list[Trial], look_ahead: bool) -> tuple[float, str]:
+def measure(model: PreTrainedModel, trials: list[Passkey], look_ahead: bool) -> tuple[float, str]:
     each, found = zip(*(run(model, trial, look_ahead) for trial in trials), strict=True)
     return torch.cat(each).mean().exp().item(), " ".join("yes" if hit else "no" for hit in found)
 
@@ -78,8 +52,7 @@ def main() -> None:
     if arguments.tokens < LEAST_TOKENS or not all(0 < share <= 1 for share in arguments.top_p):
         parser.error(f"--tokens must be at least {LEAST_TOKENS}, and each --top-p above 0 and at most 1")
     tokenizer, windows = read_windows(arguments.text, arguments.model, arguments.prompts, arguments.tokens)
-    keys = random.Random(0).choices(range(10_000, 100_000), k=len(windows))
-    trials = [hide_passkey(tokenizer, windows[n], (n + 0.5) / len(windows), key) for n, key in enumerate(keys)]
+    trials = hide_passkeys(tokenizer, windows)
     register()
     model = load_model(arguments.model, attn_implementation="sparsetile")
 

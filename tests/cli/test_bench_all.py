@@ -73,7 +73,7 @@ def test_the_sections_cover_every_command_and_a_gpus_lines_parse(on_cpu):
     group = typer.main.get_command(bench)
     context = group.make_context("bench", ["all"])
     lines = [line for s in bench_all._sections(bench_all.RECIPES, torch.device("cuda"), "") for line in s.commands]
-    assert {line.split()[2] for line in lines} == set(group.commands) - {"all"}
+    assert {line.split()[2] for line in lines} == set(group.commands) - {"all", "model"}
     assert all(bench_all._parse(context, line).jobs for line in lines)
 
 

@@ -16,7 +16,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from sparsetile.bench.results import IN_16_BITS, OURS, Record, Report, describe
-from sparsetile.bench.text import Column, case_columns, cases, column_groups, letters, of_the_host
+from sparsetile.bench.text import (
+    ON_A_CPU,
+    Column,
+    all_columns,
+    case_columns,
+    cases,
+    column_groups,
+    letters,
+    of_a_model,
+    of_the_host,
+    on_a_cpu,
+)
 
 _WIDTH, _MARGIN = 10.0, 0.3
 _INK, _MUTED, _GRID, _WIN, _LOSS = "#1f2937", "#6b7280", "#e5e7eb", "#1d4ed8", "#b91c1c"
@@ -38,6 +49,12 @@ _MARKS = tuple(  # for peers. Circles stand for lengths.
 )
 _POINTS_OF_A_LINE = 10  # Straight lines between fewer would cut across 1 / density, and so seem to beat it.
 _TIMES = FuncFormatter(lambda value, _: f"{value:g}\N{MULTIPLICATION SIGN}")
+_MODEL_FIGURES = {
+    "ms": "Prefill in ms (speed-up)",
+    "density": "Share of the blocks kept",
+    "divergence": "Divergence from the default",
+    "passkeys": "Passkeys found, of {prompts}",
+}
 _LEAST_AXES_WIDTH = 3.5
 _SETTINGS: Any = {
     "text.parse_math": False,
@@ -204,8 +221,37 @@ def _leads(curves: Curves) -> Panel:
     return Panel(partial(_draw_leads, curves), 2.6, 0.65, 0.0, 0.1)
 
 
+def _gains_and_costs(report: Report) -> Panel:
+    """A row for each kind of attention, and bars for each of its figures side by side."""
+    records, columns = report.measured(), {column.key: column for column in all_columns(report)}
+    keys = [key for key in _MODEL_FIGURES if key in columns]
+
+    def label(key: str, record: Record) -> str:
+        gain = f" ({columns['speedup'].text(record)})" if key == "ms" and "speedup" in columns else ""
+        return columns[key].text(record) + gain
+
+    def draw(axes: Axes) -> None:
+        axes.set_xticks([])
+        axes.set_yticks(range(len(records)), [record["attention"] for record in records], color=_INK)
+        axes.set_ylim(len(records) - 0.5, -0.5)
+        for place, key in enumerate(keys):
+            part = axes.inset_axes((place / len(keys), 0, 0.95 / len(keys), 1), sharey=axes)
+            values = [record[key] or 0 for record in records]
+            bars = part.barh(range(len(records)), values, 0.72, color="#93c5fd")
+            part.bar_label(bars, [label(key, record) for record in records], padding=3, size=8.5)
+            most = records[0]["prompts"] if key == "passkeys" else max(values) or 1
+            part.set_xlim(0, most * (1.9 if key == "ms" else 1.4))  # room for the labels
+            part.set_title(_MODEL_FIGURES[key].format_map(records[0]), loc="left", size=9, color=_MUTED)
+            part.set_axis_off()
+
+    left = _LETTER * max(len(record["attention"]) for record in records) + _GAP
+    return Panel(draw, 1.2 * _ROW * len(records), left, 0.0, 0.35, 0.25)
+
+
 def _panels(report: Report) -> list[Panel]:
-    """Speed-up where sparsity varies, and always the race with the peers."""
+    """Speed-up where sparsity varies, and always the race with the peers. A whole model has its own panel."""
+    if of_a_model(report):
+        return [_gains_and_costs(report)]
     grouped = _curves(report)
     if _are_lines(grouped):
         return [_speedups(grouped), *([_leads(grouped)] if report.peers() else [])]
@@ -220,6 +266,8 @@ def _subtitle(report: Report) -> str:
         sentences.append("Dense baseline: " + ", ".join(kernels))
     if missing := len(report.rows) - len(records):
         sentences.append(f"Not shown: {cases(missing)} that failed or ran out of memory")
+    if of_a_model(report) and on_a_cpu(report.environment):
+        sentences.append(ON_A_CPU.removesuffix("."))
     if report.interrupted:
         sentences.append("The run was interrupted")
     return textwrap.fill(" ".join(f"{sentence}." for sentence in sentences if sentence), 140)

@@ -101,6 +101,13 @@ def _out_of_memory(error: Exception) -> bool:
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error)
 
 
+def failure(error: Exception) -> tuple[Status, str]:
+    """The status and the detail of a row that this error ended."""
+    if isinstance(error, CheckFailedError):
+        return Status.WRONG, str(error)
+    return Status.OUT_OF_MEMORY if _out_of_memory(error) else Status.ERROR, one_line(error)
+
+
 def _prepare_peers(peers: Mapping[str, Prepare], left_out: dict[str, str]) -> dict[str, Callable[..., Any]]:
     calls = {}
     for name, prepare in peers.items():
@@ -198,10 +205,8 @@ class _Runner:
         try:
             with nullcontext() if job.loop else capturable_stream(self.device):
                 figures = self._figures(job)
-        except CheckFailedError as error:
-            status, detail = Status.WRONG, str(error)
         except Exception as error:
-            status, detail = Status.OUT_OF_MEMORY if _out_of_memory(error) else Status.ERROR, one_line(error)
+            status, detail = failure(error)
         if status != Status.OK:
             gc.collect()  # The traceback's frames hold the failed case's tensors.
         row = {**job.parameters, "status": status.value, "detail": detail, **figures}

@@ -63,6 +63,11 @@ def of_the_host(report: Report) -> bool:
     return all(row["share_of_limit"] is None for row in report.measured())
 
 
+def of_a_model(report: Report) -> bool:
+    """Whether the rows are kinds of attention in a whole model."""
+    return any("weights" in row for row in report.rows)
+
+
 def case_columns(report: Report) -> list[Column]:
     keys = [key for key in report.varying_parameters() if key != "target_sparsity"]
     columns = [Column(key, key.replace("_", "\n")) for key in keys]
@@ -79,6 +84,15 @@ _HOST = [
     Column("peer_us", "peer\nus"),
     Column("ours over peer", "ours\n/ peer", "{:.2f}"),
     Column("fastest peer over ours", "peer\n/ ours", "{:.2f}", gain=True),
+]
+_MODEL = [
+    _BACKEND,
+    Column("ms", "prefill\nms"),
+    Column("speedup", "speed\n-up", "{:.2f}x", gain=True),
+    Column("density", "density", "{:.1%}"),
+    Column("divergence", "divergence", "{:.5f}"),
+    Column("perplexity", "perplexity", "{:.3f}"),
+    Column("passkeys", "passkeys\nfound"),
 ]
 
 
@@ -121,7 +135,12 @@ def _kernel_groups(report: Report) -> list[list[Column]]:
 def column_groups(report: Report) -> list[list[Column]]:
     """The figures, in groups that stay side by side. Columns that no row fills are left out."""
     filled = {key for row in report.measured() for key, value in row.items() if value is not None}
-    groups = [[_BACKEND, *_HOST]] if of_the_host(report) else _kernel_groups(report)
+    if of_a_model(report):
+        groups = [_MODEL]
+    elif of_the_host(report):
+        groups = [[_BACKEND, *_HOST]]
+    else:
+        groups = _kernel_groups(report)
     return [kept for group in groups if (kept := [column for column in group if column.key in filled])]
 
 

@@ -17,6 +17,7 @@ from sparsetile.bench.attention.jobs import make_jobs
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.bench_all import bench_all
+from sparsetile.cli.bench_model import bench_model
 from sparsetile.cli.benchmarking import Benchmark, bench_device, carry_out
 from sparsetile.cli.options import (
     Dtype,
@@ -372,3 +373,6 @@ def bench_host(chosen: Calls, reporting: Reporting) -> Benchmark:
     calls, device = parse_choices("--calls", chosen.calls, host.CALLS), bench_device()
     jobs, absent = host.make_jobs(calls, device, with_peers=bool(reporting.families(host.FAMILIES, host.FAMILIES)))
     return Benchmark(jobs, Report.empty("Eager calls", device, host.DISTRIBUTIONS, absent), reporting)
+
+
+bench.command("model")(bench_model)

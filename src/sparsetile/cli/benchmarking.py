@@ -9,7 +9,7 @@ from sparsetile.bench import runner, text
 from sparsetile.bench.files import Output, check_outputs
 from sparsetile.bench.results import Report, Survey, best_device, describe, varying
 from sparsetile.bench.timing import Effort
-from sparsetile.cli.options import Reporting
+from sparsetile.cli.options import Recording
 from sparsetile.cli.terminal import INTERRUPTED, complain, console, signals_held
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.progress import progress
@@ -26,7 +26,7 @@ class Benchmark:
 
     jobs: Sequence[runner.Job]
     report: Report
-    reporting: Reporting
+    reporting: Recording
     effort: Effort = Effort()  # noqa: RUF009  # It is frozen.
     remarks: Callable[[Report], list[str]] = lambda report: []  # what the operation has to say of its rows
 
@@ -66,10 +66,13 @@ def exit_status(problems: Sequence[str], interrupted: bool) -> int:
     return INTERRUPTED if interrupted else 1 if any(problems) else 0
 
 
-def carry_out(benchmark: Benchmark) -> int:
-    reporting, report = benchmark.reporting, benchmark.report
+def outputs_of(reporting: Recording) -> list[Output]:
     paths = {"json": reporting.json, "xlsx": reporting.xlsx, "plot": reporting.plot}
-    outputs = [Output(kind, path, reporting.overwrite) for kind, path in paths.items() if path is not None]
+    return [Output(kind, path, reporting.overwrite) for kind, path in paths.items() if path is not None]
+
+
+def carry_out(benchmark: Benchmark) -> int:
+    outputs, report = outputs_of(benchmark.reporting), benchmark.report
     check_outputs(outputs)
     try:
         benchmark.run()

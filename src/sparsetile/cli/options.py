@@ -21,6 +21,11 @@ class Dtype(StrEnum):
     fp32 = "fp32"
 
 
+class Half(StrEnum):
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
 def torch_dtype(name: str) -> torch.dtype:
     return getattr(torch, _DTYPES[name])
 
@@ -84,10 +89,9 @@ def parse_shapes(option: str, text: str | None, *dimensions: str) -> list[tuple[
 
 
 @dataclass
-class Reporting:
+class Recording:
     """What every benchmark takes."""
 
-    peers: Annotated[str | None, listed("Whom to race, or none. By default, every peer that suits the device.")] = None
     repeats: Annotated[
         int | None, typer.Option(min=1, help="Timed calls of each contender. By default, fewer for longer calls.")
     ] = None
@@ -95,6 +99,13 @@ class Reporting:
     xlsx: Annotated[Path | None, typer.Option(help="Write them as a spreadsheet.")] = None
     plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False
+
+
+@dataclass
+class Reporting(Recording):
+    """What a benchmark with peers takes."""
+
+    peers: Annotated[str | None, listed("Whom to race, or none. By default, every peer that suits the device.")] = None
 
     def families(self, known: Sequence[str], default: Sequence[str]) -> Sequence[str]:
         """The peers that were asked for."""

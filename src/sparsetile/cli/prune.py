@@ -1,8 +1,6 @@
 """`sparsetile prune`. All that can be refused is refused before the long work starts."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -13,14 +11,11 @@ import typer
 from torch import Tensor
 
 from sparsetile.bench.results import best_device, one_line
-from sparsetile.checkpoints import pretrained
 from sparsetile.checkpoints.api import save_sparse
-from sparsetile.checkpoints.contents import read_contents
-from sparsetile.checkpoints.files import as_utf8, loading, require
 from sparsetile.checkpoints.native import check_output
-from sparsetile.cli.options import listed, option_groups, parse_list
+from sparsetile.cli.models import as_bad_argument, load_model, load_tokenizer, window_length
+from sparsetile.cli.options import Half, listed, option_groups, parse_list
 from sparsetile.pruning.api import choose_layers, sparsify
-from sparsetile.pruning.layers import HALVES
 from sparsetile.pruning.perplexity import CHARACTERS_PER_TOKEN, perplexity, token_windows, tokenise, without_passages
 from sparsetile.pruning.text import read_text
 from sparsetile.runtime.files import spare_name
@@ -33,7 +28,6 @@ _HELD_OUT = 0.1
 _SHARED_WITH_EVAL_TEXT, _SHARED_WITH_ITSELF = 13, 64
 
 Method = StrEnum("Method", ["magnitude", "wanda", "sparsegpt"])
-Half = StrEnum("Half", ["bf16", "fp16"])
 Byte = StrEnum("Byte", ["int8", "fp8"])
 
 
@@ -66,14 +60,6 @@ class Texts:
     eval_samples: Annotated[int, typer.Option(min=1, help="The most windows to measure perplexity on.")] = 32
 
 
-@contextmanager
-def _as_bad_argument() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ImportError) as error:
-        raise ValueError(str(error)) from error
-
-
 def _device(name: str | None) -> torch.device:
     try:
         return (
@@ -103,40 +89,16 @@ def _read_texts(texts: Texts, method: Method) -> tuple[str | None, str | None]:
 
 
 def _load(source: str, dtype: torch.dtype | None, needs_tokenizer: bool) -> tuple[Any, Any]:
-    transformers = require("transformers")
-    transformers.logging.disable_progress_bar()
-    path = pretrained.locate(source)
-    with loading(source):
-        if not (path / "config.json").is_file():
-            raise ValueError("MODEL must be a transformers folder, with a config.json")
-        contents = read_contents(path, dtype)
-        if contents.layers:
-            raise ValueError("it is already compressed; sparsetile.load_sparse opens it")
-        if contents.main_dtype() not in HALVES:
-            print("The model is float32, and is converted to bfloat16.")
-            contents.dtype = torch.bfloat16
-        model: Any = pretrained.build(path, contents)
+    model = load_model(source, dtype)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ValueError(f"{type(model).__name__} is not a causal language model; prune it with sparsetile.sparsify")
     try:
-        with as_utf8(path) as folder:
-            place = folder if Path(source).expanduser().exists() else source
-            tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-        if not tokenizer("Some text", add_special_tokens=False)["input_ids"]:
-            raise ValueError("its vocabulary is empty")
-    except Exception as error:  # Each tokenizer fails in its own way.
+        return model, load_tokenizer(source)
+    except ValueError:
         if needs_tokenizer:
-            raise ValueError(f"{source} has no tokenizer that loads: {one_line(error)}") from error
-        print("The model has no tokenizer that loads, so none is saved.")
-        tokenizer = None
-    return model, tokenizer
-
-
-def _window_length(model: Any, asked: int | None) -> int:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
-    if asked is not None and asked > limit:
-        raise ValueError(f"--length is {asked}, and the model takes at most {limit} tokens")
-    return asked or int(min(_LENGTH, limit))
+            raise
+    print("The model has no tokenizer that loads, so none is saved.")
+    return model, None
 
 
 def _windows(tokens: Tensor, purpose: str, tokenizer: Any, count: int, length: int) -> Tensor:
@@ -191,12 +153,12 @@ def prune(pruning: Pruning, texts: Texts) -> None:
     """Prune a causal language model to 2:4, and print its perplexity before and after."""
     out, device = pruning.out.expanduser(), _device(pruning.device)
     skip = parse_list("--skip", pruning.skip, str, bool, "names of modules")
-    with _as_bad_argument():
+    with as_bad_argument():
         check_output(out, pruning.overwrite, "--overwrite")
         text, held_out = _read_texts(texts, pruning.method)
         model, tokenizer = _load(pruning.model, _DTYPES[pruning.dtype], needs_tokenizer=held_out is not None)
     choose_layers(model, skip)
-    length = _window_length(model, texts.length)
+    length = window_length(model.config, texts.length, _LENGTH)
     # Any tokens show which layers the model calls, and so which of them can be swapped.
     evaluation, calibration = None, torch.arange(min(length, 8))[None]
     if held_out is not None:
@@ -217,5 +179,5 @@ def prune(pruning: Pruning, texts: Texts) -> None:
     else:
         after = _measure(model, evaluation, "after")
         print(f"Perplexity after: {after:.2f} ({after / before:.2f} times as high)", flush=True)
-    with _as_bad_argument():
+    with as_bad_argument():
         _save(model, tokenizer, out, pruning.overwrite)

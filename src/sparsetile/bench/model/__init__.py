@@ -1,0 +1,1 @@
+"""What each kind of attention gains and costs in a whole language model."""
