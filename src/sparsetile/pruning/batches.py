@@ -42,6 +42,14 @@ def _with_batch_dimension(inputs: Any) -> Any:
     return {name: value[None] if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
+def _takes_use_cache(model: nn.Module) -> bool:
+    """Some of transformers' models, such as GraniteMoe, take it only among their other keywords."""
+    parameters = inspect.signature(model.forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    configs = (getattr(module, "config", None) for module in model.modules())
+    return "use_cache" in parameters or (takes_any and any(hasattr(config, "use_cache") for config in configs))
+
+
 def as_batches(model: nn.Module, calibration: Any) -> list[Batch]:
     """Each is on the device of the model's first parameter."""
     if isinstance(calibration, (Tensor, Mapping)):
@@ -50,7 +58,7 @@ def as_batches(model: nn.Module, calibration: Any) -> list[Batch]:
         raise TypeError(f"calibration must hold batches of the model's inputs, got {type(calibration).__name__}")
     device = next(model.parameters()).device
     # A cache would hold every layer's keys and values, and would grow each time that a block is run again.
-    fixed = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    fixed = {"use_cache": False} if _takes_use_cache(model) else {}
     two_sequences = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     takes_ids = getattr(model, "main_input_name", None) == "input_ids"
 

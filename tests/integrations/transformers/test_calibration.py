@@ -68,7 +68,7 @@ def test_a_head_that_reaches_no_logit_gets_the_fewest_blocks(device):
     assert measured(model, batches[1], top_p=0.8)[1] > 1e-4
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("kind", ["granitemoe", "gemma2", "gpt2"])
 def test_its_figures_are_those_of_the_held_out_batch_and_within_the_bound(device, kind):
     model, batches = tiny(kind, device), texts()
     bound = measured(model, batches[1], top_p=0.5)[1] / 2
