@@ -20,7 +20,12 @@ MARKS = {
     "calibration.md": {"book.txt": "file"},
     "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
     "pruning.md": {'"smol-2-4"': "file"},
-    "transformers.md": {"sparse_prefill(model": "download", "set_precision(model": "download", "book.txt": "file"},
+    "transformers.md": {
+        "sparse_prefill(model": "download",
+        "set_precision(model": "download",
+        "generate_batch(": "download",
+        "book.txt": "file",
+    },
 }
 """For each page, what the blocks that hold a piece of text need.
 

@@ -81,9 +81,19 @@ def check_registration():
         raise AssertionError("an unsupported release ran")
 
 
+def check_server():
+    """`transformers serve` has a list of the names that it accepts."""
+    from transformers.cli.serving import model_manager
+
+    loader = getattr(model_manager, "ModelLoader", None) or model_manager.ModelManager
+    assert loader(device="cpu", attn_implementation="sparsetile").attn_implementation == "sparsetile"
+
+
 if __name__ == "__main__":
     check_decoder()
     check_modernbert()
     check_registration()
     if NEW:
         check_continuous_batching()
+        check_continuous_batching("sparsetile")
+        check_server()

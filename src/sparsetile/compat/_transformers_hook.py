@@ -1,5 +1,6 @@
 """Registers `attn_implementation="sparsetile"` at the moment that a program imports transformers' models."""
 
+import contextlib
 import importlib
 import sys
 from types import ModuleType
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 from sparsetile.runtime.imports import when_imported
 
 _MODELS = "transformers.modeling_utils"
+_SERVER = "transformers.cli.serving.model_manager"
 _INTEGRATION = "sparsetile.integrations.transformers"
 
 
@@ -28,6 +30,12 @@ def _import_integration(models: ModuleType) -> None:
             models.AttentionInterface.register("sparsetile", refuse)
 
 
+def _adapt_server(server: ModuleType) -> None:
+    with contextlib.suppress(Exception):  # On a release that we do not support, the server itself refuses our name.
+        importlib.import_module(f"{_INTEGRATION}.batching").adapt_server(server)
+
+
 def register_on_import() -> None:
     when_imported(_INTEGRATION, lambda integration: integration.register())
     when_imported(_MODELS, _import_integration)
+    when_imported(_SERVER, _adapt_server)

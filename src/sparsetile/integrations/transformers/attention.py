@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import sparsetile
 from sparsetile.integrations.transformers.architectures import hides_its_picks, knows_its_causality, logger, reads_text
 from sparsetile.integrations.transformers.masks import LazyMask
+from sparsetile.integrations.transformers.paged import attend_to_requests
 from sparsetile.integrations.transformers.patterns import Pattern, pattern_for, with_precision
 from sparsetile.integrations.transformers.rules import Rule, is_readable
 from sparsetile.integrations.transformers.visibility import Side, Visibility, is_aligned, kept_pairs
@@ -18,12 +19,12 @@ from sparsetile.runtime.private import version_of
 
 _REFUSED = {
     "block_indices": "picks blocks of keys for a kernel of its own",
-    "block_table": "was given the paged cache of continuous batching",
+    "block_table": "was given a paged cache outside continuous batching",
 }
-_PAIR_TERMS = ("position_bias", "indices", "sinks")
+PAIR_TERMS = ("position_bias", "indices", "sinks")
 """Arguments that have values for each query, and that only the call with a bias takes."""
 
-_RARE = frozenset((*_REFUSED, *_PAIR_TERMS, "cu_seq_lens_q", "output_attentions"))
+_RARE = frozenset((*_REFUSED, *PAIR_TERMS, "cu_seq_lens_q", "output_attentions"))
 
 
 def attention_forward(
@@ -44,9 +45,11 @@ def attention_forward(
     seen = _visibility(module, attention_mask, q, k, extras)
     stated, has_pair_terms = None, False
     if [name for name in extras if name in _RARE]:
+        if "read_index" in extras:
+            return attend_to_requests(module, q, k, v, extras, options), None
         _check(module, extras)
         stated = _stated_sides(module, seen, q, k, extras)
-        has_pair_terms = any(extras.get(name) is not None for name in _PAIR_TERMS)
+        has_pair_terms = any(extras.get(name) is not None for name in PAIR_TERMS)
     if isinstance(seen, Visibility) and not has_pair_terms:
         out = _unbiased(module, q, k, v, seen, stated, options)
         if out is not None:

@@ -60,6 +60,9 @@ class LazyMask:
             self._built_at = version_of(self._tensor)
         return self._tensor
 
+    def was_built(self) -> bool:
+        return self._tensor is not None
+
     def was_edited(self) -> bool:
         """Whether the model may have written to the tensor, so that `visibility` no longer describes it."""
         return self._tensor is not None and (

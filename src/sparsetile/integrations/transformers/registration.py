@@ -4,6 +4,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from sparsetile.integrations.transformers.architectures import NAME, choose_implementation
 from sparsetile.integrations.transformers.attention import attention_forward
+from sparsetile.integrations.transformers.batching import register_batching
 from sparsetile.integrations.transformers.checkpoint import register_checkpoints
 from sparsetile.integrations.transformers.masks import make_mask
 
@@ -17,3 +18,4 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, make_mask)
     PreTrainedModel.get_correct_attn_implementation = choose_implementation  # type: ignore[method-assign, assignment]
     register_checkpoints()
+    register_batching()
