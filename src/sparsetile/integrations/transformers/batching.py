@@ -52,7 +52,7 @@ def _is_ours(model: Any) -> bool:
 
 
 def _start(original: Callable[..., None], manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-    vars(manager).setdefault(_MADE_FOR_US, _is_ours(model))  # A persistent manager comes here for each session.
+    vars(manager).setdefault(_MADE_FOR_US, _is_ours(model))  # A persistent manager comes here each time it starts.
     _check_unchanged(manager, model)
     if _is_ours(model):
         screen(model)
