@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsetile.pruning.batches import Batch, as_batches
+from sparsetile.pruning.batches import Batch, as_batches, evaluating
 from sparsetile.pruning.layers import HALVES, compressed, is_linear, matches, matrix, other_matrices, survey, swapping
 from sparsetile.pruning.methods import METHODS, Magnitude, Method
 from sparsetile.pruning.schedule import Stage, find_blocks, walk
@@ -141,17 +141,13 @@ def _silent(text: str, counts: bool = True) -> None:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {name: module.training for name, module in model.named_modules()}
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # It would pass nested tensors between nn.Transformer's layers.
-    model.eval()
     try:
-        with torch.no_grad():
+        with evaluating(model), torch.no_grad():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        for name, training in modes.items():
-            model.get_submodule(name).training = training
 
 
 def _stages(model: nn.Module, layers: list[nn.Module], batches: list[Batch], say: _Say) -> Iterator[Stage]:

@@ -1,7 +1,8 @@
 """Calibration batches, as calls of a model."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,6 +20,18 @@ class Batch(NamedTuple):
         if self.real is not None and x.shape[:-1] in (self.real.shape, (self.real.numel(),)):
             return rows[self.real.flatten().to(x.device)]
         return rows
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Modes are restored by name, so a module that is swapped in meanwhile gets that of the one that it replaced."""
+    modes = {name: module.training for name, module in model.named_modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for name, training in modes.items():
+            model.get_submodule(name).training = training
 
 
 def _real_tokens(mask: Any) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Cuts text into windows of tokens, and measures a causal language model's perplexity on them."""
+"""Cuts text into windows of tokens, and scores a causal language model's predictions on them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -65,3 +65,10 @@ def perplexity(model: nn.Module, windows: Tensor, starting: Callable[[], None]) 
         for rows, targets in zip(logits.split(_LOSS_ROWS), window[1:].split(_LOSS_ROWS), strict=True):
             total += nn.functional.cross_entropy(rows.float(), targets, reduction="sum")
     return (total / windows[:, 1:].numel()).exp().item()
+
+
+def divergences(logits: Tensor, reference: Tensor) -> Tensor:
+    """Each row's KL divergence from the reference's predictions, in nats."""
+    theirs = reference.log_softmax(1)
+    terms = nn.functional.kl_div(logits.log_softmax(1), theirs, log_target=True, reduction="none")
+    return terms.masked_fill(theirs == -torch.inf, 0).sum(1)

@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from sparsetile.bench.model.prompts import Passkey
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
+from sparsetile.pruning.perplexity import divergences
 
 SCORED_TOKENS = 128
 
@@ -49,11 +50,7 @@ def finds(model: Any, passkey: Passkey) -> bool:
 
 def divergence(logits: list[Tensor], reference: list[Tensor]) -> float:
     """The mean KL divergence from the reference's predictions, in nats for each token."""
-    each = []
-    for pair in zip(logits, reference, strict=True):
-        ours, theirs = (some.double().log_softmax(1) for some in pair)
-        terms = F.kl_div(ours, theirs, log_target=True, reduction="none")
-        each.append(terms.masked_fill(theirs == -torch.inf, 0).sum(1))
+    each = [divergences(ours.double(), theirs.double()) for ours, theirs in zip(logits, reference, strict=True)]
     return float(torch.cat(each).mean().clamp(min=0))
 
 

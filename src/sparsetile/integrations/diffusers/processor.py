@@ -16,10 +16,10 @@ from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.adapter import Adapter, Arguments
 from sparsetile.integrations.diffusers.attention import OWN_ATTENTION, UNSUPPORTED, Layer
 from sparsetile.integrations.diffusers.layout import Layout, by_name, parameter_names, split_rotary
+from sparsetile.ops.attention.arguments import MAX_HEAD_DIM
 from sparsetile.runtime import private
 
 _SDPA_NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_MAX_HEAD_DIM = 512
 
 
 class Route(NamedTuple):
@@ -161,5 +161,5 @@ def _is_supported(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     """SDPA broadcasts more, and its causal diagonal starts at the top left where ours ends at the bottom right."""
     if not q.ndim == k.ndim == v.ndim == 4 or k.shape[:2] != v.shape[:2]:
         return False
-    fits = q.shape[0] == k.shape[0] and q.shape[1] % k.shape[1] == 0 and max(q.shape[3], v.shape[3]) <= _MAX_HEAD_DIM
+    fits = q.shape[0] == k.shape[0] and q.shape[1] % k.shape[1] == 0 and max(q.shape[3], v.shape[3]) <= MAX_HEAD_DIM
     return fits and (not causal or q.shape[2] == k.shape[2])

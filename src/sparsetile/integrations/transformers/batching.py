@@ -10,11 +10,11 @@ from typing import Any
 
 from sparsetile.integrations.transformers.architectures import NAME
 from sparsetile.integrations.transformers.screening import cached_windows, has_latents, screen
+from sparsetile.ops.attention.call import PAGE_MULTIPLE
 from sparsetile.runtime.imports import when_imported
 
 _PACKAGE = "transformers.generation.continuous_batching"
 _MADE_FOR_US = "_sparsetile_made_for_us"
-_PAGE_MULTIPLE = 16
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def _allow_block_table(original: Callable[..., None], config: Any, batching: Any
         original(config, batching, *arguments)
         return
     page_size = batching.page_size if hasattr(batching, "page_size") else batching.block_size
-    if page_size % _PAGE_MULTIPLE or has_latents(config) or any(cached_windows(config)):
+    if page_size % PAGE_MULTIPLE or has_latents(config) or any(cached_windows(config)):
         batching.max_blocks_per_request = 0
 
 

@@ -3,12 +3,10 @@
 import bisect
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsetile.integrations._allocation import frontier
@@ -23,8 +21,9 @@ from sparsetile.integrations.transformers.sparse import (
     sparse_prefill,
 )
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.ops.attention.selection.call import METHODS, check_share
-from sparsetile.pruning.batches import Batch, as_batches
+from sparsetile.ops.attention.selection.call import check_method, check_share
+from sparsetile.pruning.batches import Batch, as_batches, evaluating
+from sparsetile.pruning.perplexity import divergences
 from sparsetile.runtime.progress import progress
 from sparsetile.runtime.scalars import check_finite
 
@@ -59,8 +58,7 @@ def calibrate(
     density = None if density is None else check_share("density", density)
     if max_error is not None and (max_error := check_finite("max_error", max_error)) < 0:
         raise ValueError(f"max_error must not be negative, got {max_error}")
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r}")
+    check_method("method", method)
     inner = chain_of(model)[-1]
     sparse = functools.partial(sparse_prefill, inner, method, block_size=block_size, min_tokens=min_tokens)
     sparse().remove()  # It refuses a bad model or argument now.
@@ -68,7 +66,7 @@ def calibrate(
         raise ValueError(f"calibrate needs a causal language model with its head, and {type(inner).__name__} is none")
     passes = 1 if density else _SEARCHED.bit_length() + (max_error is None)
 
-    with torch.inference_mode(False), _evaluating(inner):
+    with torch.inference_mode(False), evaluating(inner):
         fitted, held_out = _split(as_batches(inner, batches), min_tokens)
         with progress(len(fitted) + len(held_out) * (1 + passes)) as starting:
             layers, blocks, errors = _probe(inner, fitted, method, block_pair(block_size), min_tokens, starting)
@@ -94,17 +92,6 @@ def calibrate(
             shares = [float(densities[0]) ** (1 - step / _SEARCHED) for step in range(_SEARCHED + 1)]
             found = bisect.bisect_left(shares, True, hi=_SEARCHED, key=lambda share: within(share).error <= bound)
             return within(shares[found])
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _split(batches: list[Batch], min_tokens: int) -> tuple[list[Batch], list[Batch]]:
@@ -160,10 +147,8 @@ class _Judge:
         total = 0.0
         with self._sparse(**setting) as prefill:
             for logits, exact in zip(self._predict("a setting"), self._exact, strict=True):
-                for pair in zip(logits.split(256), exact.split(256), strict=True):
-                    ours, theirs = (some.to(logits.device).float().log_softmax(1) for some in pair)
-                    terms = F.kl_div(ours, theirs, log_target=True, reduction="none")
-                    total += float(terms.masked_fill(theirs == -torch.inf, 0).sum())
+                for ours, theirs in zip(logits.split(256), exact.split(256), strict=True):
+                    total += float(divergences(ours.float(), theirs.to(ours.device).float()).sum())
         if prefill.density is None:
             raise ValueError(f"the held-out batches stay exact, because {' or '.join(prefill.exact_reasons)}")
         return prefill.density, max(total, 0) / sum(map(len, self._exact))

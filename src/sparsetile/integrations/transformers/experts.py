@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from sparsetile import QuantizedExperts
 from sparsetile.integrations.transformers.float_experts import find_experts, read_experts
 from sparsetile.integrations.transformers.registration import register
+from sparsetile.pruning.batches import evaluating
 from sparsetile.runtime.tensors import FLOATS
 
 Batch = Tensor | Mapping[str, Any]
@@ -96,20 +97,16 @@ def _record(model: PreTrainedModel, names: list[str], calibration: Iterable[Batc
             x, ids = x[real], ids[real]
         seen[module].append((x, ids))
 
-    modes = {module: module.training for module in model.modules()}
     hooks = [module.register_forward_pre_hook(observe) for module in seen]
     shortcut = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
     try:
-        model.eval()
-        for batch in [calibration] if isinstance(calibration, (Tensor, Mapping)) else calibration:
-            inputs = _inputs(batch, model.device)
-            with torch.no_grad():
+        with evaluating(model), torch.no_grad():
+            for batch in [calibration] if isinstance(calibration, (Tensor, Mapping)) else calibration:
+                inputs = _inputs(batch, model.device)
                 model(**{**shortcut, **inputs})
     finally:
         for hook in hooks:
             hook.remove()
-        for module, training in modes.items():
-            module.training = training
     if not inputs:
         raise ValueError("calibration holds no batch")
     return routed

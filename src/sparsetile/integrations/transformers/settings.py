@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.ops.attention.selection.call import METHODS, check_share
+from sparsetile.ops.attention.selection.call import check_method, check_share
 from sparsetile.runtime.files import write_bytes
 from sparsetile.runtime.scalars import check_finite
 
@@ -52,8 +52,7 @@ class PrefillSettings:
             raise ValueError(f"cannot read {path} as sparse prefill's settings: {error}") from error
 
     def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(METHODS)}; got {self.method!r}")
+        check_method("method", self.method)
         if not isinstance(self.top_p, list | tuple) or not any(self.top_p):
             raise ValueError("top_p must be a list of layers, of which at least one is sparse")
         checked = {

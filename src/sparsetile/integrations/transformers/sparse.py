@@ -26,6 +26,7 @@ from sparsetile.integrations.transformers.registration import register
 from sparsetile.integrations.transformers.settings import PrefillSettings
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.ops.attention.block_mask import block_pair
+from sparsetile.ops.attention.selection.call import check_flag
 from sparsetile.runtime.scalars import check_int
 
 _METHODS = ("antidiagonal", "pooled", "streaming")
@@ -115,8 +116,7 @@ def sparse_prefill(
         training: Whether a model in training mode is sparse too. Gradients flow through the blocks that are kept.
         settings: What `calibrate` returned, or its file. It decides the method, the blocks and each head's `top_p`.
     """
-    if not isinstance(training, bool):
-        raise TypeError(f"training must be True or False, got {training!r}")
+    check_flag("training", training)
     if settings is not None:
         decided = {"top_p": top_p, "top_k": top_k, "stride": stride, "local_tokens": local_tokens}
         settings = _read_settings(settings, method, block_pair(block_size), decided)

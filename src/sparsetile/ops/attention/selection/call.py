@@ -44,13 +44,13 @@ def _check_cap(name: str, cap: int | None) -> int:
     return min(cap, NO_CAP)
 
 
-def _check_method(name: str, method: str) -> str:
+def check_method(name: str, method: str) -> str:
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"{name} must be 'antidiagonal' or 'pooled', got {method!r}")
     return method
 
 
-def _check_flag(name: str, flag: bool) -> bool:
+def check_flag(name: str, flag: bool) -> bool:
     if not isinstance(flag, bool):
         raise TypeError(f"{name} must be True or False, got {flag!r}")
     return flag
@@ -80,9 +80,9 @@ class Call(NamedTuple):
     max_seqlen_k: int
     top_k: Annotated[int, _check_cap]
     top_p: Annotated[float, check_share]  # 1 sets no limit
-    method: Annotated[str, _check_method]
+    method: Annotated[str, check_method]
     causal: bool
-    lookahead: Annotated[bool, _check_flag]
+    lookahead: Annotated[bool, check_flag]
     block_q: int
     block_k: int
     stride: Annotated[int, _check_stride]
