@@ -54,7 +54,9 @@ def test_a_wrong_result_gets_no_time(cli, on_cpu, monkeypatch, call):
 
 def test_generate_with_wrong_attention_gets_no_time(cli, on_cpu, monkeypatch):
     functions = pytest.importorskip("transformers.modeling_utils").ALL_ATTENTION_FUNCTIONS
-    monkeypatch.setitem(functions, "sparsetile", lambda module, q, *_, **__: (q.transpose(1, 2), None))
+    # Undoing a `setitem` on `functions` would leave an override behind, which hides what later tests register.
+    wrong = {"sparsetile": lambda module, q, *_, **__: (q.transpose(1, 2), None)}
+    monkeypatch.setattr(functions, "_local_mapping", wrong)
     assert cli(f"bench host --calls generate {QUICK}").status == 1 and rows()[0]["status"] == "wrong result"
 
 
