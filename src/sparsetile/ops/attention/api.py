@@ -98,7 +98,7 @@ def mask_fields(mask: BlockMask, causal: bool) -> dict[str, Any]:
             "pass causal=True as well"
         )
     block_q, block_k = mask.block_size
-    return {"keep": mask.keep, "block_q": block_q, "block_k": block_k}
+    return {"keep": mask.keep, "block_q": block_q, "block_k": block_k, **mask.more}
 
 
 def _has_one_query(q: Tensor, fields: dict[str, Any]) -> bool:
@@ -156,7 +156,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **op
     Query `i` sits on key `c = i + Sk - Sq`. A query that sees no key gives zeros and a log-sum-exp of `-inf`.
 
     Args:
-        block_mask: The blocks to keep. It is intersected with `causal` and `window`.
+        block_mask: The blocks or pairs to keep. It is intersected with `causal` and `window`.
         causal: Keep keys `j <= c`.
         window: `(left, right)` keeps `c - left <= j <= c + right`. None or a negative bound is unbounded. `left` may be
             an int tensor `(H,)`.

@@ -112,22 +112,8 @@ def check_sequence_starts(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen
         raise ValueError(f"max_seqlen_{side} must be at least the longest sequence, {lengths.max()}, got {max_seqlen}")
 
 
-def check_mask(keep: Tensor, block_q: int, block_k: int, device: torch.device, scores: tuple[int, ...]) -> None:
-    """`scores` is their shape, `(B, H, Sq, Sk)`."""
-    batch, heads, queries, keys = scores
-    if keep.dtype not in (torch.uint8, torch.bool) or keep.dim() != 4:
-        raise TypeError(
-            f"block_mask.keep must be a 4-D tensor of bytes, got {keep.dim()}-D {keep.dtype}; use BlockMask.from_dense"
-        )
-    if keep.device != device:
-        raise ValueError(f"block_mask must be on {device} like q, got {keep.device}; use block_mask.to(q.device)")
-    rows, columns = (queries + block_q - 1) // block_q, (keys + block_k - 1) // block_k
-    got = keep.shape
-    if got[2] != rows or got[3] != columns or (got[0] != 1 and got[0] != batch) or (got[1] != 1 and got[1] != heads):
-        raise ValueError(
-            f"block_mask must have shape ({batch}, {heads}, {rows}, {columns}) for {queries} queries and {keys} keys "
-            f"in blocks of {block_q} x {block_k}, where batch and heads may be 1; got {tuple(got)}"
-        )
+def is_block_size(size: int) -> bool:
+    return size == 16 or size == 32 or (size > 0 and size % 64 == 0)
 
 
 def _bound(name: str, value: int | None) -> int:

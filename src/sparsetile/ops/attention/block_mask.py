@@ -1,24 +1,30 @@
-"""Which blocks of keys each block of queries attends to."""
+"""Which keys each query attends to, organised in blocks."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 
-from sparsetile.ops.attention import flex
-from sparsetile.ops.attention.arguments import MAX_TOKENS
-from sparsetile.ops.attention.mask_building.call import BAD_ROW, check_rows
-from sparsetile.ops.attention.mask_building.operation import FROM_INDICES, FROM_NUMBERS, mask_backend
+from sparsetile.ops.attention import flex, mask_parts
+from sparsetile.ops.attention.arguments import MAX_TOKENS, is_block_size
+from sparsetile.ops.attention.mask_building import algebra, pairs
+from sparsetile.ops.attention.mask_building.algebra import distinct_planes
+from sparsetile.ops.attention.mask_building.call import check_range_sides, check_rows
+from sparsetile.ops.attention.mask_building.lists import in_order
+from sparsetile.ops.attention.mask_building.operation import FROM_INDICES, FROM_NUMBERS, FROM_RANGES, mask_backend
+from sparsetile.ops.attention.mask_parts import BAD_ROW, LIST_END, TENSORS, MaskParts, prefers_lists
 from sparsetile.runtime.checks import is_plain
 from sparsetile.runtime.scalars import check_count, check_int
 
 _SHADES = "·░▒▓█"
 _DRAWN_BLOCKS = 32
+_MOST_BLOCKS_TO_DRAW = 2**26
 
 
 def block_pair(block_size: int | tuple[int, int], most: int = MAX_TOKENS) -> tuple[int, int]:
@@ -28,7 +34,7 @@ def block_pair(block_size: int | tuple[int, int], most: int = MAX_TOKENS) -> tup
         raise TypeError(f"block_size must be an int or a (query, key) pair of ints, got {block_size!r}")
     sizes = check_int("block_size", pair[0]), check_int("block_size", pair[1])
     for size in sizes:
-        if size != 16 and size != 32 and (size <= 0 or size % 64):
+        if not is_block_size(size):
             raise ValueError(f"block_size must be 16, 32 or a multiple of 64, got {block_size!r}")
         check_count("block_size", size, most)
     return sizes
@@ -39,25 +45,15 @@ def has_later_keys(causal: bool, queries: int) -> bool:
     return bool(causal and queries > 1)
 
 
-def _distinct_planes(planes: Tensor) -> Tensor:
-    """Undoes `expand` over batch and heads, so that a shared pattern is stored once."""
-    for dim in (0, 1):
-        if planes.stride(dim) == 0 and planes.shape[dim] > 1:
-            planes = planes.narrow(dim, 0, 1)
-    return planes
-
-
-def _intersect(a: Tensor, b: Tensor) -> Tensor:
-    return (a | b).to(torch.uint8).bitwise_and_(BAD_ROW).bitwise_or_(a & b)
+def _lengths(seqlen_q: int, seqlen_k: int) -> tuple[int, int]:
+    return check_count("seqlen_q", seqlen_q, MAX_TOKENS), check_count("seqlen_k", seqlen_k, MAX_TOKENS)
 
 
 class BlockMask:
-    """A pattern of kept blocks, for each batch entry and head or shared by them.
+    """The keys that each query sees, for each batch entry and head or shared by them. Use the constructors below.
 
-    It holds one byte for each pair of blocks, which the kernels read as it is, forward and backward. Building one is
-    a few small operations on the pattern's device, and never waits for it. Use the constructors below.
-
-    A row that was built from bad values on a GPU is marked, and attention gives NaN for its queries.
+    Attention skips the blocks in which a mask keeps nothing, and masks single pairs only in those that it keeps in part.
+    A row of blocks that was built from bad values on a GPU is marked, and attention gives NaN for its queries.
 
     Attributes:
         block_size: Tokens in a block of queries and in a block of keys.
@@ -65,23 +61,39 @@ class BlockMask:
             Attention refuses it unless it hides those.
     """
 
-    _fixes_causal = False
-    """Whether a FlexAttention mask said pair by pair that later keys are hidden, or that some are seen."""
+    more: Mapping[str, Any] = MappingProxyType({})
+    """The other fields of `MaskParts` that attention gets, where they differ from their defaults."""
+
+    form = "&"
 
     def __init__(
-        self, keep: Tensor, block_size: int | tuple[int, int], needs_causal: bool = False, fixes_causal: bool = False
+        self, keep: Tensor | None, block_size: int | tuple[int, int], needs_causal: bool = False, **more: Any
     ) -> None:
-        self.keep = keep  # uint8 (B or 1, H or 1, rows, cols) of 0, 1 and BAD_ROW, each plane contiguous; or bool
-        self.block_size = block_pair(block_size)
-        self.needs_causal = needs_causal
-        self._fixes_causal = fixes_causal
+        self.keep, self.block_size, self.needs_causal = keep, block_pair(block_size), needs_causal
+        self.form, self.more = more.pop("form", "&"), more
+
+    @staticmethod
+    def of(parts: MaskParts) -> BlockMask:
+        more: dict[str, Any] = {name: getattr(parts, name) for name in TENSORS[1:] if getattr(parts, name) is not None}
+        if parts.listed or more:
+            more.update(mask_q=parts.mask_q, mask_k=parts.mask_k)
+        if parts.mask_width:
+            more["mask_width"] = parts.mask_width
+        return BlockMask(parts.keep, (parts.block_q, parts.block_k), parts.needs_causal, form=parts.form, **more)
+
+    @property
+    def parts(self) -> MaskParts:
+        block_q, block_k = self.block_size
+        return MaskParts(
+            self.keep, block_q=block_q, block_k=block_k, needs_causal=self.needs_causal, form=self.form, **self.more
+        )
 
     @staticmethod
     def from_dense(keep: Tensor, block_size: int | tuple[int, int] = 128) -> BlockMask:
         """From a bool or 0/1 tensor `(rows, cols)`, `(H, rows, cols)` or `(B, H, rows, cols)`, which is copied."""
         check_rows("keep", keep, "cols")
         planes = keep[(None,) * (4 - keep.dim())]
-        distinct = _distinct_planes(planes)
+        distinct = distinct_planes(planes)
         if keep.dtype == torch.bool:
             copy = distinct.to(torch.uint8, memory_format=torch.contiguous_format)
         else:
@@ -96,7 +108,10 @@ class BlockMask:
 
         `counts (..., rows)` says how many of a row's entries to read; by default all are.
         """
-        return BlockMask(FROM_INDICES((indices, counts, key_blocks, mask_backend()))[0], block_size)
+        block_q, block_k = block_pair(block_size)
+        (keep,) = FROM_INDICES((indices, counts, key_blocks, mask_backend()))
+        sizes = block_q, block_k, keep.shape[2] * block_q, check_int("key_blocks", key_blocks) * block_k
+        return BlockMask.of(MaskParts(keep, None, None, None, None, None, *sizes, indices.shape[-1]))
 
     @staticmethod
     def streaming(
@@ -112,91 +127,147 @@ class BlockMask:
         """Keep the first `sink_blocks` key blocks, and `local_blocks` that end at each row's diagonal block.
 
         That block holds the key on which the row's last query sits. If not `causal`, the local blocks are centred on
-        it, and an even number has one more before it than after. A mask hides whole blocks only, so a causal one
+        it, and an even number has one more before it than after. This mask hides whole blocks only, so a causal one
         needs `causal=True` in `attention` too.
         """
-        block_q, block_k = block_pair(block_size)
-        seqlen_q = check_count("seqlen_q", seqlen_q, MAX_TOKENS)
-        seqlen_k = check_count("seqlen_k", seqlen_k, MAX_TOKENS)
+        (block_q, block_k), (seqlen_q, seqlen_k) = block_pair(block_size), _lengths(seqlen_q, seqlen_k)
         sink_blocks, local_blocks = check_count("sink_blocks", sink_blocks), check_count("local_blocks", local_blocks)
-        ends = torch.arange(1, (seqlen_q + block_q - 1) // block_q + 1, device=device)[:, None] * block_q
+        rows, count = (seqlen_q + block_q - 1) // block_q, (seqlen_k + block_k - 1) // block_k
+        ends = torch.arange(1, rows + 1, device=device)[:, None] * block_q
         diagonal = (ends.clamp(max=seqlen_q) + (seqlen_k - seqlen_q - 1)) // block_k
-        columns = torch.arange((seqlen_k + block_k - 1) // block_k, device=device)
-        last = diagonal if causal else diagonal + (local_blocks - 1) // 2
+        last, width = diagonal if causal else diagonal + (local_blocks - 1) // 2, sink_blocks + local_blocks
+        if listed := prefers_lists(width, count):
+            places = torch.arange(width, device=device)
+            columns = torch.where(places < sink_blocks, places, last - (places - sink_blocks))
+        else:
+            columns = torch.arange(count, device=device)
         sinks, reached, near = columns < sink_blocks, columns <= last, columns > last - local_blocks
-        keep = reached & (sinks | near) if causal else sinks | (reached & near)
-        return BlockMask(keep.to(torch.uint8)[None, None], (block_q, block_k), has_later_keys(causal, seqlen_q))
+        kept = reached & (sinks | near) if causal else sinks | (reached & near)
+        if listed:
+            keep = in_order(columns.masked_fill(~kept | (columns < 0) | (columns >= count), LIST_END).int())
+        else:
+            keep = kept.to(torch.uint8)
+        scalars = block_q, block_k, rows * block_q, count * block_k, width, has_later_keys(causal, seqlen_q)
+        return BlockMask.of(MaskParts(keep[None, None], None, None, None, None, None, *scalars))
+
+    @staticmethod
+    def from_ranges(
+        starts: Tensor | int, ends: Tensor | int, seqlen_k: int, *, block_size: int | tuple[int, int] = 128
+    ) -> BlockMask:
+        """Query `i` sees the keys `starts[i] <= j < ends[i]`. Its memory is linear in the tokens, and it never waits.
+
+        `starts` and `ends` broadcast to integers `(Sq,)`, `(H, Sq)` or `(B, H, Sq)`. A range may be empty, or reach
+        past either end of the keys.
+        """
+        blocks, (starts, ends) = block_pair(block_size), check_range_sides(starts, ends)
+        queries, keys = _lengths(starts.shape[3], seqlen_k)
+        ranges, bounds = FROM_RANGES((starts, ends, keys, mask_backend()))
+        return BlockMask(None, blocks, ranges=ranges, range_bounds=bounds, mask_q=queries, mask_k=keys)
+
+    @staticmethod
+    def from_function(
+        keep: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+        seqlen_q: int,
+        seqlen_k: int,
+        *,
+        batch: int = 1,
+        heads: int = 1,
+        block_size: int | tuple[int, int] = 128,
+        device: torch.device | str | int | None = None,
+    ) -> BlockMask:
+        """Query `i` sees key `j` where `keep(b, h, i, j)` is true, as with FlexAttention's `mask_mod`.
+
+        It asks about every pair, a few blocks at a time, and waits for the GPU.
+        """
+        if not callable(keep):
+            raise TypeError(f"keep must be a function of (b, h, i, j), got {type(keep).__name__}")
+        blocks, lengths = block_pair(block_size), _lengths(seqlen_q, seqlen_k)
+        counts = [-(-length // block) for length, block in zip(lengths, blocks, strict=True)]
+        shape = check_count("batch", batch), check_count("heads", heads), *counts
+        asked = torch.ones(shape, dtype=torch.bool, device=device)
+        return BlockMask.of(pairs.evaluate(pairs.pair_by_pair(keep), asked.to(torch.uint8), asked, blocks, lengths))
 
     @staticmethod
     def from_flex(flex_block_mask: Any) -> BlockMask:
-        """From a FlexAttention mask that whole blocks express, alone or with `causal`. Waits for the GPU."""
-        keep, plain, causal = flex.read_blocks(flex_block_mask)
-        return BlockMask(keep.to(torch.uint8), flex_block_mask.BLOCK_SIZE, not plain, plain != causal)
+        """The pairs that a FlexAttention mask keeps, exactly. Waits for the GPU."""
+        return BlockMask.of(flex.read(flex_block_mask))
 
     @property
     def shape(self) -> torch.Size:
         """`(B or 1, H or 1, rows, cols)`."""
-        return self.keep.shape
+        return torch.Size(self.parts.shape)
 
     @property
     def device(self) -> torch.device:
-        return self.keep.device
+        return self.parts.device
 
     @property
     def density(self) -> float:
-        """The share of all blocks that is kept. Waits for the GPU."""
-        distinct = _distinct_planes(self.keep)
-        return int((distinct == 1).count_nonzero()) / max(distinct.numel(), 1)
+        """The share of all blocks that is kept, whole or in part. Waits for the GPU."""
+        parts = self.parts
+        if parts.keep is None or parts.ranges is not None:
+            kept = (mask_parts.as_bytes(parts) & 1).bool()
+        else:
+            keep = distinct_planes(parts.keep)
+            kept = (keep >= 0) & (keep < LIST_END) if parts.listed else keep == 1
+        batch, _, rows, columns = parts.shape
+        planes = kept.shape[1] * (kept.shape[0] if parts.row_starts is None else batch)
+        return int(kept.count_nonzero()) / max(planes * rows * columns, 1)
 
     def to_dense(self) -> Tensor:
-        """A new bool tensor `(B or 1, H or 1, rows, cols)`. A row that was built from bad values keeps nothing."""
-        return (self.keep == 1).contiguous()
+        """The blocks that are kept, whole or in part, as a new bool tensor `(B or 1, H or 1, rows, cols)`.
+
+        A row that was built from bad values keeps nothing.
+        """
+        parts = self.parts
+        kept = (mask_parts.as_bytes(parts) & 1).bool()
+        return mask_parts.with_heads(kept, parts.shape[1]).expand(parts.shape).contiguous()
+
+    def to_tokens(self, seqlen_q: int, seqlen_k: int) -> Tensor:
+        """The visible pairs, as bool `(B or 1, H or 1, seqlen_q, seqlen_k)`. A causal mask hides later keys here."""
+        parts, lengths = self.parts, _lengths(seqlen_q, seqlen_k)
+        if lengths[0] > parts.lengths[0] or lengths[1] > parts.lengths[1]:
+            raise ValueError(
+                f"seqlen_q and seqlen_k must be at most the {parts.lengths} that the mask covers, got {lengths}"
+            )
+        shape = (*parts.shape[:2], *lengths)
+        b, h, i, j = (torch.arange(size, device=parts.device) for size in shape)
+        keep = mask_parts.keep_as_bytes(parts)
+        seen = mask_parts.sees(parts, keep, shape[1], b[:, None, None, None], h[:, None, None], i[:, None], j)
+        return (seen.tril(lengths[1] - lengths[0]) if self.needs_causal else seen).contiguous()
 
     def to(self, device: torch.device | str | int) -> BlockMask:
-        moved = _distinct_planes(self.keep).to(torch.device(device))
-        return BlockMask(moved.expand(self.shape), self.block_size, self.needs_causal, self._fixes_causal)
+        def move(x: Tensor) -> Tensor:
+            return (distinct_planes(x) if x.dim() > 3 else x).to(torch.device(device)).expand(x.shape)
+
+        tensors, context = _flatten(self)
+        return _unflatten([move(x) for x in tensors], context)
 
     def __and__(self, other: BlockMask) -> BlockMask:
         if not isinstance(other, BlockMask):
             return NotImplemented
-        return self._combine(other, _intersect)
+        return BlockMask.of(algebra.intersection(self.parts, other.parts))
 
     def __or__(self, other: BlockMask) -> BlockMask:
         if not isinstance(other, BlockMask):
             return NotImplemented
-        if self._fixes_causal and other._fixes_causal and self.needs_causal != other.needs_causal:
-            raise ValueError(
-                "`|` cannot join a causal FlexAttention mask and one that sees later keys: the first needs "
-                "causal=True, which would hide those keys. If they are meant to be hidden, make both masks causal; "
-                "if not, pass the union to attention as a bool `bias`"
-            )
-        return self._combine(other, torch.maximum)
-
-    def _combine(self, other: BlockMask, operation: Callable[[Tensor, Tensor], Tensor]) -> BlockMask:
-        if self.block_size != other.block_size:
-            raise ValueError(f"masks must have the same block_size, got {self.block_size} and {other.block_size}")
-        if self.device != other.device:
-            raise ValueError(f"masks must be on the same device, got {self.device} and {other.device}")
-        broadcasts = all(a == b or a == 1 or b == 1 for a, b in zip(self.shape[:2], other.shape[:2], strict=True))
-        if self.shape[2:] != other.shape[2:] or not broadcasts:
-            raise ValueError(
-                "masks must have the same rows and columns, and batch and heads that broadcast; "
-                f"got shapes {tuple(self.shape)} and {tuple(other.shape)}"
-            )
-        keep = operation(_distinct_planes(self.keep), _distinct_planes(other.keep)).contiguous()
-        planes = [b if a == 1 else a for a, b in zip(self.shape[:2], other.shape[:2], strict=True)]
-        needs_causal = self.needs_causal or other.needs_causal
-        fixes_causal = any(mask._fixes_causal and mask.needs_causal == needs_causal for mask in (self, other))
-        return BlockMask(keep.expand(*planes, -1, -1), self.block_size, needs_causal, fixes_causal)
+        return BlockMask.of(algebra.union(self.parts, other.parts))
 
     def __repr__(self) -> str:
         """Draws the first plane. A large one is shrunk, and a cell's shade is then its share of kept blocks."""
-        title = f"BlockMask(shape={tuple(self.shape)}, block_size={self.block_size}"
-        if not is_plain(self.keep) or self.keep.is_meta or not self.keep.numel():
+        parts, title = self.parts, f"BlockMask(shape={tuple(self.shape)}, block_size={self.block_size}"
+        # A mask of bytes is as large as its picture's source. Any other would first have to become one.
+        blocks = math.prod(parts.shape if self.more.keys() - {"mask_width"} else parts.shape[2:])
+        if (
+            not is_plain(parts.planes[0])
+            or parts.planes[0].is_meta
+            or 0 in parts.shape
+            or blocks > _MOST_BLOCKS_TO_DRAW
+        ):
             return title + ")"
-        plane = self.keep[0, 0].cpu()
+        plane = mask_parts.as_bytes(parts)[0, 0].cpu()
         step = math.ceil(max(plane.shape) / _DRAWN_BLOCKS)
-        shares = torch.nn.functional.avg_pool2d((plane[None] == 1).float(), step, ceil_mode=True)[0]
+        shares = torch.nn.functional.avg_pool2d((plane[None] & 1).float(), step, ceil_mode=True)[0]
         levels = torch.where(shares == 1, len(_SHADES) - 1, (shares * (len(_SHADES) - 2)).ceil().long())
         bad = [BAD_ROW in firsts for firsts in plane[:, 0].split(step)]
         rows = [
@@ -206,15 +277,31 @@ class BlockMask:
         return "\n".join((f"{title}, density={self.density:.3f})", *rows))
 
 
-def _context(mask: BlockMask) -> list[Any]:
-    return [*mask.block_size, mask.needs_causal, mask._fixes_causal]
+def _flatten(mask: BlockMask) -> tuple[list[Tensor], list[Any]]:
+    parts = mask.parts
+    names = [name for name in TENSORS if getattr(parts, name) is not None]
+    return [getattr(parts, name) for name in names], [names, *parts[len(TENSORS) :]]
+
+
+def _unflatten(tensors: Any, context: Any) -> BlockMask:
+    names, *scalars = context
+    given = dict(zip(names, tensors, strict=True))
+    keep, more = given.pop("keep", None), dict(zip(MaskParts._fields[len(TENSORS) :], scalars, strict=True))
+    blocks, needs_causal = (more.pop("block_q"), more.pop("block_k")), more.pop("needs_causal")
+    more = {name: value for name, value in more.items() if value != MaskParts._field_defaults[name]}
+    return BlockMask(keep, blocks, needs_causal, **given, **more)
+
+
+def _flatten_with_keys(mask: BlockMask) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
+    tensors, context = _flatten(mask)
+    return [(pytree.GetAttrKey(name), x) for name, x in zip(context[0], tensors, strict=True)], context
 
 
 torch.serialization.add_safe_globals([BlockMask])
 pytree.register_pytree_node(
     BlockMask,
-    lambda mask: ([mask.keep], _context(mask)),
-    lambda leaves, context: BlockMask(next(iter(leaves)), (context[0], context[1]), *context[2:]),
+    _flatten,
+    _unflatten,
     serialized_type_name="sparsetile.BlockMask",
-    flatten_with_keys_fn=lambda mask: ([(pytree.GetAttrKey("keep"), mask.keep)], _context(mask)),
+    flatten_with_keys_fn=_flatten_with_keys,
 )

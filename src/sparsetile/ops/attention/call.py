@@ -6,9 +6,10 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import arguments
+from sparsetile.ops.attention import arguments, mask_parts
 from sparsetile.ops.attention.arguments import MAX_TOKENS, UNBOUNDED, check_precision, check_softcap, sum_dtype
 from sparsetile.ops.attention.dropout import check_probability
+from sparsetile.ops.attention.mask_parts import MaskParts
 from sparsetile.runtime.plan import Steps
 from sparsetile.runtime.scalars import check_count
 from sparsetile.runtime.tensors import INDICES, check_tensor
@@ -25,8 +26,8 @@ _NOT_GIVEN: Any = None
 
 
 class Call(NamedTuple):
-    """Query `i` of a sequence sits on key `c = i + keys - queries`. It sees key `j` when the block mask keeps their
-    blocks, `j <= c + right`, and `j >= c - left` or `j < sink_tokens`.
+    """Query `i` of a sequence sits on key `c = i + keys - queries`. It sees key `j` when the mask keeps that
+    pair, `j <= c + right`, and `j >= c - left` or `j < sink_tokens`.
 
     The comments hold once the call is checked. Every tensor is on q's device, and may have any strides.
     """
@@ -39,7 +40,12 @@ class Call(NamedTuple):
     alibi_slopes: Tensor | None = None  # (B or 1, H), typed as sink_logits
     cu_seqlens_q: Tensor | None = None  # (B + 1,) int32; None unless packed
     cu_seqlens_k: Tensor | None = None
-    keep: Tensor | None = None  # the block mask's bytes, (B or 1, H or 1, rows, cols): 0, 1, or 2 in a whole bad row
+    keep: Tensor | None = None  # this and the next five are the mask's tensors, which `MaskParts` explains
+    row_starts: Tensor | None = None
+    cuts: Tensor | None = None
+    bits: Tensor | None = None
+    ranges: Tensor | None = None
+    range_bounds: Tensor | None = None
     lefts: Tensor | None = None  # (H,) int32; replaces `left`. Every negative value but SINKS_ONLY hides nothing
     sinks: Tensor | None = None  # (H,) int32; replaces `sink_tokens`
     seed_offset: Tensor | None = None  # (2,) int64; None exactly when dropout is 0
@@ -61,8 +67,11 @@ class Call(NamedTuple):
 
     max_seqlen_q: int = _NOT_GIVEN  # Sq unless packed; then possibly an overestimate, even one above total_q
     max_seqlen_k: int = _NOT_GIVEN  # with a KV cache, the tokens that one sequence can hold
-    block_q: int = 0  # of `keep`: 16, 32 or a multiple of 64; 0 without it
+    block_q: int = 0  # of the mask: 16, 32 or a multiple of 64; 0 without one
     block_k: int = 0
+    mask_q: int = -1
+    mask_k: int = -1
+    mask_width: int = 0
     left: int = UNBOUNDED  # or 0 to 2**29
     right: int = UNBOUNDED  # likewise; causal is 0
     sink_tokens: int = 0  # 0 to 2**29
@@ -89,25 +98,36 @@ class Call(NamedTuple):
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     @property
+    def masked(self) -> bool:
+        return self.keep is not None or self.ranges is not None
+
+    @property
+    def mask(self) -> MaskParts:
+        return MaskParts(*[getattr(self, name) for name in mask_parts.OF_CALL])
+
+    @property
     def longest_q(self) -> int:
-        return min(self.max_seqlen_q, self.q.shape[-3])
+        """A packed sequence that is longer, even if only than its mask, is a fault."""
+        longest = min(self.max_seqlen_q, self.q.shape[-3])
+        return min(longest, self.mask.lengths[0]) if self.packed and self.masked else longest
 
     @property
     def longest_k(self) -> int:
         if self.cache_seqlens is None:
-            return min(self.max_seqlen_k, self.k.shape[-3])
+            longest = min(self.max_seqlen_k, self.k.shape[-3])
+            return min(longest, self.mask.lengths[1]) if self.packed and self.masked else longest
         pages, size = self.k.shape[:2]
         return 0 if not pages else size if self.block_table is None else size * self.block_table.shape[1]
 
     @property
     def keys_seen(self) -> int:
-        """About how many keys a query of the longest sequence sees on average, if the block mask hides none."""
+        """About how many keys a query of the longest sequence sees on average, as far as the host knows the mask."""
         keys = self.longest_k
         if self.right >= 0:
             keys = min(keys, keys - min(self.longest_q, keys) // 2 + self.right)
             if self.left >= 0 and self.sinks is None:
                 keys = min(keys, self.sink_tokens + self.left + self.right)
-        return keys
+        return min(keys, self.mask_width * self.block_k or keys)
 
     @property
     def has_pairs(self) -> bool:
@@ -134,6 +154,7 @@ _VECTORS = tuple(
     Call._fields.index(name)
     for name in (
         *("sink_logits", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "lefts", "sinks", "seed_offset"),
+        *("row_starts", "bits", "ranges", "range_bounds"),
         *("cache_seqlens", "cache_rows", "cache_starts", "out", "lse", "grad_lse"),
     )
 )
@@ -155,15 +176,16 @@ def laid_out(steps: Steps, spec: Call) -> Call:
         form: Any = spec[at]
         if form is not None and not form.is_contiguous():
             spec = spec._replace(**{Call._fields[at]: steps.copy(form)})  # type: ignore[arg-type]
-    keep, table = spec.keep, spec.block_table
-    if keep is not None and not keep.is_contiguous() and keep.stride()[2:] != (keep.shape[3], 1):
-        spec = spec._replace(keep=steps.copy(keep))
-    if table is not None and table.stride(1) != 1:
+    for name in ("keep", "cuts"):
+        planes = getattr(spec, name)
+        if planes is not None and not planes.is_contiguous() and planes.stride()[2:] != (planes.shape[3], 1):
+            spec = spec._replace(**{name: steps.copy(planes)})  # type: ignore[arg-type]
+    if (table := spec.block_table) is not None and table.stride(1) != 1:
         spec = spec._replace(block_table=steps.copy(table))
     return spec
 
 
-_SIZED_BY_KEYS = frozenset(map(Call._fields.index, ("bias", "keep", "cu_seqlens_k", "block_table")))
+_SIZED_BY_KEYS = frozenset(map(Call._fields.index, ("bias", "keep", "ranges", "cu_seqlens_k", "block_table")))
 _LENGTH_CLASS = 256
 
 
@@ -217,8 +239,8 @@ def check(call: Call) -> Call:
 
 def _check_score_tensors(call: Call, scores: tuple[int, int, int, int]) -> None:
     q, (batch, heads, _, _) = call.q, scores
-    if call.keep is not None:
-        arguments.check_mask(call.keep, call.block_q, call.block_k, q.device, scores)
+    if call.masked:
+        mask_parts.check(call.mask, q.device, scores, call.k.shape[-2], (call.packed, call.cu_seqlens_k is not None))
     for name, per_head in (("window's left bound", call.lefts), ("sink_tokens", call.sinks)):
         if per_head is not None:
             check_tensor(name, per_head, (torch.int32,), q.device)

@@ -74,7 +74,7 @@ def padding_rule(call: Call) -> Callable[[Tensor], Tensor] | None:
     """
     if call.bias is None or call.bias.dtype == torch.bool or call.bias.shape[3] < 2:
         return None
-    if call.keep is not None or call.left >= 0 or call.lefts is not None or call.alibi_slopes is not None:
+    if call.masked or call.left >= 0 or call.lefts is not None or call.alibi_slopes is not None:
         return None
     return partial(_hide_padding, call.right < 0 and not call.packed)
 
@@ -116,7 +116,7 @@ def is_faster(spec: Call) -> bool:
     """Whether the Hopper kernels save more time in 8 bits than quantising takes."""
     sequences = max(spec.batch, 1) if spec.packed else 1  # The maximum lengths of packed ones may be overestimates.
     queries, keys = spec.q.shape[-3] // sequences, min(spec.keys_seen, spec.k.shape[-3] // sequences)
-    least_keys = _LEAST_KEYS.get((rotated_width(spec), spec.keep is not None), math.inf)
+    least_keys = _LEAST_KEYS.get((rotated_width(spec), spec.masked), math.inf)
     return queries >= _LEAST_QUERIES and keys >= least_keys and not has_few_queries(spec)
 
 

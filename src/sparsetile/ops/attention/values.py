@@ -2,7 +2,8 @@
 
 An entry of `cu_seqlens` is suspect if it lies outside its tensor, or belongs to a pair of neighbours that decreases.
 The sequences before the first suspect entry of either side, and those after the last, are sound. All tokens between
-them are spoiled, and every token is if the two runs overlap. A sequence above its `max_seqlen` is spoiled too.
+them are spoiled, and every token is if the two runs overlap. A sequence above its `max_seqlen`, or longer
+than its mask, is spoiled too.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,10 @@ from sparsetile.runtime.faults import Fault
 CU_SEQLENS = tuple(
     Fault("attention", f"cu_seqlens_{side}", f"that decrease, or that lie outside {side}'s tokens") for side in "qk"
 )
-MAX_SEQLEN = tuple(Fault("attention", f"a max_seqlen_{side}", "below the length of a sequence") for side in "qk")
+MAX_SEQLEN = tuple(
+    Fault("attention", f"a max_seqlen_{side}", "below the length of a sequence, or a block_mask too short for it")
+    for side in "qk"
+)
 SINK_TOKENS = Fault("attention", "sink_tokens", "below 0")
 
 CACHE_SEQLENS = Fault("attention_with_cache", "cache_seqlens", "below 0, or with no room for the new tokens")
@@ -36,7 +40,7 @@ class Soundness(NamedTuple):
 
 def survey_packing(call: Call) -> Soundness:
     """Of a packed call. It reads the values, and so waits for the GPU. Its results are on the CPU."""
-    given = (call.cu_seqlens_q, call.q, call.max_seqlen_q), (call.cu_seqlens_k, call.k, call.max_seqlen_k)
+    given = (call.cu_seqlens_q, call.q, call.longest_q), (call.cu_seqlens_k, call.k, call.longest_k)
     sides = [(starts.cpu().long(), len(x), longest) for starts, x, longest in given if starts is not None]
     batch, faults, suspects = call.batch, [], []
     for (starts, tokens, _), fault in zip(sides, CU_SEQLENS, strict=False):
@@ -53,7 +57,7 @@ def survey_packing(call: Call) -> Soundness:
         if any(begin > end for begin, end in gaps):
             first, last, gaps = 0, batch, [(0, tokens) for _, tokens, _ in sides]
         sound[max(first - 1, 0) : last + 1] = False
-    too_long = [sound & (starts.diff() > min(longest, tokens)) for starts, tokens, longest in sides]
+    too_long = [sound & (starts.diff() > longest) for starts, _, longest in sides]
     faults += [fault for fault, found in zip(MAX_SEQLEN, too_long, strict=False) if found.any()]
     refused = torch.stack(too_long).any(0)
     for (starts, tokens, _), (begin, end) in zip(sides, gaps, strict=True):
@@ -126,10 +130,14 @@ def survey_writes(call: Call, use: CacheUse) -> Writes:
 
 def check_values(call: Call) -> None:
     """Raises for the first bad value. It reads the values, and so waits for the GPU."""
-    if call.cu_seqlens_q is not None:
-        check_sequence_starts("q", call.cu_seqlens_q, call.q.shape[0], call.max_seqlen_q)
-    if call.cu_seqlens_k is not None:
-        check_sequence_starts("k", call.cu_seqlens_k, call.k.shape[0], call.max_seqlen_k)
+    for side, starts, x, bound, longest in (
+        ("q", call.cu_seqlens_q, call.q, call.max_seqlen_q, call.longest_q),
+        ("k", call.cu_seqlens_k, call.k, call.max_seqlen_k, call.longest_k),
+    ):
+        if starts is not None:
+            check_sequence_starts(side, starts, x.shape[0], bound)
+            if call.masked and call.batch and (length := int(starts.diff().max())) > longest:
+                raise ValueError(f"block_mask covers {longest} tokens of {side}, but a sequence has {length}")
     if call.sinks is not None and (call.sinks < 0).any():
         raise ValueError(f"sink_tokens must be at least 0, got {call.sinks.tolist()}")
     if call.cached:

@@ -36,6 +36,8 @@ def _unsupported(spec: Call) -> str | None:
             return f"head dim {dim} (it takes multiples of 8 up to 128)"
     if spec.block_q % 64 or spec.block_k % 64:
         return f"blocks of {spec.block_q} x {spec.block_k} (it takes multiples of 64)"
+    if spec.masked and (spec.mask.cuts_blocks or spec.mask.listed or spec.keep.shape[1] not in (1, spec.q.shape[-2])):
+        return "this kind of mask"
     if spec.bias is not None and spec.precision != "int8":  # In 8 bits it is one for each key.
         return "bias"
     problem = compiler.unavailable()

@@ -1,4 +1,4 @@
-"""The three calls that build a mask, and their checks."""
+"""The calls that build a mask, and their checks."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import MAX_TOKENS
+from sparsetile.ops.attention.mask_parts import RANGE_GROUP, prefers_lists
 from sparsetile.runtime.faults import Fault
-from sparsetile.runtime.scalars import check_count
+from sparsetile.runtime.scalars import check_count, check_int
 from sparsetile.runtime.tensors import INDICES, check_tensor
-
-BAD_ROW = 2
-"""The byte in every column of a row that was built from bad values. Attention gives NaN in such a row."""
 
 BLOCK = 128
 """Of the head patterns."""
@@ -30,6 +28,35 @@ def check_rows(name: str, tensor: Tensor, last: str) -> None:
         raise ValueError(
             f"{name} must be (rows, {last}), (H, rows, {last}) or (B, H, rows, {last}), got shape {tuple(tensor.shape)}"
         )
+
+
+def _check_integers(name: str, tensor: Tensor) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype.is_floating_point or tensor.dtype.is_complex or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must be an integer tensor, got {tensor.dtype}")
+
+
+def check_range_sides(starts: Tensor | int, ends: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The arguments of `from_ranges` as `Ranges` takes them."""
+    like = starts if isinstance(starts, Tensor) else ends
+    check_tensor("starts or ends", like)
+    assert isinstance(like, Tensor)
+    sides = []
+    for name, side in (("starts", starts), ("ends", ends)):
+        if not isinstance(side, Tensor):
+            side = like.new_full(like.shape, min(max(check_int(name, side), 0), MAX_TOKENS), dtype=torch.int32)
+        _check_integers(name, side)
+        sides.append(side)
+    a, b = sides
+    broadcasts = all(x == y or x == 1 or y == 1 for x, y in zip(a.shape[::-1], b.shape[::-1], strict=False))
+    if not broadcasts or not 1 <= max(a.dim(), b.dim()) <= 3 or a.device != b.device:
+        raise ValueError(
+            "starts and ends must be on one device, and broadcast to (Sq,), (H, Sq) or (B, H, Sq); "
+            f"got {tuple(a.shape)} on {a.device} and {tuple(b.shape)} on {b.device}"
+        )
+    a, b = (a, b) if a.shape == b.shape else torch.broadcast_tensors(a, b)
+    shape = (1, 1, *a.shape[:-1], 1, a.shape[-1])[-4:]
+    return a.view(shape), b.view(shape)
 
 
 def _check_zeros_and_ones(name: str, numbers: Tensor) -> None:
@@ -52,16 +79,18 @@ class Indices(NamedTuple):
     backend: str
 
     @property
+    def listed(self) -> bool:
+        return prefers_lists(self.indices.shape[-1], self.key_blocks)
+
+    @property
     def mask_shape(self) -> tuple[int, ...]:
-        return (1, 1, *self.indices.shape[:-1], self.key_blocks)[-4:]
+        return (1, 1, *self.indices.shape[:-1], max(self.indices.shape[-1], 1) if self.listed else self.key_blocks)[-4:]
 
     def check(self) -> "Indices":
         indices, counts = self.indices, self.counts
         check_rows("indices", indices, "n")
         for name, tensor in (("indices", indices), ("counts", indices if counts is None else counts)):
-            check_tensor(name, tensor)
-            if tensor.dtype.is_floating_point or tensor.dtype.is_complex or tensor.dtype == torch.bool:
-                raise TypeError(f"{name} must be an integer tensor, got {tensor.dtype}")
+            _check_integers(name, tensor)
         if counts is not None and (counts.shape != indices.shape[:-1] or counts.device != indices.device):
             raise ValueError(
                 f"counts must have shape {tuple(indices.shape[:-1])} on {indices.device}, "
@@ -84,6 +113,26 @@ class Indices(NamedTuple):
             raise ValueError(
                 f"indices must be -1 or from 0 to {self.key_blocks - 1}, got {columns.min()} to {columns.max()}"
             )
+
+
+class Ranges(NamedTuple):
+    """Gives `MaskParts.ranges` and `range_bounds`. No value is bad: a range holds those of its keys that exist."""
+
+    starts: Tensor  # integers (B, H, R, Sq)
+    ends: Tensor
+    keys: int
+    backend: str
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        *lines, queries = self.starts.shape
+        groups = (queries + RANGE_GROUP - 1) // RANGE_GROUP
+        return (*lines, groups * RANGE_GROUP, 2), (*lines, groups, 4)
+
+    def check(self) -> "Ranges":
+        if self.starts.dim() != 4 or self.starts.shape != self.ends.shape or self.starts.device != self.ends.device:
+            raise ValueError("starts and ends must be 4-D, with one shape and device")
+        return self
 
 
 class Patterns(NamedTuple):

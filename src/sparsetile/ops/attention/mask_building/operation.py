@@ -4,7 +4,7 @@ import torch
 
 from sparsetile.ops.attention.mask_building import portable
 from sparsetile.ops.attention.mask_building import torch as in_torch
-from sparsetile.ops.attention.mask_building.call import Indices, Numbers, Patterns
+from sparsetile.ops.attention.mask_building.call import Indices, Numbers, Patterns, Ranges
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.operation import Operation
 from sparsetile.runtime.plan import eagerly
@@ -31,8 +31,17 @@ FROM_INDICES = Operation(
     check=Indices.check,
     backends={"portable": portable.plan_indices, "torch": lambda spec: eagerly(in_torch.from_indices, spec)},
     results=1,
-    shapes=lambda call: [call.indices.new_empty(call.mask_shape, dtype=torch.uint8)],
+    shapes=lambda call: [call.indices.new_empty(call.mask_shape, dtype=torch.int32 if call.listed else torch.uint8)],
     check_values=Indices.check_values,
+)
+
+FROM_RANGES = Operation(
+    "mask_from_ranges",
+    Ranges,
+    check=Ranges.check,
+    backends={"portable": portable.plan_ranges, "torch": lambda spec: eagerly(in_torch.from_ranges, spec)},
+    results=2,
+    shapes=lambda call: [call.starts.new_empty(shape, dtype=torch.int32) for shape in call.shapes],
 )
 
 FROM_PATTERNS = Operation(

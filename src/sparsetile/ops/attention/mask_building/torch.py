@@ -11,13 +11,15 @@ from sparsetile.ops.attention.mask_building.call import (
     BAD_INDICES,
     BAD_NUMBERS,
     BAD_PLANE,
-    BAD_ROW,
     BAD_STREAMING,
     BLOCK,
     Indices,
     Numbers,
     Patterns,
+    Ranges,
 )
+from sparsetile.ops.attention.mask_building.lists import in_order
+from sparsetile.ops.attention.mask_parts import BAD_ROW, LIST_END, RANGE_GROUP
 from sparsetile.runtime.faults import Fault
 
 _MAX_BOUND = 2**30  # as in head_patterns.cu
@@ -43,10 +45,28 @@ def from_indices(call: Indices) -> Tensor:
         bad_counts = (call.counts < 0) | (call.counts.long() > columns.shape[-1])
         BAD_COUNTS.note_if(bad_counts)
         bad |= bad_counts
+    if call.listed:
+        return in_order(columns.int().masked_fill(outside | (columns < 0), LIST_END), bad[..., None]).view(
+            call.mask_shape
+        )
     # Ignored entries land in one more column, which is then cut off.
     keep = columns.new_zeros((*columns.shape[:-1], blocks + 1), dtype=torch.uint8)
     keep.scatter_(-1, columns.masked_fill(outside, -1) + 1, 1)
     return keep[..., 1:].masked_fill(bad[..., None], BAD_ROW).contiguous().view(call.mask_shape)
+
+
+def from_ranges(call: Ranges) -> tuple[Tensor, Tensor]:
+    starts, ends = (x.long().clamp(0, call.keys).int() for x in (call.starts, call.ends))
+    empty = starts >= ends
+    starts, ends = starts.masked_fill(empty, 0), ends.masked_fill(empty, 0)
+
+    def grouped(x: Tensor, filling: int) -> Tensor:
+        return torch.nn.functional.pad(x, (0, -x.shape[3] % RANGE_GROUP), value=filling).unflatten(3, (-1, RANGE_GROUP))
+
+    first, ranges = starts.masked_fill(empty, call.keys), torch.stack((grouped(starts, 0), grouped(ends, 0)), -1)
+    latest = ranges.amax(4)
+    bounds = grouped(first, call.keys).amin(4), latest[..., 1], latest[..., 0], grouped(ends, call.keys).amin(4)
+    return ranges.flatten(3, 4).contiguous(), torch.stack(bounds, -1).contiguous()
 
 
 def _streaming_blocks(call: Patterns, sizes: Tensor) -> Tensor:

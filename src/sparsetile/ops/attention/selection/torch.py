@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sum_dtype
-from sparsetile.ops.attention.mask_building.call import BAD_ROW
+from sparsetile.ops.attention.mask_parts import BAD_ROW
 from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, FILLER_KEYS, Call
 
 _CHUNK = 2**22

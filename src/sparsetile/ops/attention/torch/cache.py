@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import values
+from sparsetile.ops.attention import mask_parts, values
 from sparsetile.ops.attention.arguments import sum_dtype
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.torch import passes
@@ -75,12 +75,11 @@ def _attend_one(call: Call, b: int, q: Tensor, start: int, end: int) -> tuple[Te
             missing = missing.to(q.device)
             k[missing], v[missing] = 0, 0
             bias = torch.where(missing, math.nan, 0.0)[None, None, None]
-    keep, slopes = (None if x is None else x[None, b % len(x)] for x in (call.keep, call.alibi_slopes))
-    if keep is not None:
-        keep = keep[..., : math.ceil(len(q) / call.block_q), : math.ceil(len(k) / call.block_k)]
+    slopes = None if call.alibi_slopes is None else call.alibi_slopes[None, b % len(call.alibi_slopes)]
+    mask = dict(zip(mask_parts.TENSORS, mask_parts.of_sequence(call.mask, b), strict=False))
     alone = call._replace(
-        q=q[None], k=k[None], v=v[None], bias=bias, alibi_slopes=slopes, keep=keep, cu_seqlens_q=None,
-        cache_seqlens=None, max_seqlen_q=len(q), max_seqlen_k=len(k),
+        q=q[None], k=k[None], v=v[None], bias=bias, alibi_slopes=slopes, cu_seqlens_q=None, cache_seqlens=None,
+        max_seqlen_q=len(q), max_seqlen_k=len(k), **mask,  # type: ignore[arg-type]
     )  # fmt: skip
     out, lse = passes.forward(alone)
     if bias is not None and lse.isnan().any():

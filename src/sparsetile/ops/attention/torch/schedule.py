@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.call import SINKS_ONLY, Call
+from sparsetile.ops.attention.mask_parts import BAD_ROW, RANGE_GROUP, WHOLE, plane_index, rows_of
 
 _TILE = 128
 _FAR = 2**40  # a window bound that hides nothing
@@ -125,13 +126,16 @@ def _all_tiles(call: Call, sound: Tensor | None) -> Tiles:
     fields = (b, head, first, height, (keys - queries)[b], start_q[b], start_k[b], keys[b], lefts[head], sinks[head])
     spoiled = sinks[head] < 0
     if call.keep is not None and call.keep.shape[3]:
-        spoiled |= call.keep.expand(call.batch, heads, -1, -1)[b, head, first // call.block_q, 0] > 1
+        marks = rows_of(call.mask._replace(keep=call.keep[..., :1]), heads, b, head, first // call.block_q)[:, 0]
+        spoiled |= marks == (-1 if call.mask.listed else BAD_ROW)
     return Tiles(*(field[:, None] for field in (*fields, spoiled)))
 
 
 def _alike(call: Call, tiles: Tiles) -> Iterator[Tiles]:
     """Groups, small enough to plan at once, in which heights and sequence lengths differ by at most a factor of 2."""
     columns = (tiles.keys[:, 0] // _tile_size(call.block_k) + 1).float()
+    if call.keep is not None and call.mask.listed:
+        columns.fill_(call.keep.shape[3] * call.block_k // _tile_size(call.block_k))
     classes = columns.log2().ceil() * 16 + tiles.height[:, 0].float().log2().ceil()
     for value in classes.unique().tolist():
         members = (classes == value).nonzero()[:, 0]
@@ -139,21 +143,53 @@ def _alike(call: Call, tiles: Tiles) -> Iterator[Tiles]:
             yield tiles.take(part)
 
 
+def _candidates(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor | None]:
+    """The first keys of the key tiles that each tile may visit, and their blocks' bytes in a mask of bytes."""
+    size, mask, keys = _tile_size(call.block_k), call.mask, int(tiles.keys.max())
+    if call.keep is None or keys == 0:
+        return torch.arange(0, max(keys, 1), size, device=tiles.keys.device).expand(len(tiles.keys), -1), None
+    rows = rows_of(mask, call.q.shape[-2], tiles.batch[:, 0], tiles.head[:, 0], tiles.first[:, 0] // call.block_q)
+    if mask.listed:
+        within = torch.arange(0, min(call.block_k, keys), size, device=rows.device)
+        return (rows.long().masked_fill(rows < 0, keys)[..., None] * call.block_k + within).flatten(1), None
+    low = torch.arange(0, keys, size, device=rows.device)
+    return low.expand(len(rows), -1), rows[:, low // call.block_k]
+
+
+def _in_ranges(call: Call, tiles: Tiles, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The key tiles in which the ranges may leave a pair visible, and those in which they hide none."""
+    assert call.range_bounds is not None
+    planes = plane_index(call.range_bounds, call.q.shape[-2], tiles.batch, tiles.head)
+    groups = torch.cat((tiles.first, tiles.first + tiles.height - 1), 1) // RANGE_GROUP  # A tile spans at most two.
+    some, whole = torch.zeros_like(low, dtype=torch.bool), torch.zeros_like(low, dtype=torch.bool)
+    for bounds in call.range_bounds.unbind(2):
+        first, end, shared_first, shared_end = bounds[(*planes, groups)][..., None].unbind(2)
+        some |= ((first <= high[:, None]) & (low[:, None] < end)).any(1)
+        whole |= ((shared_first <= low[:, None]) & (high[:, None] < shared_end)).all(1)
+    return some, whole
+
+
 def _visits(call: Call, tiles: Tiles) -> _Visits:
-    size, right = _tile_size(call.block_k), right_bound(call)
-    low = torch.arange(0, max(int(tiles.keys.max()), 1), size, device=tiles.keys.device)
+    size, right, (low, kept) = _tile_size(call.block_k), right_bound(call), _candidates(call, tiles)
     high = torch.minimum(low + size, tiles.keys) - 1
     top = tiles.first + tiles.diagonal
     bottom = top + tiles.height - 1
     some = (low <= high) & (low <= bottom + right) & ((high >= top - tiles.left) | (low < tiles.sinks))
-    if call.keep is not None and call.keep.shape[3]:
-        keep = call.keep.expand(call.batch, call.q.shape[-2], -1, -1)
-        some &= keep[tiles.batch, tiles.head, tiles.first // call.block_q, low // call.block_k] != 0
-    whole = some & (high == low + size - 1) & (high <= top + right)
-    whole &= (low >= bottom - tiles.left) | (high < tiles.sinks)
-    lists = torch.stack((whole, some & ~whole), 1).nonzero()[:, 2]
+    whole = (high == low + size - 1) & (high <= top + right) & ((low >= bottom - tiles.left) | (high < tiles.sinks))
+    if kept is not None:
+        some &= kept != 0
+    if call.ranges is not None:
+        reached, covered = _in_ranges(call, tiles, low, high)
+        exempt = False if kept is None else kept == WHOLE
+        some, whole = some & (reached | exempt), whole & (covered | exempt)
+    if call.cuts is not None:
+        planes = plane_index(call.cuts, call.q.shape[-2], tiles.batch, tiles.head)
+        whole &= call.cuts[(*planes, tiles.first // call.block_q, low * some // call.block_k)] < 0
+    whole &= some
+    tile, _, place = torch.stack((whole, some & ~whole), 1).nonzero().unbind(1)
     count = some.sum(1)
-    return _Visits(lists, count.cumsum(0) - count, count, whole.sum(1), ((high - low + 1) * some).sum(1))
+    widths = ((high - low + 1) * some).sum(1)
+    return _Visits(low[tile, place] // size, count.cumsum(0) - count, count, whole.sum(1), widths)
 
 
 def _pack(widths: Tensor, keys_per_step: int, least_width: int) -> Iterator[tuple[Tensor, int]]:

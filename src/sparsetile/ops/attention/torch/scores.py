@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.dropout import kept_entries
+from sparsetile.ops.attention.mask_parts import passes
 from sparsetile.ops.attention.torch.schedule import Batch, Span, right_bound
 
 _NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -84,6 +85,9 @@ def bias_and_mask(call: Call, batch: Batch, span: Span, scores: Tensor) -> Tenso
         hidden = j > torch.minimum(diagonal + right_bound(call), tiles.keys[..., None] - 1)
         if call.lefts is not None or call.left >= 0:
             hidden |= (j < diagonal - tiles.left[..., None]) & (j >= tiles.sinks[..., None])
+        if call.mask.cuts_blocks:
+            planes, i = (tiles.batch[..., None], tiles.head[..., None]), batch.positions[..., None]
+            hidden |= ~passes(call.mask, call.q.shape[-2], *planes, i, span.sources[:, None, span.unmasked :])
         scores[..., span.unmasked :].masked_fill_(hidden, -math.inf)
     return scores
 

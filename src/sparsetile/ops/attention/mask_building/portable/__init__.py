@@ -17,6 +17,7 @@ from sparsetile.ops.attention.mask_building.call import (
     Indices,
     Numbers,
     Patterns,
+    Ranges,
 )
 from sparsetile.runtime import compiler
 from sparsetile.runtime.backends import OtherDevice
@@ -42,9 +43,10 @@ def _kernel(name: str) -> Kernel:
     return Kernel(compiler.Program(Path(__file__).with_name(f"{name}.cu")), f"sparsetile_{name}", _THREADS)
 
 
-KERNELS = _FROM_DENSE, _FROM_INDICES, _HEAD_PATTERNS = (
+KERNELS = _FROM_DENSE, _FROM_INDICES, _FROM_RANGES, _HEAD_PATTERNS = (
     _kernel("mask_from_dense"),
     _kernel("mask_from_indices"),
+    _kernel("mask_from_ranges"),
     _kernel("head_patterns"),
 )
 
@@ -97,6 +99,8 @@ def plan_indices(spec: Indices) -> Plan | str:
     rows, width = math.prod(spec.indices.shape[:-1]), spec.indices.shape[-1]
     if refusal := _unsupported(spec.indices, rows, width):
         return refusal
+    if spec.listed:
+        return "sorting the lists of a long mask"
     steps = Steps(spec)
     keep = steps.empty(spec.mask_shape, torch.uint8)
     arguments = _integers(steps, "indices", spec.indices) | _integers(steps, "counts", spec.counts)
@@ -104,6 +108,19 @@ def plan_indices(spec: Indices) -> Plan | str:
     arguments |= {"keep": keep, "rows": rows, "width": width, "cols": spec.key_blocks}
     steps.launch(_FROM_INDICES, math.ceil(rows / _ROWS_IN_BLOCK), arguments)
     return steps.returning(keep)
+
+
+def plan_ranges(spec: Ranges) -> Plan | str:
+    lines, groups = math.prod(spec.starts.shape[:3]), spec.shapes[1][3]
+    if refusal := _unsupported(spec.starts, lines * groups):
+        return refusal
+    steps = Steps(spec)
+    ranges, bounds = (steps.empty(shape, torch.int32) for shape in spec.shapes)
+    arguments = _integers(steps, "starts", spec.starts) | _integers(steps, "ends", spec.ends)
+    arguments |= {"ranges": ranges, "bounds": bounds, "lines": lines, "groups": groups}
+    arguments |= {"queries": spec.starts.shape[3], "keys": spec.keys}
+    steps.launch(_FROM_RANGES, math.ceil(lines * groups / _ROWS_IN_BLOCK), arguments)
+    return steps.returning(ranges, bounds)
 
 
 def plan_patterns(spec: Patterns) -> Plan | str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.mask_building.call import BAD_ROW
+from sparsetile.ops.attention.mask_parts import BAD_ROW
 from sparsetile.ops.attention.portable.problem import find_span
 from sparsetile.ops.attention.selection.portable.scoring import Work, finite_peak, group_row, key_groups_seen, keys_seen
 from sparsetile.runtime.triton_launch import values_of
