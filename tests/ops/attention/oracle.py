@@ -31,8 +31,20 @@ def _crop(tensor, b, queries, keys):
     return tensor[b if len(tensor) > 1 else 0, :, :queries, :keys]
 
 
-def visible(b, queries, keys, device, *, block_mask=None, causal=False, window=None, sink_tokens=0, bias=None, **_):
-    """Which keys each query of sequence b sees, as bool `(H or 1, queries, keys)`."""
+def _kept(mask, b, i, j):
+    """A mask from `masks.py` brings its formula. Any other is taken at its word."""
+    if hasattr(mask, "pairs"):
+        return _crop(mask.pairs, b, len(i), len(j)).to(i.device)
+    if mask.parts.cuts_blocks:
+        return _crop(mask.to_tokens(len(i), len(j)), b, None, None).to(i.device)
+    block_q, block_k = mask.block_size
+    return _crop(mask.to_dense(), b, None, None).to(i.device)[:, i // block_q, j // block_k]
+
+
+def visible(
+    b, queries, keys, device, *, block_mask=None, causal=False, window=None, sink_tokens=0, bias=None, heads=1, **_
+):
+    """Which keys each query of sequence b sees, as bool `(H or 1, queries, keys)`. A mask may have fewer `heads`."""
     i, j = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
     c = i + keys - queries
     seen = torch.ones(1, queries, keys, dtype=torch.bool, device=device)
@@ -46,8 +58,8 @@ def visible(b, queries, keys, device, *, block_mask=None, causal=False, window=N
         near = torch.where(left == SINKS_ONLY, j > c, (left < 0) | (j >= c - left))
         seen = seen & (near | (j < _per_head(sink_tokens, device)))
     if block_mask is not None:
-        block_q, block_k = block_mask.block_size
-        seen = seen & _crop(block_mask.to_dense(), b, None, None).to(device)[:, i // block_q, j // block_k]
+        kept = _kept(block_mask, b, i, j)
+        seen = seen & (kept.repeat_interleave(heads // len(kept), 0) if 1 < len(kept) < heads else kept)
     if bias is not None and bias.dtype == torch.bool:
         seen = seen & _crop(bias, b, queries, keys)
     return seen
@@ -64,7 +76,7 @@ def _scores(b, q, k, *, scale=None, softcap=None, bias=None, alibi_slopes=None, 
         i, j = torch.arange(queries, device=q.device)[:, None], torch.arange(keys, device=q.device)
         slopes = _crop(alibi_slopes[..., None, None], b, 1, 1).double()
         scores = scores - (slopes * (i + keys - queries - j).abs()).to(q.dtype)
-    return scores.masked_fill(~visible(b, queries, keys, q.device, bias=bias, **options), -math.inf)
+    return scores.masked_fill(~visible(b, queries, keys, q.device, bias=bias, heads=len(q), **options), -math.inf)
 
 
 def _sequence(b, q, k, v, *, sink_logits=None, dropout=0.0, seed_offset=None, **options):

@@ -1,12 +1,16 @@
 """Inputs for the suite that every back end passes, and the choice of where each test runs."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
 
 from sparsetile import BlockMask
+from sparsetile.runtime import kernel
+from tests.ops.attention.masks import Masks
 
 _GPU = pytest.mark.gpu
 _PORTABLE_DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32  # The interpreter lacks bf16.
@@ -82,6 +86,11 @@ class Maker:
         shape = (*planes, -(-queries // block_q), -(-(keys or queries) // block_k))
         return BlockMask.from_dense(self.flags(*shape, share=share), block_size=block)
 
+    def masks(self, queries, keys=None, *, block=128, planes=None):
+        """Builds masks that know their formula, by default different ones for each sequence and head."""
+        planes = (self.batch, self.heads) if planes is None else planes
+        return Masks(queries, queries if keys is None else keys, block, planes, self.device, self.generator)
+
     def mask_of(self, rows, block=128):
         return BlockMask.from_dense(self.ints(rows).bool(), block_size=block)
 
@@ -110,6 +119,17 @@ def assert_alike(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=step * size)
 
 
+def assert_spoiled(results, clean, queries, keys):
+    """Packed results are NaN at these tokens, and as they were at all others."""
+    for name, tokens in (("out", queries), ("lse", queries), ("dq", queries), ("dk", keys), ("dv", keys)):
+        actual, expected = (x[name].mT if name == "lse" else x[name] for x in (results, clean))
+        spoiled = torch.zeros(len(actual), dtype=torch.bool, device=actual.device)
+        spoiled[tokens] = True
+        assert actual[spoiled].isnan().all(), name
+        if not spoiled.all():
+            assert_alike(actual[~spoiled], expected[~spoiled])
+
+
 def capture(step):
     """A CUDA graph of `step`, and what the step returns: the tensors that each replay fills."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -119,3 +139,15 @@ def capture(step):
     with torch.cuda.graph(graph, stream=stream):
         results = step()
     return graph, results
+
+
+@contextmanager
+def compiling_nothing():
+    import triton
+
+    with (
+        mock.patch.object(kernel, "machine_code", wraps=kernel.machine_code) as cuda,
+        mock.patch.object(triton, "compile", wraps=triton.compile) as portable,
+    ):
+        yield
+    assert not cuda.call_args_list and not portable.call_args_list

@@ -8,21 +8,9 @@ import torch
 import sparsetile
 from tests.faults import noting
 from tests.ops.attention.oracle import check_attention, evaluate, library_attention
-from tests.ops.attention.suite.problems import HOPPER, KERNELS, assert_alike, capture, on
+from tests.ops.attention.suite.problems import HOPPER, KERNELS, assert_spoiled, capture, on
 
 pytestmark = pytest.mark.usefixtures("unchecked")
-
-
-def assert_spoiled(results, clean, queries, keys):
-    """Packed results are NaN at these tokens, and as they were at all others."""
-    for name, tokens in (("out", queries), ("lse", queries), ("dq", queries), ("dk", keys), ("dv", keys)):
-        actual, expected = (x[name].mT if name == "lse" else x[name] for x in (results, clean))
-        spoiled = torch.zeros(len(actual), dtype=torch.bool, device=actual.device)
-        spoiled[tokens] = True
-        assert actual[spoiled].isnan().all(), name
-        if not spoiled.all():
-            assert_alike(actual[~spoiled], expected[~spoiled])
-
 
 # The sequences start at 0, 10, 40, 110, 115, 180 and 190, and 4 tokens follow them.
 BAD_OFFSETS = {

@@ -7,10 +7,9 @@ import torch
 
 import sparsetile
 from sparsetile import BlockMask
-from sparsetile.runtime import kernel
 from tests.faults import noting
 from tests.ops.attention.oracle import check_attention, evaluate, library_attention
-from tests.ops.attention.suite.problems import HOPPER, KERNELS, capture, on
+from tests.ops.attention.suite.problems import HOPPER, KERNELS, capture, compiling_nothing, on
 
 BAD_BOUNDS = {
     "past the end": [0, 100, 10**6],
@@ -139,9 +138,7 @@ def test_lengths_out_of_range_raise_where_values_are_checked(make, monkeypatch, 
 
 
 @on("portable-cuda", *HOPPER)
-def test_new_lengths_and_masks_compile_nothing(make, monkeypatch):
-    import triton
-
+def test_new_lengths_and_masks_compile_nothing(make):
     def run(length):
         leaves = [torch.ones(1, length, 2, make.dim, dtype=make.dtype, device=make.device, requires_grad=True)] * 3
         mask = make.mask(length, planes=(2,), share=0.2)
@@ -149,10 +146,6 @@ def test_new_lengths_and_masks_compile_nothing(make, monkeypatch):
 
     for length in (1000, 1024, 4096, 8191, 9000):
         run(length)
-    built, machine_code = [], kernel.machine_code
-    monkeypatch.setattr(kernel, "machine_code", lambda *args: built.append(args) or machine_code(*args))
-    compile_triton = triton.compile
-    monkeypatch.setattr(triton, "compile", lambda *args: built.append(args) or compile_triton(*args))
-    for length in torch.randint(1000, 9001, (45,), generator=make.generator).tolist():
-        run(length)
-    assert not built
+    with compiling_nothing():
+        for length in torch.randint(1000, 9001, (45,), generator=make.generator).tolist():
+            run(length)

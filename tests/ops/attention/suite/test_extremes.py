@@ -5,10 +5,10 @@ import torch
 
 import sparsetile
 from tests.ops.attention.oracle import check_attention, evaluate, library_attention
-from tests.ops.attention.suite.problems import assert_same, on
+from tests.ops.attention.suite.problems import HOPPER, assert_same, on
 
 
-@on("torch", "torch-cuda", "portable")
+@on("torch", "torch-cuda", "portable", *HOPPER)
 @pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -1e9])
 def test_a_row_hidden_by_a_huge_bias_has_the_gradients_of_its_forward_pass(make, hidden):
     q, k, v = (x.requires_grad_() for x in make.qkv(2, 4, batch=1, heads=1))

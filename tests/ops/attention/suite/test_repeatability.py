@@ -99,8 +99,8 @@ def test_500_backward_runs(make, deterministic):
 def test_deterministic_mode(make, switch):
     length = 130 if make.interpreted else 900
     inputs, options = make.qkv(length), {"block_mask": make.mask(length), "deterministic": switch == "argument"}
-    if make.backend != "hopper":
-        options["bias"] = make.randn(length, dtype=torch.float32)
+    shape = (make.batch, make.heads, length, length) if make.backend == "hopper" else (length,)
+    options["bias"] = make.randn(*shape, dtype=torch.float32)  # Hopper sums a broadcast one's gradient in any order.
     torch.use_deterministic_algorithms(switch == "pytorch")
     try:
         first, second = (evaluate(library_attention, *inputs, **options) for _ in range(2))

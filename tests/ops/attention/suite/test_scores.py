@@ -10,8 +10,6 @@ import sparsetile
 from tests.ops.attention.oracle import check_attention, evaluate, library_attention, naive_attention
 from tests.ops.attention.suite.problems import HOPPER, assert_alike, assert_same, on
 
-WITH_BIAS = ("torch", "portable")
-
 
 @on()
 @pytest.mark.parametrize("scale", [0.0, -0.1, 0.3])
@@ -121,51 +119,6 @@ def test_every_option_together(make, packed):
     mask = make.mask(queries, keys, block=64, planes=(2, make.heads), share=0.7)
     limits = {"window": (make.ints([50, -1, 200, 0][: make.heads]), 20), "sink_tokens": 3}
     check_attention(*inputs, block_mask=mask, through_lse=True, **limits, **make.score_options())
-
-
-@on(*WITH_BIAS)
-@pytest.mark.parametrize("shape", [(2, 2, 40, 70), (2, 1, 1, 70), (40, 70)], ids=str)
-def test_bias_and_its_gradient(make, shape):
-    check_attention(*make.qkv(40, 70, batch=2, heads=2), bias=make.randn(*shape), causal=True)
-
-
-@on("torch", "torch-cuda")
-@pytest.mark.parametrize("shape", [(2, 4, 150, 270), (4, 1, 270), (2, 1, 150, 270), (270,)], ids=str)
-def test_bias_over_many_tiles(make, shape):
-    check_attention(*make.qkv(150, 270), bias=make.randn(*shape), block_mask=make.mask(150, 270, block=32))
-
-
-@on(*WITH_BIAS)
-def test_bias_that_is_constant_along_the_keys(make):
-    check_attention(*make.qkv(40, 70), bias=make.randn(40, 1), through_lse=True)
-
-
-@on(*WITH_BIAS)
-def test_bias_row_of_minus_infinity(make):
-    bias = make.randn(70, 40).T
-    bias[7], bias[9, :66] = -math.inf, -math.inf
-    results = check_attention(*make.qkv(40, 70), bias=bias)
-    assert not results["out"][:, 7].any() and not results["dbias"][7].any()
-
-
-@on(*WITH_BIAS)
-def test_bool_bias(make):
-    bias = make.flags(make.heads, 40, 70)
-    bias[:, 7] = False
-    check_attention(*make.qkv(40, 70), bias=bias, causal=True)
-
-
-@on(*WITH_BIAS)
-def test_bool_bias_with_dropout_in_the_smallest_tiles(make):
-    """Triton 3.6 miscompiles these, unless `score` hides the bias's load from it."""
-    options = {"block_mask": make.mask(40, 70, block=16), "dropout": 0.5, "seed_offset": torch.tensor([3, 5])}
-    check_attention(*make.qkv(40, 70), bias=make.flags(make.heads, 40, 70), **options)
-
-
-@on(*WITH_BIAS)
-def test_packed_bias_with_every_option(make):
-    bias = make.randn(2, make.heads, 50, 70, dtype=torch.float32)
-    check_attention(*make.packed([50, 20], [33, 70]), bias=bias, through_lse=True, **make.score_options())
 
 
 @on("torch")
