@@ -37,6 +37,25 @@ def test_the_suites_hold_their_cases():
     assert [(c.batch, c.queries, c.length, c.key_heads) for c in decode] == [(1, 1, 131072, 8), (64, 1, 4096, 8)]
 
 
+def test_the_suites_of_masks_wide_heads_and_bias_hold_their_cases():
+    masks, wide, bias, long = (build_cases(s, CUDA) for s in ("masks", "wide-heads", "bias", "long-masks"))
+    assert [{(c.batch, c.length, c.heads, c.dtype) for c in cases} for cases in (masks, wide, bias, long)] == [
+        {(*sizes, torch.bfloat16)} for sizes in ((1, 16384, 16), (2, 8192, 16), (2, 4096, 16), (32, 32768, 4))
+    ]
+    assert {c.head_dim for c in masks + bias + long} == {128}
+    assert [(c.head_dim, c.value_dim, c.causal) for c in wide] == [
+        (*dims, causal) for dims in ((256, 256), (192, 128)) for causal in (False, True)
+    ]
+    assert [(c.block, c.row_blocks, c.causal) for c in long] == [(128, 8, True), (64, 8, True)]
+
+
+def test_work_counts_narrow_values_and_no_padding():
+    problem = make_problem(Case(3, 300, 2, 24, torch.float16, value_dim=8, bias="padding"), CPU)
+    assert problem.bias.shape == (3, 1, 1, 300)
+    assert problem.work().flops == 3 * 2 * 2 * (24 + 8) * 300 * 200
+    assert problem.work().bytes == 3 * 2 * (24 + 8) * 2 * (300 + 200) + 3 * 300
+
+
 def test_a_new_length_takes_the_nearest_batch():
     assert [c.batch for c in build_cases("core", CUDA, lengths=[100, 65536], sparsities=[0.3])] == [8, 2]
 

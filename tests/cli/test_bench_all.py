@@ -52,6 +52,7 @@ def interrupt():
 
 
 def test_every_operation_reaches_one_page(cli, on_cpu, monkeypatch):
+    pytest.importorskip("transformers")
     small = cases._for_cpu
     monkeypatch.setattr(cases, "_for_cpu", lambda suite: replace(small(suite), batches={256: 1}))
     monkeypatch.setattr(host, "CASES", host.CASES[:1])

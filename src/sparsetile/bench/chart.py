@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
-from sparsetile.bench.results import IN_16_BITS, OURS, Record, Report, describe
+from sparsetile.bench.results import BUILDING, IN_16_BITS, OURS, Record, Report, describe
 from sparsetile.bench.text import (
     ON_A_CPU,
     Column,
@@ -38,6 +38,8 @@ _FIGURES = (
     "tflops",
     "gbps",
     "share_of_dense",
+    "mask_bytes",
+    f"{BUILDING} adds",
     "us",
     "fastest_peer",
     "peer_us",

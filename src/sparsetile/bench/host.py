@@ -15,7 +15,7 @@ import sparsetile
 from sparsetile.bench import moe
 from sparsetile.bench.limits import Work
 from sparsetile.bench.results import Record
-from sparsetile.bench.runner import CheckFailedError, Job, Trial
+from sparsetile.bench.runner import Job, Trial, check_norm
 from sparsetile.bench.timing import Loop
 
 FAMILIES = ("pytorch",)
@@ -28,10 +28,7 @@ _LLAMA_3_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 1
 _NARROW_LLAMA = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 
 
-def _check(result: Tensor, want: Tensor, tolerance: float = _TOLERANCE) -> None:
-    error = float((result.detach().float() - want.detach()).norm() / want.detach().norm())
-    if not error <= tolerance:
-        raise CheckFailedError(f"the result is off by {error:.2g} of its norm; {tolerance:g} is allowed")
+_check = partial(check_norm, tolerance=_TOLERANCE)
 
 
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -199,7 +196,7 @@ class Contenders:
         with torch.no_grad():
             want = model(found.sequences[:, :-1], use_cache=False, logits_to_keep=3).logits[0].float()
         for logits, wanted in zip(found.logits, want, strict=True):
-            _check(logits[0], wanted, _LOGIT_TOLERANCE)
+            check_norm(logits[0], wanted, _LOGIT_TOLERANCE)
         return loop
 
 

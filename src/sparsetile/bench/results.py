@@ -19,6 +19,8 @@ from sparsetile.bench.limits import Limits
 OURS = "sparsetile"
 IN_16_BITS = "16-bit"
 """The variant that races beside 8-bit attention: our own kernel, on the same inputs."""
+BUILDING = "building"
+"""The variant that builds its mask in every call."""
 FORMAT_VERSION = 1
 _SETTINGS = ("SPARSETILE_ATTENTION_PRECISION", "SPARSETILE_BACKEND", "SPARSETILE_CHECK")
 

@@ -68,6 +68,13 @@ def why_missing(module: str, package: str) -> str | None:
     return None
 
 
+def check_norm(result: torch.Tensor, want: torch.Tensor, tolerance: float) -> None:
+    """Raise `CheckFailedError` if the difference exceeds this share of the norm of `want`."""
+    error = float((result.detach().float() - want.detach()).norm() / want.detach().norm())
+    if not error <= tolerance:
+        raise CheckFailedError(f"the result is off by {error:.2g} of its norm; {tolerance:g} is allowed")
+
+
 def as_peer(name: str, function: Callable[..., T]) -> Callable[..., T]:
     """A function of PyTorch's operators, "eager" or "compiled"."""
     if name == "eager":

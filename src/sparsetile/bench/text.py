@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sparsetile.bench.results import IN_16_BITS, Record, Report, Status, describe, left_out
+from sparsetile.bench.results import BUILDING, IN_16_BITS, Record, Report, Status, describe, left_out
 
 ON_A_CPU = "No GPU was found. The CPU is only a fallback, so these times say nothing of the GPU kernels' speed."
 _WIDTH = 120
@@ -105,6 +105,7 @@ def _kernel_groups(report: Report) -> list[list[Column]]:
         Column("error", "error", _ERROR),
         Column("share_of_limit", "of\nlimit", "{:.0%}"),
         Column("host_us", "host\nus", "{:.0f}"),
+        Column("mask_bytes", "mask\nbytes", "{:,.0f}"),
     ]
     dense = [
         Column("dense_ms", "dense\nms"),
@@ -129,6 +130,7 @@ def _kernel_groups(report: Report) -> list[list[Column]]:
         Column(f"{name} over ours", f"{name}\n/ ours", "{:.3f}", gain=name == IN_16_BITS) for name in report.variants()
     ]
     variants.append(Column(f"{IN_16_BITS} error", f"{IN_16_BITS}\nerror", _ERROR))
+    variants.append(Column(f"{BUILDING} adds", f"{BUILDING}\nadds", "{:.1%}"))
     return [own, dense, peers, variants]
 
 

@@ -4,16 +4,18 @@ import itertools
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from sparsetile.bench import host, moe, selection, softmax, sparse_gemm
+from sparsetile.bench import host, layers, moe, selection, softmax, sparse_gemm
 from sparsetile.bench.attention import peers as attention_peers
 from sparsetile.bench.attention import peers8
-from sparsetile.bench.attention.cases import SUITES, build_cases
+from sparsetile.bench.attention.cases import BIASES, SUITES, build_cases
 from sparsetile.bench.attention.jobs import make_jobs
+from sparsetile.bench.attention.pairs import MASKS
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.bench_all import bench_all
@@ -106,11 +108,9 @@ class Values:
 
 
 @dataclass
-class Training:
-    causal: Annotated[bool | None, typer.Option("--causal/--no-causal", help="Hide later keys.")] = None
+class Passes:
     backward: Annotated[bool, typer.Option("--backward", help="Time the backward pass.")] = False
     forward_backward: Annotated[bool, typer.Option("--forward-backward", help="Time both passes together.")] = False
-    dropout: Annotated[float, typer.Option(help="The probability of dropping a weight.")] = 0.0
     deterministic: Annotated[
         bool, typer.Option("--deterministic", help="Also race our deterministic backward pass. Implies --backward.")
     ] = False
@@ -118,14 +118,22 @@ class Training:
     def keywords(self) -> dict[str, Any]:
         if self.backward and self.forward_backward:
             raise ValueError("choose one of --backward and --forward-backward")
-        if not 0 <= self.dropout < 1:
-            raise ValueError(f"--dropout must be at least 0 and below 1, got {self.dropout}")
         alone = "backward" if self.backward or self.deterministic else "forward"
-        passes = "forward+backward" if self.forward_backward else alone
-        return {"causal": self.causal, "dropout": self.dropout, "passes": passes}
+        return {"passes": "forward+backward" if self.forward_backward else alone}
 
     def variants(self) -> list[str]:
         return ["deterministic"] if self.deterministic else []
+
+
+@dataclass
+class Training(Passes):
+    causal: Annotated[bool | None, typer.Option("--causal/--no-causal", help="Hide later keys.")] = None
+    dropout: Annotated[float, typer.Option(help="The probability of dropping a weight.")] = 0.0
+
+    def keywords(self) -> dict[str, Any]:
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"--dropout must be at least 0 and below 1, got {self.dropout}")
+        return super().keywords() | {"causal": self.causal, "dropout": self.dropout}
 
 
 def _is_block_size(size: int) -> bool:
@@ -165,11 +173,16 @@ def _attention_report(
     suite: str, device: torch.device, reporting: Reporting, in_8_bits: bool = False
 ) -> tuple[Report, list[attention_peers.Peer]]:
     """An empty report for a suite, and the attention peers that are here to race in it."""
-    sparse = SUITES[suite].sparsities is not None
+    chosen = SUITES[suite]
+    sparse = chosen.sparsities is not None
     rivals = peers8 if in_8_bits else attention_peers
-    families = reporting.families(rivals.FAMILIES, rivals.default_families(device, sparse))
+    if chosen.peers:
+        known = list(dict.fromkeys(chosen.peers + chosen.cpu_peers))
+        families = reporting.families(known, chosen.peers if device.type == "cuda" else chosen.cpu_peers)
+    else:
+        families = reporting.families(rivals.FAMILIES, rivals.default_families(device, sparse))
     peers, absent = rivals.find_peers(families, device, sparse)
-    title = SUITES[suite].title + (" in 8 bits" if in_8_bits else "")
+    title = chosen.title + (" in 8 bits" if in_8_bits else "")
     return Report.empty(title, device, rivals.DISTRIBUTIONS, absent), peers
 
 
@@ -200,6 +213,52 @@ def bench_attention(shape: Shape, values: Values, training: Training, reporting:
     suite = "dense-int8" if shape.precision == Precision.int8 else "dense"
     keywords = shape.keywords() | training.keywords() | {"inputs": values.inputs and values.inputs.value}
     return _attention_benchmark(suite, keywords, training.variants(), reporting)
+
+
+@dataclass
+class PairMasks:
+    masks: Annotated[str | None, listed(f"Any of {', '.join(MASKS)}. By default, all.")] = None
+
+
+@bench.command("masks")
+@option_groups
+def bench_masks(chosen: PairMasks, sizes: Sizes, passes: Passes, reporting: Reporting) -> Benchmark:
+    """Masks that cut through blocks, against FlexAttention."""
+    keywords = sizes.keywords() | passes.keywords() | {"pair_masks": parse_choices("--masks", chosen.masks, MASKS)}
+    return _attention_benchmark("masks", keywords, passes.variants(), reporting)
+
+
+@bench.command("wide-heads")
+@option_groups
+def bench_wide_heads(sizes: Sizes, training: Training, reporting: Reporting) -> Benchmark:
+    """Heads of 256, and of 192 with values of 128."""
+    return _attention_benchmark("wide-heads", sizes.keywords() | training.keywords(), training.variants(), reporting)
+
+
+@dataclass
+class Biases:
+    biases: Annotated[str | None, listed(f"Any of {', '.join(BIASES)}. By default, both.")] = None
+
+
+@bench.command("bias")
+@option_groups
+def bench_bias(chosen: Biases, sizes: Sizes, passes: Passes, reporting: Reporting) -> Benchmark:
+    """Attention with a float bias, and with key padding."""
+    keywords = sizes.keywords() | passes.keywords() | {"biases": parse_choices("--biases", chosen.biases, BIASES)}
+    return _attention_benchmark("bias", keywords, passes.variants(), reporting)
+
+
+@dataclass
+class Blocks:
+    block_size: Annotated[str | None, listed("Tokens on a block's side. By default, 128,64.")] = None
+
+
+@bench.command("long-masks")
+@option_groups
+def bench_long_masks(blocks: Blocks, sizes: Sizes, passes: Passes, reporting: Reporting) -> Benchmark:
+    """--batch sparse sequences as one, against the batch."""
+    keywords = sizes.keywords() | passes.keywords() | {"blocks": _parse_block_sizes(blocks.block_size)}
+    return _attention_benchmark("long-masks", keywords, passes.variants(), reporting)
 
 
 @bench.command("decode")
@@ -373,6 +432,24 @@ def bench_host(chosen: Calls, reporting: Reporting) -> Benchmark:
     calls, device = parse_choices("--calls", chosen.calls, host.CALLS), bench_device()
     jobs, absent = host.make_jobs(calls, device, with_peers=bool(reporting.families(host.FAMILIES, host.FAMILIES)))
     return Benchmark(jobs, Report.empty("Eager calls", device, host.DISTRIBUTIONS, absent), reporting)
+
+
+@dataclass
+class Layers:
+    cases: Annotated[str | None, listed(f"Any of {', '.join(layers.CASES)}. By default, all.")] = None
+    lengths: Annotated[str | None, listed("Tokens in the sequence, in place of each case's own.")] = None
+
+
+@bench.command("layers")
+@option_groups
+def bench_layers(chosen: Layers, reporting: Reporting) -> Benchmark:
+    """Whole layers, against transformers' default attention."""
+    names, lengths = parse_choices("--cases", chosen.cases, layers.CASES), parse_sizes("--lengths", chosen.lengths)
+    if not find_spec("transformers"):
+        raise ValueError("bench layers needs transformers: pip install transformers")
+    device, with_peer = bench_device(), bool(reporting.families(layers.FAMILIES, layers.FAMILIES))
+    report = Report.empty("Whole layers", device, layers.DISTRIBUTIONS)
+    return Benchmark(layers.make_jobs(names, lengths, device, with_peer), report, reporting)
 
 
 bench.command("model")(bench_model)

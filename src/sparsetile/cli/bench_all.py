@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -29,18 +30,26 @@ def _in_8_bits(flag: str, *lines: str) -> list[str]:
     return [f"{line} {flag} {dtype}" for line in lines for dtype in ("int8", "fp8")]
 
 
+def _both_passes(command: str, title: str) -> dict[str, Recipe]:
+    forward, backward = Recipe(f"{title}, forward", [command]), Recipe(f"{title}, backward", [f"{command} --backward"])
+    return {command: forward, f"{command}-backward": backward}
+
+
 def _error_lines(shape: str, long_shape: str) -> list[str]:
     shapes = {"normal": shape, "outlier-keys": shape, "offset-values": long_shape}
     return [f"attention --precision int8 --no-causal --inputs {inputs} {flags}" for inputs, flags in shapes.items()]
 
 
 RECIPES = {
-    "block-sparse": Recipe("Block-sparse attention, forward", ["block-sparse"]),
-    "block-sparse-backward": Recipe("Block-sparse attention, backward", ["block-sparse --backward"]),
+    **_both_passes("block-sparse", "Block-sparse attention"),
     "video": Recipe("Block-sparse attention for video, forward", ["block-sparse --suite video"]),
     "video-backward": Recipe("Block-sparse attention for video, backward", ["block-sparse --suite video --backward"]),
-    "attention": Recipe("Dense attention, forward", ["attention"]),
-    "attention-backward": Recipe("Dense attention, backward", ["attention --backward"]),
+    **_both_passes("attention", "Dense attention"),
+    **_both_passes("masks", "Masks that cut through blocks"),
+    **_both_passes("wide-heads", "Wide heads"),
+    **_both_passes("bias", "Bias and key padding"),
+    **_both_passes("long-masks", "A long mask as one sequence"),
+    "layers": Recipe("Whole layers", ["layers"]),
     "int8": Recipe("Dense attention in 8 bits", ["attention --precision int8"]),
     "int8-video": Recipe("Block-sparse attention for video in 8 bits", ["block-sparse --suite video --precision int8"]),
     "int8-block-sparse": Recipe("Block-sparse attention in 8 bits", ["block-sparse --precision int8"]),
@@ -72,6 +81,14 @@ RECIPES = {
     "host": Recipe("What an eager call costs the host", ["host"]),
     "sweep": Recipe("Block-sparse attention through the drop-in, by sparsity", ["block-sparse --sweep"]),
 }
+
+
+def _default_names() -> list[str]:
+    names = [name for name in RECIPES if name != "sweep"]
+    if not find_spec("transformers"):
+        print("The section layers is left out, because it needs transformers.", file=sys.stderr)
+        names.remove("layers")
+    return names
 
 
 def _sections(names: Sequence[str], device: torch.device, flags: str) -> list[Section]:
@@ -144,8 +161,7 @@ def bench_all(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False,
 ) -> None:
     """Every benchmark, as one HTML report."""
-    names = parse_choices("--sections", sections, RECIPES)
-    names = names or [name for name in RECIPES if name != "sweep"]
+    names = parse_choices("--sections", sections, RECIPES) or _default_names()
     names += ["sweep"] if sweep and "sweep" not in names else []
     device = bench_device()
     outputs = [Output(kind, path, overwrite) for kind, path in (("html", html), ("json", json)) if path is not None]

@@ -11,9 +11,10 @@ from torch import Tensor
 
 import sparsetile
 from sparsetile.bench.attention.cases import Case, Kernel, Problem, Scaled, Workspace
+from sparsetile.bench.attention.masks import block_mask, mask_bytes
 from sparsetile.bench.attention.peers import Peer
 from sparsetile.bench.attention.reference import Reference
-from sparsetile.bench.results import IN_16_BITS
+from sparsetile.bench.results import BUILDING, IN_16_BITS, Record
 from sparsetile.bench.runner import CheckFailedError, Job, Trial
 from sparsetile.bench.timing import Call
 
@@ -23,10 +24,22 @@ _LARGEST_ERROR_ON_NORMAL_INPUTS = 0.25  # Rounding to 8 bits explains a few perc
 
 
 def attention(problem: Problem, deterministic: bool = False) -> Kernel:
-    case, keep = problem.case, problem.keep
-    mask = None if keep is None else sparsetile.BlockMask.from_dense(problem.for_every_head(keep), case.block)
+    case = problem.case
     options: dict[str, Any] = {"causal": case.causal, "dropout": case.dropout, "precision": case.precision}
-    return partial(sparsetile.attention, block_mask=mask, deterministic=deterministic, **options)
+    return partial(
+        sparsetile.attention, block_mask=block_mask(problem), bias=problem.bias, deterministic=deterministic, **options
+    )
+
+
+def building(problem: Problem) -> Kernel:
+    """Builds its mask in every call."""
+    return lambda q, k, v: attention(problem)(q, k, v)
+
+
+def one_sequence(problem: Problem, deterministic: bool = False) -> Kernel:
+    """Views the batch as one sequence, and its result as a batch again. The check then never sees the whole length."""
+    joined = attention(problem, deterministic)
+    return lambda q, k, v: joined(*(t.flatten(0, 1).unsqueeze(0) for t in (q, k, v))).view(*q.shape[:3], -1)
 
 
 def drop_in(problem: Problem, deterministic: bool = False) -> Kernel:
@@ -52,10 +65,15 @@ def kernel_of(problem: Problem, deterministic: bool = False) -> Kernel:
     if problem.case.entry == "attention_with_cache":
         lengths = torch.full((problem.case.batch,), problem.case.length, dtype=torch.int32, device=problem.device)
         return partial(sparsetile.attention_with_cache, cache_seqlens=lengths, precision=problem.case.precision)
-    return (drop_in if problem.case.entry == "drop-in" else attention)(problem, deterministic)
+    builders = {"attention": attention, "drop-in": drop_in, "one sequence": one_sequence}
+    return builders[problem.case.entry](problem, deterministic)
 
 
-VARIANTS: dict[str, Build] = {"deterministic": partial(kernel_of, deterministic=True), "drop-in": drop_in}
+VARIANTS: dict[str, Build] = {
+    "deterministic": partial(kernel_of, deterministic=True),
+    "drop-in": drop_in,
+    BUILDING: building,
+}
 
 
 def _results(problem: Problem, kernel: Kernel) -> dict[str, Tensor]:
@@ -139,7 +157,11 @@ def _trial_in_8_bits(problem: Problem, peers: Sequence[Peer], facts: dict[str, f
 def make_trial(problem: Problem, peers: Sequence[Peer], variants: Sequence[str] = ()) -> Trial:
     checker, sparse = Checker(problem), problem.keep is not None
     peers = [peer for peer in peers if (peer.sparse if sparse else peer.dense)]
-    facts = {"sparsity": problem.sparsity()} if sparse else {}
+    facts: dict[str, float] = {}
+    if sparse:
+        facts = {"mask_bytes": mask_bytes(problem)} if problem.case.row_blocks else {"sparsity": problem.sparsity()}
+    if problem.pairs and problem.pairs.ranges and problem.case.passes != "backward":
+        variants = [*variants, BUILDING]
     if problem.case.in_8_bits:
         return _trial_in_8_bits(problem, peers, facts)
     return Trial(
@@ -149,6 +171,10 @@ def make_trial(problem: Problem, peers: Sequence[Peer], variants: Sequence[str] 
         variants={name: partial(checker.ours, VARIANTS[name]) for name in variants},
         facts=facts,
     )
+
+
+def _what_building_adds(row: Record) -> Record:
+    return {f"{BUILDING} adds": ratio - 1} if (ratio := row.get(f"{BUILDING} over ours")) else {}
 
 
 def make_jobs(
@@ -165,6 +191,7 @@ def make_jobs(
             trials=[partial(trial, case, seed, variants) for seed in range(case.masks)],
             dense=None if case.sparsity is None else partial(trial, case.dense(), 0, ()),
             dense_key=case.dense(),
+            more_columns=_what_building_adds,
         )
         for case in cases
     ]

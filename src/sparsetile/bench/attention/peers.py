@@ -1,6 +1,7 @@
 """Other libraries' attention kernels, each at its best settings."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -9,18 +10,22 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+import sparsetile
 from sparsetile.bench.attention.cases import Kernel, Problem
+from sparsetile.bench.attention.masks import block_mask
 from sparsetile.bench.runner import NEEDS_A_GPU, NotApplicableError, why_missing
 
 FAMILIES = ("fa4", "cudnn", "flex", "fa2", "sdpa")
 DISTRIBUTIONS = ("flash-attn-4", "nvidia-cutlass-dsl", "nvidia-cudnn-frontend", "flash-attn")
 
+_HIDDEN = -65504.0  # An additive mask's value for a hidden key, which every dtype holds.
+
 
 class Peer(NamedTuple):
     name: str
     build: Callable[[Problem], Callable[..., Any]]  # a `Kernel`, whose result may be `Scaled` in 8 bits
-    dense: bool
-    sparse: bool
+    dense: bool  # It races problems without a `keep`,
+    sparse: bool  # and those with one.
 
 
 def refuse_if(condition: object, reason: str) -> None:
@@ -28,10 +33,14 @@ def refuse_if(condition: object, reason: str) -> None:
         raise NotApplicableError(reason)
 
 
+def _counts_and_indices(keep: Tensor) -> tuple[Tensor, Tensor]:
+    return keep.sum(-1, dtype=torch.int32), keep.to(torch.int8).argsort(dim=-1, descending=True, stable=True).int()
+
+
 def block_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, how many blocks it keeps and their rising indices."""
-    indices = keep.to(torch.int8).argsort(dim=-1, descending=True, stable=True).int()
-    return problem.for_every_head(keep.sum(-1, dtype=torch.int32)), problem.for_every_head(indices)
+    counts, indices = _counts_and_indices(keep)
+    return problem.for_every_head(counts), problem.for_every_head(indices)
 
 
 def _partial_and_full_lists(problem: Problem, keep: Tensor) -> tuple[Tensor, ...]:
@@ -76,14 +85,23 @@ def flash_attention_2(problem: Problem) -> Kernel:
     return partial(flash_attn_func, dropout_p=case.dropout, causal=case.causal)
 
 
+def _additive_mask(problem: Problem) -> Tensor | None:
+    """SDPA would convert a bool mask in every call."""
+    case, mask = problem.case, problem.bias
+    if problem.pairs:
+        mask = problem.pairs.sees(torch.arange(case.length, device=problem.device), case.length)
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=case.dtype).masked_fill_(~mask, _HIDDEN)
+
+
 def sdpa(backend: SDPBackend | None, problem: Problem) -> Kernel:
     """PyTorch's attention on one of its back ends, or on the one that it picks."""
     case = problem.case
     refuse_if(backend is not None and case.dtype == torch.float32, "has no float32")
     grouped = case.heads != case.key_heads
-    kernel = _heads_first(
-        scaled_dot_product_attention, dropout_p=case.dropout, is_causal=case.causal, enable_gqa=grouped
-    )
+    options = {"attn_mask": _additive_mask(problem), "dropout_p": case.dropout, "is_causal": case.causal}
+    kernel = _heads_first(scaled_dot_product_attention, enable_gqa=grouped, **options)
 
     def forced(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel([backend] if backend is not None else []):
@@ -174,6 +192,35 @@ def flex(problem: Problem) -> Kernel:
     return _heads_first(_compiled_flex(mode), block_mask=mask, enable_gqa=grouped, kernel_options=tiles)
 
 
+def flex_pair_mask(problem: Problem) -> Any:
+    """What `create_block_mask` gives, without its gigabytes of temporary tensors."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    case, pairs = problem.case, problem.pairs
+    assert pairs
+    kept = pairs.pairs_in_blocks(case.length, case.block, problem.device)[None, None]
+    full = kept == case.block**2
+    return BlockMask.from_kv_blocks(
+        *_counts_and_indices((kept > 0) & ~full),
+        *_counts_and_indices(full),
+        BLOCK_SIZE=case.block,
+        mask_mod=pairs.rule,
+        seq_lengths=(case.length, case.length),
+    )
+
+
+def flex_on(backend: str, problem: Problem) -> Kernel:
+    """FlexAttention with a mask that cuts through blocks. The back end "FLASH" is FlashAttention-4."""
+    options = {"enable_gqa": problem.case.heads != problem.case.key_heads, "kernel_options": {"BACKEND": backend}}
+    return _heads_first(_compiled_flex(None), block_mask=flex_pair_mask(problem), **options)
+
+
+def batched(problem: Problem) -> Kernel:
+    """Our own attention, on the sequences that the case joins into one."""
+    case = replace(problem.case, entry="attention")
+    return partial(sparsetile.attention, block_mask=block_mask(replace(problem, case=case)), causal=case.causal)
+
+
 def _flash_attention_2_peer() -> Peer:
     """The installed FlashAttention-2, or else the copy inside PyTorch. Our own drop-in has no `flash_attn_2_cuda`."""
     if why_missing("flash_attn_2_cuda", "flash-attn") or why_missing("flash_attn", "flash-attn"):
@@ -183,8 +230,13 @@ def _flash_attention_2_peer() -> Peer:
 
 def _family(family: str, sparse: bool) -> list[tuple[Peer, str | None]]:
     """A family's peers, each with the reason for its absence or None."""
-    if family == "fa4":
-        peer = Peer("FA4", flash_attention_4, dense=True, sparse=True)
+    if family == "batched":
+        return [(Peer("batched", batched, dense=False, sparse=True), None)]
+    if family == "flex-triton":
+        return [(Peer("Flex Triton", partial(flex_on, "TRITON"), dense=True, sparse=False), None)]
+    if family in ("fa4", "flex-fa4"):
+        through_flex = Peer("Flex FA4", partial(flex_on, "FLASH"), dense=True, sparse=False)
+        peer = Peer("FA4", flash_attention_4, dense=True, sparse=True) if family == "fa4" else through_flex
         return [(peer, why_missing("flash_attn.cute", "--pre flash-attn-4"))]
     if family == "cudnn":
         dense = Peer("cuDNN SDPA", partial(sdpa, SDPBackend.CUDNN_ATTENTION), dense=True, sparse=False)
@@ -209,7 +261,7 @@ def find_peers(families: Sequence[str], device: torch.device, sparse: bool = Tru
     """The peers that are here, and why the others are not. `sparse` says whether any case has a block mask."""
     present, absent = [], {}
     for family in families:
-        if device.type != "cuda" and family not in ("flex", "sdpa"):
+        if device.type != "cuda" and family not in ("flex", "sdpa", "batched"):
             absent[family] = NEEDS_A_GPU
             continue
         for peer, reason in _family(family, sparse):

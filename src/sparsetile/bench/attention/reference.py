@@ -100,7 +100,7 @@ class Reference:
                 rows = (groups[:, None] * _GROUP + in_group).flatten()
                 rows = rows[rows < case.queries]
                 q = tensors.q.detach()[sequence, :, head][rows].float()
-                p = self._hide(q * scale @ k.T, head, rows).softmax(-1)
+                p = self._hide(q * scale @ k.T, sequence, head, rows).softmax(-1)
                 dropped = self._drop(p, sequence, head, groups)
                 out, squares = dropped @ v, torch.maximum(p, dropped).square_()
                 piece = [rows, squares.sum(-1), out]
@@ -121,11 +121,18 @@ class Reference:
             parts += [_Expected(n, sequence, key_head, keys, x, key_weight) for n, x in (("dk", dk), ("dv", dv))]
         return parts
 
-    def _hide(self, scores: Tensor, head: int, rows: Tensor) -> Tensor:
-        case, keep = self._problem.case, self._problem.keep
+    def _hide(self, scores: Tensor, sequence: int, head: int, rows: Tensor) -> Tensor:
+        case, keep, pairs, bias = self._problem.case, self._problem.keep, self._problem.pairs, self._problem.bias
         keys = torch.arange(case.length, device=scores.device)
+        if bias is not None:
+            bias = bias.expand(case.batch, case.heads, case.queries, case.length)[sequence, head][rows]
+            scores = scores.masked_fill_(~bias, -torch.inf) if bias.dtype == torch.bool else scores.add_(bias)
+        if pairs:
+            scores.masked_fill_(~pairs.sees(rows, case.length), -torch.inf)
         if keep is not None:
-            kept = keep[0, head % keep.shape[1]][rows // case.block].repeat_interleave(case.block, -1)
+            kept = keep[sequence % len(keep), head % keep.shape[1]][rows // case.block].repeat_interleave(
+                case.block, -1
+            )
             scores.masked_fill_(~kept[:, : case.length], -torch.inf)
         return scores.masked_fill_(keys > rows[:, None], -torch.inf) if case.causal else scores
 
