@@ -9,13 +9,14 @@ import torch
 
 from sparsetile import BlockMask
 from sparsetile.ops.attention import mask_parts
+from sparsetile.ops.attention.mask_building.lists import in_order
 from sparsetile.ops.attention.mask_parts import LIST_END, MaskParts
 from sparsetile.runtime.operation import forget_plans
 
 
 def _aligned(a, b):
     heads = max(a.shape[1], b.shape[1])
-    return (x.repeat_interleave(heads // x.shape[1], 1) for x in (a, b))
+    return (x.repeat_interleave(heads // x.shape[1], 1) if x.shape[1] > 1 else x for x in (a, b))
 
 
 class Known(BlockMask):
@@ -74,15 +75,15 @@ class Masks:
         keep = self._flags(share, self.rows, self.columns) if keep is None else keep[(None,) * (4 - keep.dim())].bool()
         if not listed and lengths is None:
             return Known(BlockMask.from_dense(keep.to(self.device), self.block), self._spread(keep))
-        stored, starts, width = keep.to(torch.uint8), None, max(int(keep.sum(3).max()), 1)
+        stored, starts, width = keep.to(torch.uint8), None, max([1, *keep.sum(3).flatten().tolist()])
         if listed:
-            stored = torch.where(keep, torch.arange(self.columns), LIST_END).sort().values[..., :width].int()
+            stored = in_order(torch.where(keep, torch.arange(self.columns), LIST_END).int())[..., :width]
         if lengths is not None:
             rows = [-(-length // self.block_q) for length in lengths]
             stored = torch.cat([planes[:, :count] for planes, count in zip(stored, rows, strict=True)], 1)[None]
             starts = torch.tensor([0, *accumulate(rows)], dtype=torch.int32, device=self.device)
             keep = keep & (torch.arange(self.rows) < torch.tensor(rows)[:, None])[:, None, :, None]
-        sizes = {"block_q": self.block_q, "block_k": self.block_k, "mask_width": width}
+        sizes = {"block_q": self.block_q, "block_k": self.block_k, "mask_width": width, "packed": starts is not None}
         sizes |= {"mask_q": self.rows * self.block_q, "mask_k": self.columns * self.block_k}
         return Known(BlockMask.of(MaskParts(stored.contiguous().to(self.device), starts, **sizes)), self._spread(keep))
 

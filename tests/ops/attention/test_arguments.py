@@ -20,6 +20,10 @@ def mask(*shape):
     return BlockMask.from_dense(torch.ones(shape), 16)
 
 
+def ranges(queries, keys):
+    return BlockMask.from_ranges(0, torch.arange(queries), keys, block_size=16)
+
+
 TYPE_ERRORS = {
     "q must be a tensor, got ndarray": {"q": Q.numpy()},
     "v must be a tensor, got NoneType": {"v": None},
@@ -61,7 +65,10 @@ VALUE_ERRORS = {
     "q's 3 heads must be a multiple of the 2 heads of k and v": {"q": Q[:, :, :3]},
     "q's 4 heads must be a multiple of the 0 heads": {"k": K[:, :, :0], "v": K[:, :, :0]},
     "must have shape (2, 4, 2, 3) for 20 queries and 40 keys in blocks of 16 x 16": {"block_mask": mask(3, 3)},
-    "where batch and heads may be 1; got (1, 2, 2, 3)": {"block_mask": mask(2, 2, 3)},
+    "where batch may be 1, and heads 1 or k's 2; got (1, 3, 2, 3)": {"block_mask": mask(3, 2, 3)},
+    "block_mask was built for 19 queries and 40 keys, but got 20 and 40": {"block_mask": ranges(19, 40)},
+    "block_mask was built for 20 queries and 39 keys": {"block_mask": ranges(20, 39)},
+    "got (1, 1, 2, 4)": {"block_mask": ranges(20, 49)},
     "got (3, 1, 2, 3)": {"block_mask": mask(3, 1, 2, 3)},
     "block_mask must be on cpu like q, got meta; use block_mask.to": {"block_mask": mask(2, 3).to("meta")},
     "window's left bound must be an int or have shape (4,), got (2,)": {"window": (PAIR, 0)},
@@ -92,6 +99,8 @@ PACKED_VALUE_ERRORS = {
     "cu_seqlens_k must lie within k's 40 tokens, got 0 to 41": {"cu_seqlens_k": torch.tensor([0, 30, 41])},
     "cu_seqlens_q must lie within q's 20 tokens": {"cu_seqlens_q": torch.tensor([0, 5, 2**32 + 20])},
     "max_seqlen_k must be at least the longest sequence, 30, got 29": {"max_seqlen_k": 29},
+    "block_mask covers 29 tokens of k, but a sequence has 30": {"block_mask": ranges(15, 29)},
+    "must have shape (2, 4, 1, 2) for 15 queries and 30 keys": {"block_mask": mask(2, 2)},
     "max_seqlen_q must be at least 0, got -1": {"max_seqlen_q": -1},
 }
 CASES = [

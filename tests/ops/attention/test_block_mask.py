@@ -8,6 +8,7 @@ import torch
 
 import sparsetile
 from sparsetile import BlockMask
+from tests.ops.attention.masks import short_lists
 from tests.ops.attention.oracle import check_forward
 
 ONES = torch.ones(2, 3, dtype=torch.bool)
@@ -78,6 +79,16 @@ def test_streaming(device, lengths, sinks, local, options, expected):
     assert (drawn(mask), mask.device) == (expected, device)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("lengths", [(400, 400), (50, 410), (700, 390)], ids=str)
+@pytest.mark.parametrize(("sinks", "local"), [(0, 0), (2, 0), (0, 4), (2, 3)])
+def test_streaming_lists_the_same_blocks(causal, lengths, sinks, local):
+    options = {"sink_blocks": sinks, "local_blocks": local, "causal": causal, "block_size": (32, 16)}
+    with short_lists():
+        mask = BlockMask.streaming(*lengths, **options)
+    assert mask.parts.listed and repr(mask) == repr(BlockMask.streaming(*lengths, **options))
+
+
 def test_and_and_or_broadcast_over_batch_and_heads(device):
     a, b = torch.rand(2, 1, 4, 5, device=device) < 0.5, torch.rand(3, 4, 5, device=device) < 0.5
     first, second = BlockMask.from_dense(a), BlockMask.from_dense(b)
@@ -145,8 +156,14 @@ def test_a_released_pickle_of_bools_is_still_a_mask(device):
         BlockMask.from_indices(INDICES.new_zeros(2, 1).to(device), key_blocks=2, block_size=16),
     )
     assert [drawn(each) for each in (mask & mask, mask & column, column | mask)] == ["#. .#", "#. ..", "#. ##"]
-    q = torch.randn(1, 32, 1, 8, device=device)
-    check_forward(sparsetile.attention(q, q, q, block_mask=mask), None, q, q, q, block_mask=mask)
+    ranges = BlockMask.from_ranges(14, torch.full((32,), 18, device=device), 32, block_size=16)
+    assert [int(each.to_tokens(32, 32).sum()) for each in (mask, mask & ranges, mask | ranges)] == [512, 64, 576]
+    q, compiled = (
+        torch.randn(1, 32, 1, 8, device=device),
+        torch.compile(sparsetile.attention, fullgraph=True, backend="eager"),
+    )
+    for attend in (sparsetile.attention, compiled):
+        check_forward(attend(q, q, q, block_mask=mask), None, q, q, q, block_mask=mask)
 
 
 def test_masks_are_built_and_returned_under_torch_compile():
@@ -187,6 +204,10 @@ def from_dense(*arguments):
     return lambda: BlockMask.from_dense(*arguments)
 
 
+def from_ranges(starts, ends, keys=9):
+    return lambda: BlockMask.from_ranges(starts, ends, keys)
+
+
 def joined(other):
     return lambda: BlockMask.from_dense(ONES.expand(2, 2, 3)) & other()
 
@@ -211,6 +232,23 @@ ERRORS = [
     (joined(from_dense(ONES.T)), ValueError, "same rows and columns"),
     (joined(from_dense(ONES.expand(3, 2, 3))), ValueError, "batch and heads that broadcast"),
     (joined(from_dense(ONES.to("meta"))), ValueError, "same device, got cpu and meta"),
+    (from_ranges(0, 5), TypeError, "starts or ends must be a tensor, got int"),
+    (from_ranges(0.5, INDICES), TypeError, "starts must be an int, got float"),
+    (from_ranges(0, INDICES.float()), TypeError, "ends must be an integer tensor"),
+    (from_ranges(INDICES, torch.arange(3)), ValueError, r"broadcast to \(Sq,\), .* got \(2, 2\) on cpu and \(3,\)"),
+    (from_ranges(0, INDICES[None, None]), ValueError, r"got \(1, 1, 2, 2\)"),
+    (from_ranges(INDICES, INDICES.to("meta")), ValueError, "must be on one device"),
+    (from_ranges(0, INDICES, -1), ValueError, "seqlen_k must be at least 0"),
+    (lambda: from_ranges(0, INDICES)() | from_ranges(0, INDICES, 8)(), ValueError, "same numbers of queries and keys"),
+    (lambda: from_ranges(0, INDICES)().to_tokens(2, 10), ValueError, r"at most the \(2, 9\) that the mask covers"),
+    (lambda: BlockMask.from_function(ONES, 2, 3), TypeError, "keep must be a function"),
+    (lambda: BlockMask.from_function(lambda b, h, i, j: i - j, 2, 3), TypeError, "one bool, .* got torch.int64"),
+    (lambda: BlockMask.from_function(lambda b, h, i, j: True, 2, 3), TypeError, "one bool, .* got bool"),
+    (
+        lambda: BlockMask.from_function(torch.eq, 2, 3, block_size=8192),
+        ValueError,
+        r"block_size of up to 2\*\*24 pairs",
+    ),
     (joined(lambda: 1), TypeError, "unsupported operand"),
 ]
 

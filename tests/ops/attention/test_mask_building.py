@@ -9,8 +9,9 @@ import sparsetile
 from sparsetile import BlockMask
 from sparsetile.ops.attention.call import SINKS_ONLY
 from sparsetile.ops.attention.mask_building import portable
-from sparsetile.ops.attention.mask_building.call import Indices, Numbers, Patterns
-from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, mask_backend
+from sparsetile.ops.attention.mask_building.call import Indices, Numbers, Patterns, Ranges
+from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, FROM_RANGES, mask_backend
+from sparsetile.ops.attention.mask_parts import LIST_END
 from sparsetile.runtime import compiler, faults
 from tests.faults import noting
 
@@ -89,6 +90,39 @@ def test_from_indices_reads_long_rows_and_all_64_bits(place):
     with noting("indices"):
         mask = BlockMask.from_indices(indices.to(place), key_blocks=200)
     assert torch.equal(mask.keep.cpu(), expected.byte())
+
+
+def test_a_long_mask_lists_its_blocks_and_marks_its_bad_rows(place):
+    indices = torch.tensor([[900, 7, 900], [-1, 2**32 + 5, 0], [-1, 5, 9999], [3, 2, 1]], device=place)
+    with noting("from_indices was given indices"):
+        mask = BlockMask.from_indices(indices, torch.tensor([3, 3, 2, 0], device=place), key_blocks=1000)
+    assert mask.keep[0, 0].tolist() == [[7, 900, LIST_END], [-1] * 3, [5, LIST_END, LIST_END], [LIST_END] * 3]
+    everything = BlockMask.from_dense(torch.ones(4, 1000, dtype=torch.bool, device=place))
+    assert all((joined.keep[0, 0, 1] == -1).all() for joined in (mask & everything, mask & mask, mask | mask))
+    assert ((mask | everything).keep[0, 0, 1] == 2).all() and mask.density == 3 / 4000
+
+
+def test_ranges_are_clipped_and_each_group_is_bounded(place):
+    i = torch.arange(66, device=place)
+    parts = BlockMask.from_ranges(i - 3, (i + 70).masked_fill(i == 65, 9), 130).parts
+    assert parts.ranges[0, 0, 0, [0, 63, 64, 65, 127]].tolist() == [[0, 70], [60, 130], [61, 130], [0, 0], [0, 0]]
+    assert parts.range_bounds[0, 0, 0].tolist() == [[0, 130, 60, 70], [61, 130, 61, 0]]
+
+
+@GPU
+@needs_nvrtc
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 3, 2, 64), (3, 1, 1, 1000), (1, 2, 1, 100_001)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(torch.int32, torch.int64), (torch.int64, torch.int32), (torch.int16, torch.uint8)], ids=str
+)
+def test_the_ranges_kernel_matches_torch(device, shape, dtypes):
+    for least_width in (-50, 100):
+        starts = torch.randint(-20, 100, shape, device=device)
+        sides = torch.stack((starts, starts + least_width + torch.randint_like(starts, 100)), -1)
+        sides[..., 70::500, 0], sides[..., 71::500, 1] = -(2**40), 2**40
+        sides = [side.to(dtype) for side, dtype in zip(sides.unbind(-1), dtypes, strict=True)]
+        ours, expected = (FROM_RANGES(Ranges(*sides, 250, backend)) for backend in ("portable", "torch"))
+        assert all(map(torch.equal, ours, expected))
 
 
 def test_a_bad_row_stays_bad_and_gives_nan(place):
@@ -171,6 +205,7 @@ def test_operators_pass_opcheck(device):
         "head_patterns": heads._replace(types=heads.types.clamp(max=0), streaming=heads.streaming.abs()),
         "mask_from_dense": Numbers(heads.base.float().mT, ""),
         "mask_from_indices": Indices(heads.base[0].long(), heads.base[0].sum(-1), 2, ""),
+        "mask_from_ranges": Ranges(heads.base.int(), heads.base.long() * 5, 4, ""),
     }
     for name, call in calls.items():
         operator = getattr(torch.ops.sparsetile, name).default
@@ -186,11 +221,12 @@ def test_kernels_compile_without_local_memory(architecture):
 
 
 @needs_nvrtc
-def test_a_mask_from_numbers_or_indices_is_one_launch(launches):
+def test_a_mask_from_numbers_indices_or_ranges_is_one_launch(launches):
     BlockMask.from_dense(torch.ones(9, 4))
     BlockMask.from_indices(torch.ones(9, 4).long(), torch.ones(9).int(), key_blocks=3)
+    BlockMask.from_ranges(*torch.ones(2, 9 * 64).long(), 5)
     found = [(launch.kernel.name, launch.blocks) for launch in launches]
-    assert found == [("sparsetile_mask_from_dense", 2), ("sparsetile_mask_from_indices", 2)]
+    assert found == [(f"sparsetile_mask_from_{source}", 2) for source in ("dense", "indices", "ranges")]
 
 
 VARIANTS = {

@@ -18,7 +18,7 @@ from sparsetile.ops.attention.mask_building.algebra import distinct_planes
 from sparsetile.ops.attention.mask_building.call import check_range_sides, check_rows
 from sparsetile.ops.attention.mask_building.lists import in_order
 from sparsetile.ops.attention.mask_building.operation import FROM_INDICES, FROM_NUMBERS, FROM_RANGES, mask_backend
-from sparsetile.ops.attention.mask_parts import BAD_ROW, LIST_END, TENSORS, MaskParts, prefers_lists
+from sparsetile.ops.attention.mask_parts import BAD_ROW, LIST_END, OF_ALGEBRA, TENSORS, MaskParts, prefers_lists
 from sparsetile.runtime.checks import is_plain
 from sparsetile.runtime.scalars import check_count, check_int
 
@@ -64,28 +64,31 @@ class BlockMask:
     more: Mapping[str, Any] = MappingProxyType({})
     """The other fields of `MaskParts` that attention gets, where they differ from their defaults."""
 
-    form = "&"
+    notes: Mapping[str, Any] = MappingProxyType({})
+    """The same for those that only `&` and `|` read."""
 
     def __init__(
         self, keep: Tensor | None, block_size: int | tuple[int, int], needs_causal: bool = False, **more: Any
     ) -> None:
         self.keep, self.block_size, self.needs_causal = keep, block_pair(block_size), needs_causal
-        self.form, self.more = more.pop("form", "&"), more
+        self.notes = {name: more.pop(name) for name in OF_ALGEBRA if name in more}
+        self.more = more
 
     @staticmethod
     def of(parts: MaskParts) -> BlockMask:
         more: dict[str, Any] = {name: getattr(parts, name) for name in TENSORS[1:] if getattr(parts, name) is not None}
-        if parts.listed or more:
+        if parts.listed or parts.by_pairs or more:
             more.update(mask_q=parts.mask_q, mask_k=parts.mask_k)
         if parts.mask_width:
             more["mask_width"] = parts.mask_width
-        return BlockMask(parts.keep, (parts.block_q, parts.block_k), parts.needs_causal, form=parts.form, **more)
+        more.update({name: getattr(parts, name) for name in OF_ALGEBRA})
+        return BlockMask(parts.keep, (parts.block_q, parts.block_k), parts.needs_causal, **more)
 
     @property
     def parts(self) -> MaskParts:
         block_q, block_k = self.block_size
         return MaskParts(
-            self.keep, block_q=block_q, block_k=block_k, needs_causal=self.needs_causal, form=self.form, **self.more
+            self.keep, block_q=block_q, block_k=block_k, needs_causal=self.needs_causal, **self.notes, **self.more
         )
 
     @staticmethod
@@ -147,7 +150,14 @@ class BlockMask:
             keep = in_order(columns.masked_fill(~kept | (columns < 0) | (columns >= count), LIST_END).int())
         else:
             keep = kept.to(torch.uint8)
-        scalars = block_q, block_k, rows * block_q, count * block_k, width, has_later_keys(causal, seqlen_q)
+        scalars = (
+            block_q,
+            block_k,
+            rows * block_q,
+            count * block_k,
+            min(width, MAX_TOKENS),
+            has_later_keys(causal, seqlen_q),
+        )
         return BlockMask.of(MaskParts(keep[None, None], None, None, None, None, None, *scalars))
 
     @staticmethod
@@ -257,7 +267,7 @@ class BlockMask:
         """Draws the first plane. A large one is shrunk, and a cell's shade is then its share of kept blocks."""
         parts, title = self.parts, f"BlockMask(shape={tuple(self.shape)}, block_size={self.block_size}"
         # A mask of bytes is as large as its picture's source. Any other would first have to become one.
-        blocks = math.prod(parts.shape if self.more.keys() - {"mask_width"} else parts.shape[2:])
+        blocks = math.prod(parts.shape if parts.listed or self.more.keys() & TENSORS else parts.shape[2:])
         if (
             not is_plain(parts.planes[0])
             or parts.planes[0].is_meta

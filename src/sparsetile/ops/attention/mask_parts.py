@@ -30,7 +30,7 @@ _LONGEST_ROW_OF_BYTES = 512
 class MaskParts(NamedTuple):
     """The first two sizes of a tensor are the batch, or 1, and the heads, the KV heads or 1. They may differ by part.
 
-    Blocks and positions count from each sequence's first token. `Call` has the same fields, but for the last two.
+    Blocks and positions count from each sequence's first token. `Call` has the fields before `needs_causal`.
     """
 
     keep: Tensor | None = None
@@ -59,10 +59,12 @@ class MaskParts(NamedTuple):
     block_k: int = 0
     mask_q: int = -1  # the queries and keys that it covers; if -1, `keep` is bytes for all blocks, and says that
     mask_k: int = -1
-    mask_width: int = 0  # no row keeps more blocks; 0 if that is not known
+    mask_width: int = 0  # the most blocks that a row is expected to keep, or 0. It steers choices, and bounds no index
 
     needs_causal: bool = False
     form: str = "&"  # "&" if no byte is WHOLE; "|" if the mask is exactly its WHOLE blocks and its ranges; else ""
+    by_pairs: bool = False  # it was stated for single pairs, and so knows its lengths even if it cuts no block
+    packed: bool = False  # it was made for packed sequences, each of which has its own diagonal
 
     @property
     def listed(self) -> bool:
@@ -71,6 +73,10 @@ class MaskParts(NamedTuple):
     @property
     def cuts_blocks(self) -> bool:
         return self.cuts is not None or self.ranges is not None
+
+    @property
+    def exact(self) -> bool:
+        return self.by_pairs or self.cuts_blocks
 
     @property
     def planes(self) -> list[Tensor]:
@@ -97,7 +103,8 @@ class MaskParts(NamedTuple):
 
 
 TENSORS = MaskParts._fields[: MaskParts._fields.index("block_q")]
-OF_CALL = MaskParts._fields[:-2]
+OF_CALL = MaskParts._fields[: MaskParts._fields.index("needs_causal")]
+OF_ALGEBRA = MaskParts._fields[len(OF_CALL) + 1 :]
 
 
 def joint_size(a: int, b: int) -> int:
@@ -153,8 +160,12 @@ def _check_storage(mask: MaskParts) -> None:
         groups, words = (mask.mask_q + RANGE_GROUP - 1) // RANGE_GROUP, (mask.block_k + 31) // 32
         expected: list[tuple[Any, int, tuple[int, ...]]] = []
         if mask.row_starts is not None:
-            expected, valid = [(mask.row_starts, 1, ())], keep is not None and not mask.cuts_blocks
+            expected, valid = (
+                [(mask.row_starts, 1, ())],
+                keep is not None and keep.shape[0] == 1 and not mask.cuts_blocks,
+            )
         if mask.cuts is not None:
+            valid = valid and keep is not None and mask.bits is not None and mask.bits.numel() > 0
             expected += [(mask.cuts, 4, (rows, columns)), (mask.bits, 3, (mask.block_q, words))]
         if mask.ranges is not None:
             bounds = (*mask.ranges.shape[:3], groups, 4)
@@ -171,7 +182,7 @@ def _check_storage(mask: MaskParts) -> None:
 
 def plane_index(x: Tensor, heads: int, b: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     """Where these batch entries and heads, of `heads` in all, are in a part."""
-    return b if x.shape[0] > 1 else torch.zeros_like(b), h // (heads // x.shape[1])
+    return b if x.shape[0] > 1 else torch.zeros_like(b), h // (heads // x.shape[1] if heads else 1)
 
 
 def with_heads(x: Tensor, heads: int) -> Tensor:

@@ -63,14 +63,15 @@ def test_long_sparse_sequence_is_small_and_beats_dense(dtype, planes, pytestconf
 
 
 class Work(TorchDispatchMode):
-    """Counts PyTorch's operations, and finds the largest storage that one returns."""
+    """Counts PyTorch's operations and the elements that they return, and finds the largest storage among those."""
 
-    operations = largest = 0
+    operations = largest = total = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         sizes = [x.untyped_storage().nbytes() for x in tree_leaves(result) if torch.is_tensor(x)]
         self.operations, self.largest = self.operations + 1, max([self.largest, *sizes])
+        self.total += sum(x.numel() for x in tree_leaves(result) if torch.is_tensor(x) and not operator.is_view)
         return result
 
 
@@ -100,6 +101,24 @@ def test_nothing_grows_with_pairs_of_tokens(monkeypatch):
     x, bias = torch.randn(1, tokens, 1, 8), torch.randn(tokens)
     work = work_of_both_passes(x, x, x, bias=bias, causal=True, alibi_slopes=torch.ones(1), dropout=0.1)
     assert work.largest < tokens**2
+
+
+def local_ranges(i):
+    window = BlockMask.from_ranges(i - 20, i + 1, len(i), block_size=16)
+    return window | BlockMask.from_ranges(0, i.clamp(max=4), len(i), block_size=16)
+
+
+def local_lists(i):
+    return BlockMask.streaming(len(i), len(i), sink_blocks=1, local_blocks=2, causal=False, block_size=16)
+
+
+@pytest.mark.parametrize("build", [local_ranges, local_lists, lambda i: local_lists(i) & local_ranges(i)])
+def test_the_work_follows_the_blocks_kept(build):
+    short, long = (
+        work_of_both_passes(*torch.randn(3, 1, tokens, 1, 2), block_mask=build(torch.arange(tokens))).total
+        for tokens in (2**14, 2**16)
+    )
+    assert long < 4.4 * short
 
 
 @pytest.mark.parametrize("elements", [1, 40_000])

@@ -54,15 +54,14 @@ def _check(a: MaskParts, b: MaskParts) -> None:
         raise ValueError(f"masks must be on the same device, got {a.device} and {b.device}")
     (batch, heads, *blocks), (other_batch, other_heads, *other_blocks) = a.shape, b.shape
     broadcasts = batch == other_batch or batch == 1 or other_batch == 1
-    groups = heads == other_heads or (
-        heads > 0 and other_heads > 0 and (heads % other_heads) * (other_heads % heads) == 0
-    )
+    fewer, more = (heads, other_heads) if heads < other_heads else (other_heads, heads)
+    groups = heads == other_heads or heads == 1 or other_heads == 1 or (fewer > 0 and more % fewer == 0)
     if blocks != other_blocks or not broadcasts or not groups:
         raise ValueError(
             "masks must have the same rows and columns, and batch and heads that broadcast; "
             f"got shapes {a.shape} and {b.shape}"
         )
-    if a.cuts_blocks and b.cuts_blocks and a.lengths != b.lengths:
+    if a.exact and b.exact and a.lengths != b.lengths:
         raise ValueError(
             f"masks must be built for the same numbers of queries and keys, got {a.lengths} and {b.lengths}"
         )
@@ -70,10 +69,14 @@ def _check(a: MaskParts, b: MaskParts) -> None:
 
 def _blank(a: MaskParts, b: MaskParts) -> MaskParts:
     """The scalars of a result."""
-    sized = a if a.cuts_blocks or (a.mask_q >= 0 and not b.cuts_blocks) else b
-    needs_causal = a.needs_causal or b.needs_causal
-    return MaskParts(
-        None, None, None, None, None, None, a.block_q, a.block_k, sized.mask_q, sized.mask_k, 0, needs_causal
+    sized = a if a.exact or (a.mask_q >= 0 and not b.exact) else b
+    blank = MaskParts(block_q=a.block_q, block_k=a.block_k, mask_q=sized.mask_q, mask_k=sized.mask_k)
+    return _noting_both(blank, a, b)
+
+
+def _noting_both(mask: MaskParts, a: MaskParts, b: MaskParts) -> MaskParts:
+    return mask._replace(
+        needs_causal=a.needs_causal or b.needs_causal, by_pairs=a.exact or b.exact, packed=a.packed or b.packed
     )
 
 
@@ -123,7 +126,7 @@ def intersection(a: MaskParts, b: MaskParts) -> MaskParts:
     form = "&" if a.form == b.form == "&" else ""
     if a.keep is None or b.keep is None:
         keep = b.keep if a.keep is None else a.keep
-    elif (a.listed or b.listed) and form:
+    elif (a.listed or b.listed) and form and a.shape[3] > 0:
         keep = _joined(_listed_and_kept, *((a.keep, b.keep) if a.listed else (b.keep, a.keep)))
     else:
         keep = _joined(_both_bytes, keep_as_bytes(a), keep_as_bytes(b))
@@ -137,10 +140,12 @@ def intersection(a: MaskParts, b: MaskParts) -> MaskParts:
 
 def union(a: MaskParts, b: MaskParts) -> MaskParts:
     _check(a, b)
-    if a.cuts_blocks or b.cuts_blocks:
-        lengths = (a if a.cuts_blocks else b).lengths
-        return _unite_cut(_without_later_keys(a, lengths), _without_later_keys(b, lengths))
     a, b = with_own_rows(a), with_own_rows(b)
+    if a.exact or b.exact:
+        lengths = (a if a.exact else b).lengths
+        a, b = _without_later_keys(a, lengths), _without_later_keys(b, lengths)
+    if a.cuts_blocks or b.cuts_blocks:
+        return _unite_cut(a, b)
     assert a.keep is not None and b.keep is not None
     lists = a.listed and b.listed
     keep = (
@@ -162,7 +167,7 @@ def _whole_blocks(mask: MaskParts) -> Tensor:
 def _unite_cut(a: MaskParts, b: MaskParts) -> MaskParts:
     if not a.cuts_blocks or not b.cuts_blocks:
         blocks, cut = (b, a) if a.cuts_blocks else (a, b)
-        return _with_whole_blocks(cut._replace(needs_causal=a.needs_causal or b.needs_causal), keep_as_bytes(blocks))
+        return _with_whole_blocks(_noting_both(cut, a, b), keep_as_bytes(blocks))
     if not _is_union(a) or not _is_union(b):
         return _by_pairs(a, b, _either_bytes, torch.logical_or)
     assert a.ranges is not None and b.ranges is not None
@@ -185,8 +190,8 @@ def _without_later_keys(mask: MaskParts, lengths: tuple[int, int]) -> MaskParts:
 
     Each of a packed batch's sequences has its own diagonal, which a mask does not know. Such a one stays as it is.
     """
-    if not mask.needs_causal or mask.row_starts is not None:
-        return with_own_rows(mask)
+    if not mask.needs_causal or mask.packed:
+        return mask
     (queries, keys), block_q, block_k = lengths, mask.block_q, mask.block_k
     blank = MaskParts(block_q=block_q, block_k=block_k, mask_q=queries, mask_k=keys)
     i = torch.arange(queries, device=mask.device)
@@ -216,4 +221,4 @@ def _by_pairs(a: MaskParts, b: MaskParts, join_bytes: Join, join_pairs: Join) ->
         return join_pairs(sees(a, bytes_a, heads, *indices), sees(b, bytes_b, heads, *indices))
 
     mask = pairs.evaluate(seen, keep, keep == 1, (a.block_q, a.block_k), a.lengths)
-    return mask._replace(needs_causal=a.needs_causal or b.needs_causal)
+    return _noting_both(mask, a, b)

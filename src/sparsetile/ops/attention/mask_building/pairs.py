@@ -48,8 +48,8 @@ def evaluate(pairs: Pairs, keep: Tensor, asked: Tensor, blocks: tuple[int, int],
         cuts.view(-1)[places[cut]] = torch.arange(count, count + len(cut), dtype=torch.int32, device=device)
         tables.append(as_words(seen[cut]))
         count += len(cut)
-    mask = MaskParts(keep, block_q=block_q, block_k=block_k)
-    return mask._replace(cuts=cuts, bits=torch.cat(tables), mask_q=queries, mask_k=keys) if count else mask
+    mask = MaskParts(keep, block_q=block_q, block_k=block_k, mask_q=queries, mask_k=keys, by_pairs=True)
+    return mask._replace(cuts=cuts, bits=torch.cat(tables)) if count else mask
 
 
 def as_words(seen: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.call import SINKS_ONLY, Call
-from sparsetile.ops.attention.mask_parts import BAD_ROW, RANGE_GROUP, WHOLE, plane_index, rows_of
+from sparsetile.ops.attention.mask_building.lists import in_order
+from sparsetile.ops.attention.mask_parts import BAD_ROW, LIST_END, RANGE_GROUP, WHOLE, plane_index, rows_of
 
 _TILE = 128
 _FAR = 2**40  # a window bound that hides nothing
@@ -136,6 +137,8 @@ def _alike(call: Call, tiles: Tiles) -> Iterator[Tiles]:
     columns = (tiles.keys[:, 0] // _tile_size(call.block_k) + 1).float()
     if call.keep is not None and call.mask.listed:
         columns.fill_(call.keep.shape[3] * call.block_k // _tile_size(call.block_k))
+    elif call.keep is None and call.ranges is not None:
+        columns = (_reach(call, tiles)[1].sum(1) + 1).float()
     classes = columns.log2().ceil() * 16 + tiles.height[:, 0].float().log2().ceil()
     for value in classes.unique().tolist():
         members = (classes == value).nonzero()[:, 0]
@@ -143,9 +146,27 @@ def _alike(call: Call, tiles: Tiles) -> Iterator[Tiles]:
             yield tiles.take(part)
 
 
+def _range_bounds(call: Call, tiles: Tiles) -> Tensor:
+    """`(N, 2, R, 4)`, for the groups of each tile's first and last query. A tile spans at most two."""
+    assert call.range_bounds is not None
+    b, h = plane_index(call.range_bounds, call.q.shape[-2], tiles.batch, tiles.head)
+    return call.range_bounds[b, h, :, torch.cat((tiles.first, tiles.first + tiles.height - 1), 1) // RANGE_GROUP]
+
+
+def _reach(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    """The first key tile that each range reaches, and the number from there to its last. Both are `(N, R)`."""
+    size, bounds = _tile_size(call.block_k), _range_bounds(call, tiles)
+    first = bounds[..., 0].amin(1) // size
+    return first, ((bounds[..., 1].amax(1) + size - 1) // size - first).clamp(min=0)
+
+
 def _candidates(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor | None]:
     """The first keys of the key tiles that each tile may visit, and their blocks' bytes in a mask of bytes."""
     size, mask, keys = _tile_size(call.block_k), call.mask, int(tiles.keys.max())
+    if call.keep is None and call.ranges is not None:
+        first, count = (x[..., None] for x in _reach(call, tiles))
+        steps = torch.arange(int(count.max()), device=count.device)
+        return in_order((first + steps).masked_fill(steps >= count, LIST_END).flatten(1)).long() * size, None
     if call.keep is None or keys == 0:
         return torch.arange(0, max(keys, 1), size, device=tiles.keys.device).expand(len(tiles.keys), -1), None
     rows = rows_of(mask, call.q.shape[-2], tiles.batch[:, 0], tiles.head[:, 0], tiles.first[:, 0] // call.block_q)
@@ -158,12 +179,9 @@ def _candidates(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor | None]:
 
 def _in_ranges(call: Call, tiles: Tiles, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """The key tiles in which the ranges may leave a pair visible, and those in which they hide none."""
-    assert call.range_bounds is not None
-    planes = plane_index(call.range_bounds, call.q.shape[-2], tiles.batch, tiles.head)
-    groups = torch.cat((tiles.first, tiles.first + tiles.height - 1), 1) // RANGE_GROUP  # A tile spans at most two.
     some, whole = torch.zeros_like(low, dtype=torch.bool), torch.zeros_like(low, dtype=torch.bool)
-    for bounds in call.range_bounds.unbind(2):
-        first, end, shared_first, shared_end = bounds[(*planes, groups)][..., None].unbind(2)
+    for bounds in _range_bounds(call, tiles).unbind(2):
+        first, end, shared_first, shared_end = bounds[..., None].unbind(2)
         some |= ((first <= high[:, None]) & (low[:, None] < end)).any(1)
         whole |= ((shared_first <= low[:, None]) & (high[:, None] < shared_end)).all(1)
     return some, whole
