@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sparsetile import BlockMask, attention, use_backend
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.operation import BACKWARD, FORWARD
 from tests.offline_triton import GPUS, assert_fit, assert_one_swizzle, compile_in_subprocess
@@ -11,7 +12,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="covered by th
 
 
 def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
-    """`extras` names options: `mask`, `packed`, `bias`, `padding`, `narrow`, `dropout`, and `scores` for the rest."""
+    """`extras` names options: `mask`, `ranges`, `packed`, `bias`, `padding`, `narrow`, `dropout`, and `scores` for
+    the rest."""
     heads, blocks = 4, -(-length // 128)
     shape = (batch * length,) if "packed" in extras else (batch, length)
     q, k = (torch.empty(*shape, count, dim, dtype=getattr(torch, dtype)) for count in (heads, 2))
@@ -19,6 +21,14 @@ def both_passes(dtype, precision, dim, extras="", batch=2, length=256):
     starts = torch.zeros(batch + 1, dtype=torch.int32)
     groups = {
         "mask": {"keep": torch.rand(batch, heads, blocks, blocks) < 0.5, "block_q": 128, "block_k": 128},
+        "ranges": {
+            "ranges": torch.zeros(1, 1, 1, -(-length // 64) * 64, 2, dtype=torch.int32),
+            "range_bounds": torch.zeros(1, 1, 1, -(-length // 64), 4, dtype=torch.int32),
+            "block_q": 128,
+            "block_k": 128,
+            "mask_q": length,
+            "mask_k": length,
+        },
         "packed": {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": length, "max_seqlen_k": length},
         "bias": {"bias": torch.empty(1, heads, length, length)},
         "padding": {"bias": torch.ones(batch, 1, 1, length, dtype=torch.bool)},
@@ -51,10 +61,15 @@ EVERYTHING = "mask packed bias dropout scores"
 
 # The calls that come closest to each GPU's limit, and between them every option and operand type.
 CALLS = {
-    80: [("bfloat16", "bf16", 128, "mask")],
-    89: [("float16", "fp16", 256, ""), ("float32", "ieee", 128, "")],
-    90: [("bfloat16", "bf16", 256, "mask"), ("float16", "fp16", 64, EVERYTHING), ("float32", "tf32", 16, "")],
-    100: [("float16", "fp16", 128, "mask")],
+    80: [("bfloat16", "bf16", 128, "mask"), ("bfloat16", "bf16", 128, "ranges")],
+    89: [("float16", "fp16", 256, ""), ("float32", "ieee", 128, ""), ("float16", "fp16", 256, "ranges")],
+    90: [
+        ("bfloat16", "bf16", 256, "mask"),
+        ("float16", "fp16", 64, EVERYTHING),
+        ("float16", "fp16", 64, f"{EVERYTHING} ranges"),
+        ("float32", "tf32", 16, ""),
+    ],
+    100: [("float16", "fp16", 128, "mask"), ("float16", "fp16", 128, "ranges")],
     120: [("bfloat16", "bf16", 128, "bias"), ("float32", "tf32", 256, "")],
 }
 
@@ -78,6 +93,7 @@ def test_kernels_fit_the_gpu(capability):
 def int8_calls(thorough):
     both_passes("bfloat16", "int8", 128, "mask")
     if thorough:
+        both_passes("bfloat16", "int8", 128, "ranges padding")
         both_passes("float16", "int8", 64, "mask packed padding scores")
         for dim in (5, 32, 72, 256):
             both_passes("float16", "int8", dim, "padding")
@@ -108,8 +124,9 @@ def test_head_dim_512_fits(capability):
     assert_fit(compile_in_subprocess(widest_heads, capability, capability), capability)
 
 
-def test_products_of_16_terms_survive_a_bool_bias_with_dropout():
-    kernels = compile_in_subprocess(both_passes, 90, "float16", "fp16", 16, "narrow dropout")
+@pytest.mark.parametrize("extras", ["narrow dropout", "ranges narrow dropout"])
+def test_products_of_16_terms_survive_loads_of_bytes_with_dropout(extras):
+    kernels = compile_in_subprocess(both_passes, 90, "float16", "fp16", 16, extras)
     assert sum(bool(kernel["operands"]) for kernel in kernels) == 3
     assert_fit(kernels, 90)
 
@@ -122,4 +139,29 @@ def many_lengths():
 def test_new_lengths_batches_and_masks_compile_nothing():
     kernels = compile_in_subprocess(many_lengths, 80)
     assert len(kernels) == 6 * 6
+    assert len({kernel["hash"] for kernel in kernels}) == 4
+
+
+def many_masks(cut):
+    q, k = torch.zeros(2, 256, 4, 5, dtype=torch.float16, requires_grad=True), torch.zeros(2, 256, 2, 5).half()
+    lists, sizes = torch.zeros(2, 2, 2, 1, dtype=torch.int32), {"mask_q": 256, "mask_k": 256}
+    with use_backend("torch"):
+        masks = [
+            BlockMask.from_dense(torch.ones(4, 2, 2, dtype=torch.bool)),
+            BlockMask(lists, 128, **sizes),
+            BlockMask(lists[:1], 128, row_starts=torch.arange(3, dtype=torch.int32), **sizes),
+        ]
+        if cut:
+            band = BlockMask.from_ranges(torch.arange(256) - 9, torch.arange(256), 256)
+            bits = BlockMask.from_function(lambda b, h, i, j: (i + j) % 2 == 0, 256, 256)
+            masks = [band, band | band, band | masks[0], band & masks[1], bits, bits & band]
+    with use_backend("portable"), torch.enable_grad():
+        for mask in masks:
+            attention(q, k, k, block_mask=mask).sum().backward()
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_masks_differ_to_the_compiler_only_in_whether_they_cut_through_blocks(cut):
+    kernels = compile_in_subprocess(many_masks, 80, cut)
+    assert len(kernels) > 3 * (6 if cut else 3)
     assert len({kernel["hash"] for kernel in kernels}) == 4

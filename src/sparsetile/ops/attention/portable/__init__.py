@@ -17,8 +17,6 @@ def _plans() -> Any:
 
 
 def unsupported(spec: Call) -> str | None:
-    if spec.masked and (spec.mask.cuts_blocks or spec.mask.listed or spec.keep.shape[1] not in (1, spec.q.shape[-2])):
-        return "this kind of mask"
     longest = spec.longest_q if spec.cached else max(spec.longest_q, spec.longest_k)
     refusal = unsupported_tensor(spec.q, spec.backend) or unsupported_width(spec)
     return refusal or unsupported_tiles(spec.batch * spec.q.shape[-2], longest)

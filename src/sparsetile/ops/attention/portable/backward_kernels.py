@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.arguments import LARGEST_EXACT_LSE
+from sparsetile.ops.attention.portable.cuts import Cuts, Owner, any_visible, hide, visible_pairs
+from sparsetile.ops.attention.portable.lists import Lists, find_list, rank_tiles
 from sparsetile.ops.attention.portable.philox import Stream, kept_tile, open_stream
 from sparsetile.ops.attention.portable.problem import (
     HeadRules,
@@ -21,7 +23,15 @@ from sparsetile.ops.attention.portable.problem import (
 )
 from sparsetile.ops.attention.portable.scores import HIDDEN, probabilities, score
 from sparsetile.ops.attention.portable.tiles import View, load_tile, mma, operand, select_plane, store_tile
-from sparsetile.ops.attention.portable.walk import Lists, Walk, first_token, plan_walk, reach_of_keys, reach_of_queries
+from sparsetile.ops.attention.portable.walk import (
+    Walk,
+    count_legs,
+    plan_leg,
+    plan_walk,
+    reach_of_keys,
+    reach_of_queries,
+    take_step,
+)
 from sparsetile.runtime.triton_launch import values_of
 
 _LARGEST_EXACT_LSE = tl.constexpr(LARGEST_EXACT_LSE)
@@ -101,31 +111,31 @@ def _differentiate(
     rules: Rules,
     local: HeadRules,
     stream: Stream,
+    pairs: tl.tensor,
     masked: tl.constexpr,
-    transposed: tl.constexpr,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The probabilities that dropout kept, the gradient of the scores, and softcap's derivative.
 
-    They are `(query, key)`, or `(key, query)` if `transposed`: the owned side comes first and stays in registers.
+    They are `(query, key)`, or `(key, query)` if transposed: the owned side comes first and stays in registers.
     """
-    query_axis: tl.constexpr = 0 if transposed else 1
+    query_axis: tl.constexpr = 0 if config.transposed else 1
     i = tl.expand_dims(rows.first + tl.arange(0, rows.q.shape[0]), query_axis)
     j = tl.expand_dims(columns.first + tl.arange(0, columns.k.shape[0]), 1 - query_axis)
-    if transposed:
+    if config.transposed:
         products = mma(columns.k, tl.trans(rows.q), None, config)
         grad_weights = mma(columns.v, tl.trans(rows.grad_out), None, config)
     else:
         products = mma(rows.q, tl.trans(columns.k), None, config)
         grad_weights = mma(rows.grad_out, tl.trans(columns.v), None, config)
     scores, derivative = score(products, rules, local, i, j, masked, config)
-    weights = probabilities(scores, tl.expand_dims(rows.lse, query_axis), config)
+    weights = probabilities(hide(scores, pairs, HIDDEN, config), tl.expand_dims(rows.lse, query_axis), config)
     if rules.bias.data is not None and rules.bias.data.dtype.element_ty.is_floating():
         weights *= tl.expand_dims(rows.gain, query_axis)
     kept_weights = weights
     if stream is not None:
         drawn = kept_tile(stream, rows.first, columns.first, rows.q.shape[0], columns.k.shape[0])
-        kept = tl.trans(drawn) if transposed else drawn
+        kept = tl.trans(drawn) if config.transposed else drawn
         kept_weights = tl.where(kept, weights, 0.0)
         grad_weights = tl.where(kept, grad_weights * stream.gain, 0.0)
     return kept_weights, weights * (grad_weights - tl.expand_dims(rows.delta, query_axis)), derivative
@@ -164,6 +174,7 @@ def _find_gains(
     keys: Place,
     local: HeadRules,
     walk: Walk,
+    cuts: Cuts,
     sink: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
@@ -173,13 +184,22 @@ def _find_gains(
     if tl.max(rounded.to(tl.int32)) > 0:
         i = rows.first + tl.arange(0, config.own)
         totals = probabilities(sink * config.unit, rows.lse, config)
-        for masked in tl.static_range(2):
-            for step in tl.range(walk.steps[masked], num_stages=1):
-                columns = _load_keys(problem, keys, first_token(walk, step, masked, config), config.step, True, config)
-                j = columns.first + tl.arange(0, config.step)
-                products = mma(rows.q, tl.trans(columns.k), None, config)
-                scores = score(products, problem.rules, local, i[:, None], j[None, :], True, config)[0]
-                totals += tl.sum(probabilities(scores, rows.lse[:, None], config), 1)
+        position = 0
+        for _leg in range(count_legs(walk, cuts, None, config)):
+            leg = plan_leg(walk, cuts, position, None, config)
+            position = leg.next
+            for masked in tl.static_range(2):
+                remaining = leg.tiles[masked]
+                for step in tl.range(leg.end[masked], num_stages=1):
+                    first_key, remaining = take_step(walk, cuts, leg, step, remaining, masked, config)
+                    columns = _load_keys(problem, keys, first_key, config.step, True, config)
+                    j = first_key + tl.arange(0, config.step)
+                    products = mma(rows.q, tl.trans(columns.k), None, config)
+                    scores = score(products, problem.rules, local, i[:, None], j[None, :], True, config)[0]
+                    if masked and cuts is not None:
+                        pairs = visible_pairs(cuts, walk.owner, first_key, i, local.window.queries, config)
+                        scores = hide(scores, pairs, HIDDEN, config)
+                    totals += tl.sum(probabilities(scores, rows.lse[:, None], config), 1)
         gains = 1 / tl.where(rounded & (totals > 0), totals, 1.0)
     return gains
 
@@ -188,6 +208,7 @@ def _find_gains(
 def sparsetile_attention_query_gradients(
     problem: Problem,
     lists: Lists,
+    cuts: Cuts,
     upstream: Upstream,
     out: View,
     grad_lse: tl.tensor,
@@ -205,22 +226,34 @@ def sparsetile_attention_query_gradients(
 
     rows = _start_queries(problem, upstream, out, grad_lse, Place(batch, head, queries), first, config)
     local = head_rules(problem.rules, batch, head, queries.length, keys.length)
-    walk = plan_walk(reach_of_queries(local.window, first, config.own), keys.length, lists, batch, head, tile, config)
+    owner = Owner(batch, head, first, first + config.own - 1)
+    walk = plan_walk(reach_of_queries(local.window, first, config.own), keys.length, lists, owner, tile, config)
     stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
-    valid = first + tl.arange(0, config.own) < queries.length
+    i, source = first + tl.arange(0, config.own), Place(batch, head // group, keys)
+    valid = i < queries.length
     if upstream.gains is not None:
         sink = HIDDEN if sink_logits is None else tl.load(sink_logits + head)
-        gains = _find_gains(problem, rows, Place(batch, head // group, keys), local, walk, sink, config)
-        offsets = row_offset(problem.queries, queries, batch, head, heads) + first + tl.arange(0, config.own)
-        tl.store(upstream.gains + offsets, gains, valid)
+        gains = _find_gains(problem, rows, source, local, walk, cuts, sink, config)
+        tl.store(upstream.gains + row_offset(problem.queries, queries, batch, head, heads) + i, gains, valid)
         rows = QueryTile(first, rows.q, rows.grad_out, rows.lse, rows.delta, gains)
     total = tl.full((config.own, config.width), 0.0, tl.float32)
-    for masked in tl.static_range(2):
-        for step in range(walk.steps[masked]):
-            first_key = first_token(walk, step, masked, config)
-            columns = _load_keys(problem, Place(batch, head // group, keys), first_key, config.step, masked, config)
-            parts = _differentiate(rows, columns, problem.rules, local, stream, masked, False, config)
-            total = mma(operand(parts[1] * parts[2], config), columns.k, total, config)
+    position = 0
+    for _leg in range(count_legs(walk, cuts, None, config)):
+        leg = plan_leg(walk, cuts, position, None, config)
+        position = leg.next
+        for masked in tl.static_range(2):
+            remaining = leg.tiles[masked]
+            for step in range(leg.end[masked]):
+                first_key, remaining = take_step(walk, cuts, leg, step, remaining, masked, config)
+                pairs = (
+                    visible_pairs(cuts, owner, first_key, i, queries.length, config)
+                    if masked and cuts is not None
+                    else None
+                )
+                if pairs is None or any_visible(pairs):
+                    columns = _load_keys(problem, source, first_key, config.step, masked, config)
+                    parts = _differentiate(rows, columns, problem.rules, local, stream, pairs, masked, config)
+                    total = mma(operand(parts[1] * parts[2], config), columns.k, total, config)
 
     plane = select_plane(grad_q, batch, queries.start, head, config)
     store_tile(plane, first, valid, total * problem.rules.scale, config.dim)
@@ -228,7 +261,7 @@ def sparsetile_attention_query_gradients(
 
 @triton.jit
 def sparsetile_attention_key_gradients(
-    problem: Problem, lists: Lists, upstream: Upstream, grad_k: View, grad_v: View, config: tl.constexpr
+    problem: Problem, lists: Lists, cuts: Cuts, upstream: Upstream, grad_k: View, grad_v: View, config: tl.constexpr
 ) -> None:
     heads, group = values_of(problem.heads)
     batch, key_head, tile, _ = locate(problem.keys, heads // group, config.own)
@@ -244,18 +277,30 @@ def sparsetile_attention_key_gradients(
         head = key_head * group + member
         local = head_rules(problem.rules, batch, head, queries.length, keys.length)
         reach = reach_of_keys(local.window, first, config.own)
-        walk = plan_walk(reach, queries.length, lists, batch, head, tile, config)
+        owner, at = Owner(batch, head, first, first + config.own - 1), Place(batch, head, queries)
+        walk = plan_walk(reach, queries.length, lists, owner, tile, config)
         stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
-        for masked in tl.static_range(2):
-            for step in range(walk.steps[masked]):
-                first_query = first_token(walk, step, masked, config)
-                at = Place(batch, head, queries)
-                rows = _load_queries(problem, upstream, at, first_query, config.step, masked, config)
-                weights, grad_scores, derivative = _differentiate(
-                    rows, columns, problem.rules, local, stream, masked, True, config
-                )
-                total_v = mma(operand(weights, config), rows.grad_out, total_v, config)
-                total_k = mma(operand(grad_scores * derivative, config), rows.q, total_k, config)
+        position = 0
+        for _leg in range(count_legs(walk, cuts, None, config)):
+            leg = plan_leg(walk, cuts, position, None, config)
+            position = leg.next
+            for masked in tl.static_range(2):
+                remaining = leg.tiles[masked]
+                for step in range(leg.end[masked]):
+                    first_query, remaining = take_step(walk, cuts, leg, step, remaining, masked, config)
+                    i = first_query + tl.arange(0, config.step)
+                    pairs = (
+                        visible_pairs(cuts, owner, first_query, i, queries.length, config)
+                        if masked and cuts is not None
+                        else None
+                    )
+                    if pairs is None or any_visible(pairs):
+                        rows = _load_queries(problem, upstream, at, first_query, config.step, masked, config)
+                        weights, grad_scores, derivative = _differentiate(
+                            rows, columns, problem.rules, local, stream, pairs, masked, config
+                        )
+                        total_v = mma(operand(weights, config), rows.grad_out, total_v, config)
+                        total_k = mma(operand(grad_scores * derivative, config), rows.q, total_k, config)
 
     if problem.dropout is not None:
         total_v *= problem.dropout.gain
@@ -277,29 +322,33 @@ def _unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 @triton.jit
 def _is_visited(
     local: HeadRules,
-    keep: tl.tuple,
+    lists: Lists,
     batch: tl.tensor,
     head: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Whether a pair of tiles may hold a visible entry. `keep` is the block mask and its strides, or None."""
+    """Whether a pair of tiles may hold a visible entry."""
     first, first_key = row * config.own, column * config.step
     reach = reach_of_queries(local.window, first, config.own)
     visited = (first < local.window.queries) & (first_key < tl.minimum(reach.end, local.window.keys))
     visited &= (first_key < reach.sinks) | (first_key + config.step > reach.begin)
-    if keep is not None:
-        batch_stride, head_stride, row_stride = values_of(keep[1])
-        offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-        offset += (row // config.owners_per_block).to(tl.int64) * row_stride + column // config.steps_per_block
-        visited &= tl.load(keep[0] + offset) != 0
+    if lists is not None:
+        ranks = rank_tiles(find_list(lists, batch, head, row, config), (column, column + 1), config)
+        visited &= ranks[0] < ranks[1]
     return visited
 
 
 @triton.jit
 def sparsetile_attention_bias_gradient(
-    problem: Problem, keep: tl.tuple, upstream: Upstream, partial: tl.tensor, sizes: tl.tuple, config: tl.constexpr
+    problem: Problem,
+    lists: Lists,
+    cuts: Cuts,
+    upstream: Upstream,
+    partial: tl.tensor,
+    sizes: tl.tuple,
+    config: tl.constexpr,
 ) -> None:
     """Sum the scores' gradient over the tiles that share one tile of the bias.
 
@@ -317,15 +366,15 @@ def sparsetile_attention_bias_gradient(
         row, column = own_row + at[2].to(tl.int32), own_column + at[3].to(tl.int32)
         queries, keys = find_span(problem.queries, batch), find_span(problem.keys, batch)
         local = head_rules(problem.rules, batch, head, queries.length, keys.length)
-        if _is_visited(local, keep, batch, head, row, column, config):
-            rows = _load_queries(
-                problem, upstream, Place(batch, head, queries), row * config.own, config.own, True, config
-            )
-            columns = _load_keys(
-                problem, Place(batch, head // group, keys), column * config.step, config.step, True, config
-            )
-            stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
-            total += _differentiate(rows, columns, problem.rules, local, stream, True, False, config)[1]
+        if _is_visited(local, lists, batch, head, row, column, config):
+            first, first_key = row * config.own, column * config.step
+            owner, members = Owner(batch, head, first, first + config.own - 1), first + tl.arange(0, config.own)
+            pairs = None if cuts is None else visible_pairs(cuts, owner, first_key, members, queries.length, config)
+            if pairs is None or any_visible(pairs):
+                rows = _load_queries(problem, upstream, Place(batch, head, queries), first, config.own, True, config)
+                columns = _load_keys(problem, Place(batch, head // group, keys), first_key, config.step, True, config)
+                stream = None if problem.dropout is None else open_stream(problem.dropout, batch, head)
+                total += _differentiate(rows, columns, problem.rules, local, stream, pairs, True, config)[1]
 
     i = (tl.program_id(0) // owned[3]).to(tl.int64) * config.own + tl.arange(0, config.own)
     j = own_column * config.step + tl.arange(0, config.step)

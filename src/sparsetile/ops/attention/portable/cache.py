@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.cuts import Cuts, hide, visible_pairs
 from sparsetile.ops.attention.portable.problem import Span, find_span, locate
 from sparsetile.ops.attention.portable.scores import visible
 from sparsetile.ops.attention.portable.tiles import Plane, View, load_rows, select_plane, store_rows
-from sparsetile.ops.attention.portable.walk import Reach, Walk, Window, first_token
+from sparsetile.ops.attention.portable.walk import Reach, Walk, Window, count_legs, plan_leg, take_step
 from sparsetile.runtime.triton_launch import values_of
 
 _CHUNK = tl.constexpr(512)  # entries that a program checks at once
@@ -104,18 +105,27 @@ def rows_that_miss_pages(
     batch: tl.tensor,
     keys: Span,
     walk: Walk,
+    cuts: Cuts,
     window: Window,
     i: tl.tensor,
     size: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
     """1 for each of a tile's queries `i` that sees a key in a missing page, which is noted here."""
-    lost = i * 0
-    for masked in tl.static_range(2):
-        for step in range(walk.steps[masked]):
-            j = first_token(walk, step, masked, config) + tl.arange(0, config.step)[None, :]
-            seen = visible(window, i[:, None], j) & ~find_slot(cache, batch, keys.start + j, size)[2]
-            lost = tl.maximum(lost, tl.max(seen.to(tl.int32), 1))
+    lost, position = i * 0, 0
+    for _leg in range(count_legs(walk, cuts, None, config)):
+        leg = plan_leg(walk, cuts, position, None, config)
+        position = leg.next
+        for masked in tl.static_range(2):
+            remaining = leg.tiles[masked]
+            for step in range(leg.end[masked]):
+                first_key, remaining = take_step(walk, cuts, leg, step, remaining, masked, config)
+                j = first_key + tl.arange(0, config.step)[None, :]
+                missing = ~find_slot(cache, batch, keys.start + j, size)[2]
+                seen = (visible(window, i[:, None], j) & missing).to(tl.int32)
+                if masked and cuts is not None:
+                    seen = hide(seen, visible_pairs(cuts, walk.owner, first_key, i, window.queries, config), 0, config)
+                lost = tl.maximum(lost, tl.max(seen, 1))
     tl.store(cache.flags[2], 1, tl.max(lost) > 0)
     return lost
 

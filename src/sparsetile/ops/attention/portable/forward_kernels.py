@@ -13,19 +13,21 @@ from sparsetile.ops.attention.portable.cache import (
     may_miss_pages,
     rows_that_miss_pages,
 )
+from sparsetile.ops.attention.portable.cuts import Cuts, Owner, any_visible, hide, visible_pairs
 from sparsetile.ops.attention.portable.int8 import Quantized, load_key_bias, quantize_queries, score_quantized
+from sparsetile.ops.attention.portable.lists import Lists
 from sparsetile.ops.attention.portable.philox import kept_tile, open_stream
 from sparsetile.ops.attention.portable.problem import Problem, Rules, find_span, head_rules, locate, row_offset
 from sparsetile.ops.attention.portable.scores import HIDDEN, Softmax, absorb, finish_softmax, score, start_softmax
 from sparsetile.ops.attention.portable.tiles import View, load_rows, load_tile, mma, operand, select_plane, store_rows
 from sparsetile.ops.attention.portable.walk import (
-    Lists,
     Reach,
     Window,
-    first_token,
-    is_bad_row,
+    count_legs,
+    plan_leg,
     plan_walk,
     reach_of_queries,
+    take_step,
 )
 from sparsetile.runtime.triton_launch import values_of
 
@@ -69,11 +71,11 @@ def _load_step(
     present: tl.tensor,
     dim: tl.constexpr,
     width: tl.constexpr,
-    scattered: tl.constexpr,
+    layout: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
     plane = select_plane(view, place[0], place[1], head, config)
-    if scattered:
+    if layout.scattered:
         tile = load_rows(plane.data, plane.channel_stride, present, dim, width)
     else:
         tile = load_tile(plane, 0, present, config.step, dim, width)
@@ -81,16 +83,11 @@ def _load_step(
 
 
 @triton.jit
-def _share(steps: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tl.tensor:
-    """The first of a loop's steps that falls to this split."""
-    return steps // splits * split + tl.minimum(steps % splits, split)
-
-
-@triton.jit
 def sparsetile_attention_forward(
     problem: Problem,
     cache: Cache,
     lists: Lists,
+    cuts: Cuts,
     sink_logits: tl.tensor,
     sink_flag: tl.tensor,
     results: Results,
@@ -128,41 +125,53 @@ def sparsetile_attention_forward(
         q8 = quantize_queries(q, q_rows, valid, problem, quantized, keys, batch, key_head, grouping, config)
     local = head_rules(problem.rules, batch, head[:, None] if layout.decoding else head, queries.length, keys.length)
     reach = _reach(local.window, problem.rules, first, tokens, layout)
-    walk = plan_walk(reach, keys.length, lists, batch, first_head, tile, config)
+    owner = Owner(batch, first_head, first, first + tokens - 1)
+    walk = plan_walk(reach, keys.length, lists, owner, tile, config)
     stream = None if problem.dropout is None else open_stream(problem.dropout, batch, first_head)
 
     state = start_softmax(sink_logits, head, config)
     if layout.decoding:  # One split has the sink.
         state = Softmax(state.total, tl.where(split == 0, state.peak, HIDDEN), state.weight)
-    for masked in tl.static_range(1 if layout.short else 0, 2):
-        begin = _share(walk.steps[masked], split, splits) if layout.decoding else 0
-        end = _share(walk.steps[masked], split + 1, splits) if layout.decoding else walk.steps[masked]
-        for step in range(begin, end):
-            first_key = first_token(walk, step, masked, config)
-            j = first_key + tl.arange(0, config.step)
-            if cache.pages is None:
-                place, present = (batch, keys.start + first_key), j < keys.length if masked else None
-            else:
-                place = find_slot(cache, batch, keys.start + (j if layout.scattered else first_key), layout.page_size)
-                present = (j < keys.length) & place[2]
-            if grouping is None:
-                k = _load_step(problem.k, place, key_head, present, config.dim, config.width, layout.scattered, config)
-                products = mma(q, tl.trans(operand(k, config)), None, config)
-                scores = score(products, problem.rules, local, i[:, None], j[None, :], masked, config)[0]
-            else:
-                bias = None if quantized.bias is None else load_key_bias(q8, quantized, j, grouping)
-                scores = score_quantized(
-                    q8, quantized, problem.rules, local, i, first_key, bias, masked, grouping, config
+    position = 0
+    for _leg in range(count_legs(walk, cuts, (split, splits) if layout.decoding else None, config)):
+        leg = plan_leg(walk, cuts, position, (split, splits) if layout.decoding else None, config)
+        position = leg.next
+        for masked in tl.static_range(1 if layout.short else 0, 2):
+            remaining = leg.tiles[masked]
+            for step in range(leg.begin[masked], leg.end[masked]):
+                first_key, remaining = take_step(walk, cuts, leg, step, remaining, masked, config)
+                pairs = (
+                    visible_pairs(cuts, owner, first_key, i, queries.length, config)
+                    if masked and cuts is not None
+                    else None
                 )
-                if bias is not None:
-                    present = bias != HIDDEN
-            kept = None if stream is None else kept_tile(stream, first, first_key, config.own, config.step)
-            v = _load_step(problem.v, place, key_head, present, config.dim_v, config.width_v, layout.scattered, config)
-            state = absorb(state, scores, v, kept, config)
+                if pairs is None or any_visible(pairs):
+                    j = first_key + tl.arange(0, config.step)
+                    if cache.pages is None:
+                        place, present = (batch, keys.start + first_key), j < keys.length if masked else None
+                    else:
+                        place = find_slot(
+                            cache, batch, keys.start + (j if layout.scattered else first_key), layout.page_size
+                        )
+                        present = (j < keys.length) & place[2]
+                    if grouping is None:
+                        k = _load_step(problem.k, place, key_head, present, config.dim, config.width, layout, config)
+                        products = mma(q, tl.trans(operand(k, config)), None, config)
+                        scores = score(products, problem.rules, local, i[:, None], j[None, :], masked, config)[0]
+                    else:
+                        bias = None if quantized.bias is None else load_key_bias(q8, quantized, j, grouping)
+                        scores = score_quantized(
+                            q8, quantized, problem.rules, local, i, first_key, bias, masked, grouping, config
+                        )
+                        if bias is not None:
+                            present = bias != HIDDEN
+                    kept = None if stream is None else kept_tile(stream, first, first_key, config.own, config.step)
+                    v = _load_step(problem.v, place, key_head, present, config.dim_v, config.width_v, layout, config)
+                    state = absorb(state, hide(scores, pairs, HIDDEN, config), v, kept, config)
 
     spoiled = i < 0
     if lists is not None:
-        spoiled |= is_bad_row(lists, batch, first_head, tile, config)
+        spoiled |= walk.bad
     if problem.rules.sinks is not None:
         spoiled_head = valid & (tl.load(problem.rules.sinks + head) < 0)
         tl.store(sink_flag, 1, tl.max(spoiled_head.to(tl.int32)) > 0)
@@ -171,7 +180,9 @@ def sparsetile_attention_forward(
         spoiled |= is_refused(cache, batch)
     if cache.pages is not None:  # noqa: SIM102 (The first condition is decided at compile time.)
         if may_miss_pages(cache, batch, keys, reach, split, splits, layout.page_size):
-            spoiled |= rows_that_miss_pages(cache, batch, keys, walk, local.window, i, layout.page_size, config) > 0
+            spoiled |= (
+                rows_that_miss_pages(cache, batch, keys, walk, cuts, local.window, i, layout.page_size, config) > 0
+            )
 
     state = Softmax(state.total, state.peak, tl.where(spoiled, float("nan"), state.weight))
     result, lse = finish_softmax(state, config)

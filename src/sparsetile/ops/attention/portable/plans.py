@@ -15,6 +15,7 @@ from sparsetile.ops.attention.int8 import group_size, with_padding_hidden
 from sparsetile.ops.attention.portable import backward_kernels, screen
 from sparsetile.ops.attention.portable.backward_kernels import Upstream
 from sparsetile.ops.attention.portable.cache import Cache, sparsetile_attention_append
+from sparsetile.ops.attention.portable.cuts import Cuts, describe_cuts
 from sparsetile.ops.attention.portable.forward_kernels import (
     Layout,
     Results,
@@ -22,9 +23,10 @@ from sparsetile.ops.attention.portable.forward_kernels import (
     sparsetile_attention_forward,
 )
 from sparsetile.ops.attention.portable.int8 import Grouping, Quantized, sparsetile_attention_quantize_keys
+from sparsetile.ops.attention.portable.lists import Lists, list_blocks
 from sparsetile.ops.attention.portable.philox import Dropout
 from sparsetile.ops.attention.portable.problem import NO_BIAS, Problem, Side, make_rules
-from sparsetile.ops.attention.portable.tiles import Configuration, View, alignment, broadcast_strides, configure, view
+from sparsetile.ops.attention.portable.tiles import Configuration, View, alignment, configure, view
 from sparsetile.ops.attention.portable.tiling import (
     MAX_SPLITS,
     Division,
@@ -35,7 +37,6 @@ from sparsetile.ops.attention.portable.tiling import (
     has_few_queries,
     is_wide,
 )
-from sparsetile.ops.attention.portable.walk import list_blocks
 from sparsetile.runtime.form import Form
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
@@ -106,7 +107,13 @@ def _configure(spec: Call, kernel: str, align: int) -> tuple[Tiling, Configurati
     biased, sm = spec.bias is not None, gpu_of(spec.q.device).sm
     heavy = (biased and kernel != "int8") or spec.dropout > 0
     tiling = choose_tiling(kernel, sm, dims, is_wide(spec), spec.precision == "tf32", heavy, blocks)
-    return tiling, configure(dims, tiling, blocks, align, spec.precision, biased)
+    return tiling, configure(dims, tiling, blocks, align, spec.precision, biased)._replace(transposed=kernel == "keys")
+
+
+def _mask(steps: Steps, spec: Call, transposed: bool = False) -> tuple[Lists | None, Cuts | None]:
+    if not spec.masked:
+        return None, None
+    return list_blocks(steps, spec, transposed), describe_cuts(steps, spec, transposed)
 
 
 def _sizer(spec: Call, align: int) -> Callable[..., tuple[int, ...]]:
@@ -230,7 +237,7 @@ def _attend(
     arguments = (
         problem,
         cache,
-        list_blocks(steps, spec.keep),
+        *_mask(steps, spec),
         spec.sink_logits,
         None if spec.sinks is None else faults.SINK_TOKENS.flag(steps.device),
         Results(view(out, align), lse, unspecialized(packs, tiles, splits, lse.numel() // splits)),
@@ -268,24 +275,25 @@ def backward(spec: Call) -> Plan:
         rows = (delta, 0, spec.q.shape[1], 0.0)
         _screen(steps, spec, problem, (dq, 0, 1, 0.0), rows, (dk, 1, 1, 0.0), (dv, 1, 1, 0.0))
 
-    def launch(kernel: Any, side: str, *arguments: Any) -> None:
+    def launch(kernel: Any, side: str, mask: tuple[Any, ...], *arguments: Any) -> None:
         """One program for each tile of that side."""
         tiling, compiled_for = _configure(spec, side, align)
         owner, longest = (spec.k, spec.longest_k) if side == "keys" else (spec.q, spec.longest_q)
-        lists = list_blocks(steps, spec.keep, transposed=side == "keys")
         programs = spec.batch * owner.shape[-2] * -(-longest // tiling.own)
-        arguments = problem, lists, upstream, *arguments, compiled_for
+        arguments = problem, *mask, upstream, *arguments, compiled_for
         steps.launch(TritonKernel(kernel, tiling.warps, tiling.stages), programs, arguments)
 
     given = view(spec.out, align), spec.grad_lse, spec.sink_logits if float_bias else None
-    launch(backward_kernels.sparsetile_attention_query_gradients, "queries", *given, view(dq, align))
-    launch(backward_kernels.sparsetile_attention_key_gradients, "keys", view(dk, align), view(dv, align))
+    by_row, by_column = _mask(steps, spec), _mask(steps, spec, transposed=True)
+    launch(backward_kernels.sparsetile_attention_query_gradients, "queries", by_row, *given, view(dq, align))
+    launch(backward_kernels.sparsetile_attention_key_gradients, "keys", by_column, view(dk, align), view(dv, align))
     if spec.bias_grad and spec.bias is not None:
-        return steps.returning(dq, dk, dv, delta, _bias_gradient(steps, spec, spec.bias, problem, upstream, align))
+        grad_bias = _bias_gradient(steps, spec, spec.bias, (problem, *by_row, upstream), align)
+        return steps.returning(dq, dk, dv, delta, grad_bias)
     return steps.returning(dq, dk, dv, delta, steps.empty((0,), spec.q.dtype))
 
 
-def _bias_gradient(steps: Steps, spec: Call, bias: Tensor, problem: Problem, upstream: Upstream, align: int) -> Form:
+def _bias_gradient(steps: Steps, spec: Call, bias: Tensor, inputs: tuple[Any, ...], align: int) -> Form:
     """A small bias has too few tiles to fill the GPU, so its repeats are shared out to shards that are summed after."""
     queries, keys, shape, dtype = spec.longest_q, spec.longest_k, bias.shape, bias.dtype
     if not queries or not keys:
@@ -297,11 +305,9 @@ def _bias_gradient(steps: Steps, spec: Call, bias: Tensor, problem: Problem, ups
     wanted = _BIAS_PROGRAMS_PER_SM * gpu_of(bias.device).sm_count
     shards = max(1, min(wanted // math.prod(owned), math.prod(repeats)))
     partial = steps.empty((shards, *owned[:2], owned[2] * tiling.own, owned[3] * tiling.step), torch.float32)
-    mask: Any = spec.keep
-    keep = None if mask is None else (mask.seen_as(dtype=torch.uint8), unspecialized(*broadcast_strides(mask)[:3]))
     sizes = unspecialized(*owned), unspecialized(*repeats), unspecialized(shards)
     kernel = TritonKernel(backward_kernels.sparsetile_attention_bias_gradient, tiling.warps)
-    steps.launch(kernel, shards * math.prod(owned), (problem, keep, upstream, partial, sizes, compiled_for))
+    steps.launch(kernel, shards * math.prod(owned), (*inputs, partial, sizes, compiled_for))
     axes = [axis for axis in (3, 4) if shape[axis - 1] == 1] + [0] * (shards > 1)
 
     def finish(partial: Tensor) -> Tensor:

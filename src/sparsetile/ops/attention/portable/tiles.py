@@ -27,6 +27,7 @@ class Configuration(NamedTuple):
     precision: str
     emulated: bool  # the interpreter has no bfloat16, so fp32 holds the rounded operands
     unit: float  # what the kernel's scores are multiplied by: log2(e) saves an operation, 1 is exact
+    transposed: bool = False  # a program owns keys, and walks over the queries
 
 
 class View(NamedTuple):
@@ -82,6 +83,11 @@ def configure(
         triton_mode() == "interpreted",
         1.0 if biased or precision == "ieee" else LOG2_E,
     )
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
 
 
 class Plane(NamedTuple):

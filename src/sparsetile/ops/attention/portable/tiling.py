@@ -176,7 +176,7 @@ def _decoding_tile(
 
 def divide_decoding(spec: Call) -> Division:
     """Heads with different block masks read different keys, so they share no tile."""
-    q, keep, gpu, queries, keys = spec.q, spec.keep, gpu_of(spec.q.device), spec.longest_q, spec.longest_k
+    q, mask, gpu, queries, keys = spec.q, spec.mask, gpu_of(spec.q.device), spec.longest_q, spec.longest_k
     key_heads = spec.k.shape[-2]
     group = q.shape[-2] // key_heads
     int8 = spec.precision == "int8"
@@ -188,7 +188,7 @@ def divide_decoding(spec: Call) -> Division:
         spec.precision == "tf32",
         spec.bias is not None and not int8,
         spec.block_table is not None,
-        1 if keep is not None and keep.shape[1] > 1 and keep.stride(1) != 0 else group,
+        1 if any(x.shape[1] > key_heads and x.stride(1) != 0 for x in mask.planes) else group,
         min(_power_of_two(queries), 128),
         (spec.block_q, spec.block_k),
     )
@@ -198,4 +198,5 @@ def divide_decoding(spec: Call) -> Division:
     splits = min(gpu.sm_count * _PROGRAMS_PER_SM // (spec.batch * packs * tiles), keys // _LEAST_KEYS_PER_SPLIT)
     if queries <= 16:
         splits = max(splits, -(-keys // _MOST_KEYS_PER_SPLIT))
+    short = short and not mask.cuts_blocks  # With ranges or bits, only the clear loop loads ahead.
     return Division(tiling, True, pack, short, packs, tiles, min(max(splits, 1), MAX_SPLITS))

@@ -3,63 +3,21 @@
 Along the walked side a program meets, in order: sink tiles, a gap, tiles cut by one edge of the window, clear tiles in
 which everything is visible, and tiles cut by the other edge or by the sequence's end. It runs two loops, one over the
 clear tiles and one over all the others. With a block mask, both count positions in the list of kept tiles.
+
+Ranges and bits can cut or hide any of those tiles. With them the walk is divided into legs of 64 tiles. The program
+sorts a leg's tiles into a set for each loop, and runs both. Any other walk is one leg.
 """
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from sparsetile.ops.attention.portable.tiles import broadcast_strides
-from sparsetile.runtime.plan import Steps
-from sparsetile.runtime.triton_launch import TritonKernel, unspecialized, values_of
+from sparsetile.ops.attention.portable.cuts import Cuts, Owner, classify, next_in_ranges
+from sparsetile.ops.attention.portable.lists import EVERY_BLOCK, Lists, find_list, rank_tiles
+from sparsetile.ops.attention.portable.tiles import clamp
 
-_CHUNK = tl.constexpr(256)
-
-
-class Lists(NamedTuple):
-    """For each row of a mask with `n` columns, `2 n + 2` integers.
-
-    Entry `c <= n` counts the kept blocks before column `c`, so any range of columns maps to a range of the list.
-    The kept columns follow, in rising order. The last entry is 1 for a row that was built from bad values.
-    """
-
-    data: Any
-    sizes: Any  # unspecialized: rows from one batch to the next, the same for heads, and `n`
-
-
-@triton.jit
-def sparsetile_attention_list_blocks(keep: tl.tensor, lists: tl.tensor, sizes: tl.tuple) -> None:
-    heads, rows, columns, batch_stride, head_stride, row_stride, column_stride = values_of(sizes)
-    program = tl.program_id(0).to(tl.int64)
-    plane = program // rows
-    keep += plane // heads * batch_stride + plane % heads * head_stride + program % rows * row_stride
-    lists += program * (2 * columns + 2)
-    count = 0
-    for first in range(0, columns, _CHUNK):
-        column = first + tl.arange(0, _CHUNK)
-        kept = (tl.load(keep + column.to(tl.int64) * column_stride, column < columns, 0) != 0).to(tl.int32)
-        rank = count + tl.cumsum(kept, 0) - kept
-        tl.store(lists + column, rank, column < columns)
-        tl.store(lists + columns + 1 + rank, column, kept != 0)
-        count += tl.sum(kept, 0)
-    tl.store(lists + columns, count)
-    tl.store(lists + 2 * columns + 1, (tl.load(keep, columns > 0, 0) > 1).to(tl.int32))
-
-
-def list_blocks(steps: Steps, keep: Any, transposed: bool = False) -> Lists | None:
-    """The key blocks of each query block, or the reverse. Planes that share their memory share their lists."""
-    if keep is None:
-        return None
-    strides, (rows, columns) = broadcast_strides(keep), keep.shape[2:]
-    if transposed:
-        strides[2:], rows, columns = strides[:1:-1], columns, rows
-    batch, heads = (keep.shape[axis] if strides[axis] else 1 for axis in (0, 1))
-    lists = steps.empty((batch * heads * rows, 2 * columns + 2), torch.int32)
-    arguments = keep.seen_as(dtype=torch.uint8), lists, unspecialized(heads, rows, columns, *strides)
-    steps.launch(TritonKernel(sparsetile_attention_list_blocks, warps=1), lists.shape[0], arguments)
-    return Lists(lists, unspecialized(heads * rows if batch > 1 else 0, rows if heads > 1 else 0, columns))
+_LEG = tl.constexpr(64)
 
 
 class Window(NamedTuple):
@@ -84,14 +42,23 @@ class Reach(NamedTuple):
 
 
 class Walk(NamedTuple):
-    steps: Any  # of the clear loop and of the masked one
+    owner: Any
     positions: Any  # a Reach, in tiles or in positions of the list
     blocks: Any  # the kept blocks, if there is a mask
+    offset: Any  # how many of those belong to earlier sequences
+    listed: Any  # whether the mask has a `keep`
+    bad: Any  # whether the owner's row of the mask was built from bad values
 
 
-@triton.jit
-def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, low), high)
+class Leg(NamedTuple):
+    """The first three hold a value for the clear loop, and one for the masked loop."""
+
+    begin: Any  # the loop's steps
+    end: Any
+    tiles: Any  # a set in 64 bits, of which bit `n` stands for position `first + n * stride`
+    first: Any
+    stride: Any
+    next: Any  # where the search for the next leg starts
 
 
 @triton.jit
@@ -123,64 +90,106 @@ def _in_tiles(reach: Reach, length: tl.tensor, step: tl.constexpr) -> Reach:
 
 
 @triton.jit
-def _rank(ranks: tl.tensor, tile: tl.tensor, per_block: tl.constexpr) -> tl.tensor:
-    """How many tiles before `tile` are kept."""
-    rank = tl.load(ranks + tile // per_block)
-    if per_block > 1:
-        kept = tl.load(ranks + (tile + per_block - 1) // per_block) - rank
-        rank = rank * per_block + kept * (tile % per_block)
-    return rank
-
-
-@triton.jit
-def _find_list(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    batch_rows, head_rows, columns = values_of(lists.sizes)
-    row = batch * batch_rows + head * head_rows + own_tile // config.owners_per_block
-    return lists.data + row.to(tl.int64) * (2 * columns + 2)
-
-
-@triton.jit
-def is_bad_row(lists: Lists, batch: tl.tensor, head: tl.tensor, own_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Whether the tile's row of the block mask was built from bad values."""
-    return tl.load(_find_list(lists, batch, head, own_tile, config) + 2 * values_of(lists.sizes)[2] + 1) != 0
-
-
-@triton.jit
 def plan_walk(
-    reach: Reach,
-    length: tl.tensor,
-    lists: Lists,
-    batch: tl.tensor,
-    head: tl.tensor,
-    own_tile: tl.tensor,
-    config: tl.constexpr,
+    reach: Reach, length: tl.tensor, lists: Lists, owner: Owner, tile: tl.tensor, config: tl.constexpr
 ) -> Walk:
+    """`tile` is the owner's."""
     at = _in_tiles(reach, length, config.step)
-    blocks = 0
-    if lists is not None:
-        ranks = _find_list(lists, batch, head, own_tile, config)
-        at = Reach(
-            _rank(ranks, at.sinks, config.steps_per_block),
-            _rank(ranks, at.begin, config.steps_per_block),
-            _rank(ranks, at.clear_begin, config.steps_per_block),
-            _rank(ranks, at.clear_end, config.steps_per_block),
-            _rank(ranks, at.end, config.steps_per_block),
-        )
-        blocks = ranks + values_of(lists.sizes)[2] + 1
-    clear = at.clear_end - at.clear_begin
-    return Walk((clear, at.sinks + at.end - at.begin - clear), at, blocks)
+    if lists is None:
+        walk = Walk(owner, at, 0, 0, False, False)
+    else:
+        found = find_list(lists, owner.batch, owner.head, tile, config)
+        ranks = rank_tiles(found, (at.sinks, at.begin, at.clear_begin, at.clear_end, at.end), config)
+        earlier = ranks[0] if config.transposed else 0  # Keys have no sink tiles, so these are other sequences' rows.
+        at = Reach(ranks[0] - earlier, ranks[1] - earlier, ranks[2] - earlier, ranks[3] - earlier, ranks[4] - earlier)
+        blocks = found.blocks + earlier // config.steps_per_block
+        walk = Walk(owner, at, blocks, found.offset, found.form != EVERY_BLOCK, found.bad)
+    return walk
 
 
 @triton.jit
-def first_token(walk: Walk, step: tl.tensor, masked: tl.constexpr, config: tl.constexpr) -> tl.tensor:
-    """Where the tile of one step of the clear or the masked loop starts."""
-    at = walk.positions
-    if masked:
-        tile = step + tl.where(step < at.sinks, 0, at.begin - at.sinks)
-        tile += tl.where(tile < at.clear_begin, 0, at.clear_end - at.clear_begin)
-    else:
-        tile = at.clear_begin + step
+def _token_at(walk: Walk, position: tl.tensor, listed: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Where the tiles at some positions start. `listed` says which are in the list; None stands for all."""
     if config.steps_per_block:
-        block = tl.load(walk.blocks + tile // config.steps_per_block)
-        tile = block * config.steps_per_block + tile % config.steps_per_block
-    return tile * config.step
+        entry = position // config.steps_per_block
+        if listed is None:
+            block = tl.load(walk.blocks + entry)
+        else:
+            block = tl.where(listed, tl.load(walk.blocks + entry, listed, 0), entry)
+        position = (block - walk.offset) * config.steps_per_block + position % config.steps_per_block
+    return position * config.step
+
+
+@triton.jit
+def _start_of_leg(walk: Walk, cuts: Cuts, position: tl.tensor, share: tl.tuple, config: tl.constexpr) -> tl.tensor:
+    """Skips the window's gap, and those between ranges. Splits take turns, so that they share any mask evenly."""
+    at = walk.positions
+    if ~walk.listed & (position < at.end):
+        position = next_in_ranges(cuts, walk.owner, position * config.step, at.end * config.step, config) // config.step
+    position = tl.where(position < at.sinks, position, tl.maximum(position, at.begin))
+    if share is not None:
+        position += (share[0] + share[1] - position % share[1]) % share[1]
+    return position
+
+
+@triton.jit
+def count_legs(walk: Walk, cuts: Cuts, share: tl.tuple, config: tl.constexpr) -> tl.tensor:
+    """`share` is this program's split and the number of splits, or None if it takes the whole walk."""
+    legs = 1
+    if cuts is not None:
+        legs, position = 0, walk.positions.end * 0
+        while position < walk.positions.end:
+            position = _start_of_leg(walk, cuts, position, share, config)
+            legs += (position < walk.positions.end).to(tl.int32)
+            position += _LEG * (1 if share is None else share[1])
+    return legs
+
+
+@triton.jit
+def _first_step(steps: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """The first of a loop's steps that falls to this split."""
+    return steps // splits * split + tl.minimum(steps % splits, split)
+
+
+@triton.jit
+def plan_leg(walk: Walk, cuts: Cuts, position: tl.tensor, share: tl.tuple, config: tl.constexpr) -> Leg:
+    """`position` is 0, or the last leg's `next`."""
+    at = walk.positions
+    if cuts is None:
+        clear = at.clear_end - at.clear_begin
+        begin, end = (0, 0), (clear, at.sinks + at.end - at.begin - clear)
+        if share is not None:
+            begin = [_first_step(steps, share[0], share[1]) for steps in end]
+            end = [_first_step(steps, share[0] + 1, share[1]) for steps in end]
+        leg = Leg(begin, end, (0, 0), 0, 0, position)
+    else:
+        first, stride = _start_of_leg(walk, cuts, position, share, config), 1 if share is None else share[1]
+        places = first + tl.arange(0, _LEG) * stride
+        wanted = (places < at.sinks) | ((places >= at.begin) & (places < at.end))
+        firsts = tl.where(wanted, _token_at(walk, places, wanted & walk.listed, config), 0)
+        some, whole = classify(cuts, walk.owner, firsts, wanted, config)
+        whole &= (places >= at.clear_begin) & (places < at.clear_end)
+        members = some & whole, some & ~whole
+        counts = [tl.sum(member.to(tl.int32), 0) for member in members]
+        sets = [tl.sum(member.to(tl.int64) << tl.arange(0, _LEG).to(tl.int64), 0) for member in members]
+        leg = Leg((0, 0), counts, sets, first, stride, first + _LEG * stride)
+    return leg
+
+
+@triton.jit
+def take_step(
+    walk: Walk, cuts: Cuts, leg: Leg, step: tl.tensor, tiles: tl.tensor, masked: tl.constexpr, config: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the tile of one step of the clear or the masked loop starts, and what remains of the loop's `tiles`."""
+    at = walk.positions
+    if cuts is not None:
+        lowest = tiles & -tiles
+        exponent = ((lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+        position = leg.first + exponent * leg.stride
+        tiles ^= lowest
+    elif masked:
+        position = step + tl.where(step < at.sinks, 0, at.begin - at.sinks)
+        position += tl.where(position < at.clear_begin, 0, at.clear_end - at.clear_begin)
+    else:
+        position = at.clear_begin + step
+    return _token_at(walk, position, None if cuts is None else walk.listed, config), tiles
