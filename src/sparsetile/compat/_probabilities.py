@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetile import dropout_mask
+from sparsetile import BlockMask, dropout_mask
 from sparsetile.ops.attention.call import SINKS_ONLY
+from sparsetile.ops.attention.mask_parts import of_sequence
 
 TILE = (128, 64)
 """Rows and columns of the tiles in which Block-Sparse-Attention's S_dmask is shuffled."""
@@ -47,7 +48,7 @@ def _scores(q: Tensor, k: Tensor, ahead: Tensor, b: int, options: dict[str, Any]
 
 
 def _visible(ahead: Tensor, b: int, options: dict[str, Any]) -> Tensor:
-    i, j = (torch.arange(n, device=ahead.device) for n in ahead.shape)
+    j = torch.arange(ahead.shape[1], device=ahead.device)
     left, right = options.get("window") or (-1, -1)
     right = 0 if options["causal"] else right
     visible = ahead <= right if right >= 0 else torch.ones_like(ahead, dtype=torch.bool)
@@ -58,7 +59,7 @@ def _visible(ahead: Tensor, b: int, options: dict[str, Any]) -> Tensor:
     elif left >= 0:
         visible = visible & (-ahead <= left)
     if (mask := options.get("block_mask")) is not None:
-        visible = visible & (mask.keep[b] == 1)[:, i[:, None] // mask.block_size[0], j // mask.block_size[1]]
+        visible = visible & BlockMask.of(of_sequence(mask.parts, b)).to_tokens(*ahead.shape)[0]
     return visible
 
 

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import sparsetile
 from sparsetile import BlockMask
+from sparsetile.ops.attention.mask_parts import LIST_END, MaskParts
 from tests.ops.attention import oracle
 
 SHAPES = {  # batch, queries, keys, heads, key heads, head dim, value dim; the tokens are in units of 1/16 of a block
@@ -20,6 +21,10 @@ SHAPES = {  # batch, queries, keys, heads, key heads, head dim, value dim; the t
     "streaming heads": (2, 96, 96, 8, 4, 16, 16),
     "shared options": (2, 40, 40, 4, 2, 8, 8),
     "no queries": (2, 0, 20, 4, 2, 8, 8),
+    "ranges": (3, 50, 61, 8, 4, 16, 16),
+    "bits and ranges": (3, 50, 61, 9, 3, 16, 16),
+    "lists for key heads": (3, 50, 61, 8, 2, 16, 16),
+    "rows of their own": (3, 50, 61, 8, 4, 16, 16),
 }
 
 
@@ -51,6 +56,16 @@ def problem(name):
         draws = torch.rand(*planes, -(-queries // block), -(-keys // block), generator=generator)
         return BlockMask.from_dense((draws < density).to(device()), block)
 
+    def ranges(*planes):
+        starts = torch.randint(keys, (*planes, queries), generator=generator).to(device())
+        return BlockMask.from_ranges(starts - block, starts + block, keys, block_size=block)
+
+    def lists(*planes):
+        """Only a far longer mask would be stored so."""
+        dense = mask(*planes).to_dense()
+        keep = torch.where(dense, torch.arange(dense.shape[3], device=device()), LIST_END).sort().values.int()
+        return MaskParts(keep, block_q=block, block_k=block, mask_q=queries, mask_k=keys)
+
     def counts(*values):
         return torch.tensor(values, device=device())
 
@@ -78,6 +93,18 @@ def problem(name):
     elif name == "shared options":
         shared = BlockMask.from_dense(mask().to_dense().expand(batch, heads, -1, -1), block)
         options = {"block_mask": shared, "bias": normal(keys), "alibi_slopes": normal(heads).abs() / 8}
+    elif name == "ranges":
+        options = {"block_mask": ranges(batch, kv_heads) | ranges() | mask(heads)}
+    elif name == "bits and ranges":
+        sizes = {"batch": batch, "heads": kv_heads, "block_size": block, "device": device()}
+        strided = BlockMask.from_function(lambda b, h, i, j: (i + j + b) % (h + 2) == 0, queries, keys, **sizes)
+        options = {"block_mask": strided & ranges(heads), "causal": True}
+    elif name == "lists for key heads":
+        options = {"block_mask": BlockMask.of(lists(batch, kv_heads)), "causal": True}
+    elif name == "rows of their own":
+        parts = lists(batch, heads)
+        keep, row_starts = parts.keep.transpose(0, 1).flatten(1, 2)[None], counts(0, 4, 7, 11).int()
+        options = {"block_mask": BlockMask.of(parts._replace(keep=keep, row_starts=row_starts))}
     return qkv, options
 
 

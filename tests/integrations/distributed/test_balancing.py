@@ -6,9 +6,10 @@ import torch
 
 from sparsetile import BlockMask
 from sparsetile.integrations.distributed.balancing import deal
-from sparsetile.integrations.distributed.work import head_work
+from sparsetile.integrations.distributed.work import head_work, heads_differ
 from sparsetile.ops.attention.api import describe
 from sparsetile.ops.attention.operation import FORWARD
+from tests.integrations.distributed.problems import problem
 from tests.ops.attention.oracle import visible
 
 
@@ -68,3 +69,13 @@ def test_work_counts_the_blocks_with_a_visible_pair(queries, keys, planes, causa
     assert (
         head_work(FORWARD.checked(describe(q, k, k, **options))).tolist() == (blocks.sum((0, 2, 3)) + 2 * rows).tolist()
     )
+
+
+@pytest.mark.parametrize("name", ["ranges", "bits and ranges", "lists for key heads", "rows of their own"])
+def test_work_counts_the_blocks_of_every_kind_of_mask(name):
+    qkv, options = problem(name)
+    blocks = options["block_mask"].to_dense()
+    plain = BlockMask.from_dense(blocks.repeat_interleave(qkv[0].shape[2] // blocks.shape[1], 1), 16)
+    found, expected = (FORWARD.checked(describe(*qkv, **{**options, **new})) for new in ({}, {"block_mask": plain}))
+    assert heads_differ(found)
+    assert torch.equal(head_work(found), head_work(expected))

@@ -49,7 +49,7 @@ def test_matches_one_process(ranks, role, name):
     ranks.run(check_matches, name, [role])
 
 
-@pytest.mark.parametrize("name", ["every option", "odd heads"])
+@pytest.mark.parametrize("name", ["every option", "odd heads", "bits and ranges", "rows of their own"])
 @pytest.mark.parametrize("roles", ["batch heads", "heads heads", "replicas heads", "heads tokens", "tokens batch"])
 def test_two_mesh_dimensions(groups, roles, name):
     groups["gloo4"].run(check_matches, name, roles.split())
@@ -99,7 +99,12 @@ def check_packed():
     q, k, v = (x.flatten(0, 1) for x in qkv)
     starts = torch.tensor([0, 50, 50, len(q)], dtype=torch.int32, device=q.device)
     whole = on_whole_tensors([Shard(1)], attention=sparsetile.attention_varlen)
-    problems.check(whole, (q, k, v), {"causal": True}, starts, starts, len(q), len(q))
+    packing = starts, starts, len(q), len(q)
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    lengths = dict(zip(names, packing, strict=True))
+    selected = sparsetile.select_blocks(q, k, top_k=3, causal=True, block_size=q.shape[-1], **lengths)
+    for mask in (None, selected):
+        problems.check(whole, (q, k, v), {"causal": True, "block_mask": mask}, *packing)
 
 
 def test_packed_sequences_shard_by_head(ranks):
@@ -191,8 +196,8 @@ def check_compiled(role):
     torch.compiler.reset()
     backend = "inductor" if problems.on_gpu() else "aot_eager"
     compiled = torch.compile(sparsetile.attention, fullgraph=True, backend=backend)
-    qkv, options = problem("masks")
-    problems.check(on_whole_tensors([role], attention=compiled), qkv, options)
+    for name in ("masks", "bits and ranges"):
+        problems.check(on_whole_tensors([role], attention=compiled), *problem(name))
 
 
 @pytest.mark.parametrize("role", ["heads", "tokens"])

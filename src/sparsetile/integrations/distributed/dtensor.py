@@ -115,19 +115,28 @@ def _check_mesh(call: Call, mesh: DeviceMesh) -> None:
 
 def _local_call(call: Call, split: _Split, dims: Dims) -> Call:
     heads, kv_heads = (operator.index(x.shape[-2]) for x in (call.q, call.k))  # Numbers, even under torch.compile
-    if heads == kv_heads or kv_heads % split.parts("heads") == 0:
-        k, v = (split.local(x, dims) for x in (call.k, call.v))
-    else:  # The shards of q cut through groups, so each takes the key heads that it reads from a whole copy.
+
+    def by_key_head(tensor: Tensor, dims: Dims) -> Tensor:
+        if heads == kv_heads or kv_heads % split.parts("heads") == 0:
+            return split.local(tensor, dims)
+        # The shards of q cut through groups, so each takes the key heads that it reads from a whole copy.
         first, count = split.span("heads", heads)
         read = shards.key_heads(range(first, first + count), heads // kv_heads)
         others = {role: dim for role, dim in dims.items() if role != "heads"}
-        k, v = (shards.pick(split.local(x, others), dims["heads"], read) for x in (call.k, call.v))
+        return shards.pick(split.local(tensor, others), dims["heads"], read)
 
     def own_part(option: Tensor, batch_dim: int | None, head_dim: int | None) -> Tensor:
         axes = (("batch", batch_dim, call.batch), ("heads", head_dim, heads))
-        return split.local(option, {r: dim for r, dim, size in axes if dim is not None and option.shape[dim] == size})
+        own = {role: dim for role, dim, size in axes if dim is not None and option.shape[dim] == size}
+        if head_dim is not None and "heads" not in own and option.shape[head_dim] != 1:
+            return by_key_head(option, {**own, "heads": head_dim})
+        return split.local(option, own)
 
+    k, v = (by_key_head(x, dims) for x in (call.k, call.v))
     local = shards.cut_options(call, own_part)._replace(q=split.local(call.q, dims), k=k, v=v)
+    if local.row_starts is not None and len(local.row_starts) > 2:
+        first, count = split.span("batch", call.batch)
+        local = local._replace(row_starts=local.row_starts[first : first + count + 1])
     if call.seed_offset is not None:
         local = local._replace(seed_offset=split.same_on_replicas(split.local(call.seed_offset, {})))
     return shards.with_own_dropout(local, split.shard_number())

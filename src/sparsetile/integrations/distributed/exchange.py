@@ -56,15 +56,17 @@ def attend(call: Call, plan: ContextPlan, with_lse: bool, select: Selector | Non
     group_size = operator.index(heads // call.k.shape[2]) if heads else 1
     hands = [[operator.index(head) for head in hand] for hand in plan.heads]
     own, key_hands = hands[rank], [sorted({head // group_size for head in hand}) for hand in hands]
-    repeats = [key_hands[rank].index(head) for head in shards.key_heads(own, group_size)]
+    read = shards.key_heads(own, group_size)
+    repeats = [key_hands[rank].index(head) for head in read]
     q = _to_heads(call.q, hands, plan.tokens_q, plan.group)
     k, v = (shards.pick(_to_heads(x, key_hands, plan.tokens_k, plan.group), 2, repeats) for x in (call.k, call.v))
 
     def own_heads(option: Tensor, _: int | None, dim: int | None) -> Tensor:
-        if dim is None or option.shape[dim] != heads:
+        if dim is None or (option.shape[dim] == 1 and heads != 1):
             return option
+        picked = own if option.shape[dim] == heads else read
         shared = option.stride(dim) == 0 and not option.requires_grad  # An expanded mask stays one plane.
-        return shards.pick(option, dim, range(len(own)) if shared else own)
+        return shards.pick(option, dim, range(len(picked)) if shared else picked)
 
     local = shards.cut_options(call, own_heads)._replace(q=q, k=k, v=v)
     if select is not None and own:

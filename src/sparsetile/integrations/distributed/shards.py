@@ -12,6 +12,11 @@ from sparsetile.ops.attention.call import Call
 _OPTION_DIMS: dict[str, tuple[int | None, int | None]] = {
     "bias": (0, 1),
     "keep": (0, 1),
+    "row_starts": (None, None),
+    "cuts": (0, 1),
+    "bits": (None, None),
+    "ranges": (0, 1),
+    "range_bounds": (0, 1),
     "alibi_slopes": (0, 1),
     "sink_logits": (None, 0),
     "lefts": (None, 0),
@@ -23,7 +28,10 @@ _SHARD_OFFSET = 2**40
 
 
 def cut_options(call: Call, cut: Callable[[Tensor, int | None, int | None], Tensor]) -> Call:
-    """Replaces each tensor option by `cut(option, its batch dimension, its head dimension)`."""
+    """Replaces each tensor option by `cut(option, its batch dimension, its head dimension)`.
+
+    The head dimension of a mask's part may run over the key heads.
+    """
     parts: dict[str, Any] = {}
     for name, (batch_dim, head_dim) in _OPTION_DIMS.items():
         option = getattr(call, name)
