@@ -221,7 +221,8 @@ class Serving:
         (3, (0, 6), True, True, None),
     ],
 )
-def test_appending_with_rotary(device, queries, new, causal, paged, positions):
+@pytest.mark.parametrize("chunk", [0, 12])
+def test_appending_with_rotary(device, queries, new, causal, paged, positions, chunk):
     """A number stands for a batch, and a pair for packed tokens."""
     serving, alike = Serving(device, paged), isinstance(new, str)
     new = queries if alike else new
@@ -237,6 +238,7 @@ def test_appending_with_rotary(device, queries, new, causal, paged, positions):
         max_seqlen_q=max(counts_q),
         rotary_seqlens=positions and integers(positions, device),
         causal=causal,
+        attention_chunk=chunk,
         scheduler_metadata=fa3.get_scheduler_metadata(2, 5, 64, 4, 2, 64, serving.place["cache_seqlens"]),
         return_softmax_lse=True,
         s_aux=s_aux,
@@ -244,9 +246,12 @@ def test_appending_with_rotary(device, queries, new, causal, paged, positions):
     parts = []
     for b, first in enumerate(positions or serving.LENGTHS):
         one_q, one_k, one_v = (x.flatten(0, -3).split(n)[b] for x, n in ((q, counts_q), (k, counts_k), (v, counts_k)))
-        one_q = rotary.rotated(one_q, *tables, first + causal * torch.arange(len(one_q), device=device), True)
+        steps = torch.arange(len(one_q), device=device) * (causal or chunk > 0)
+        one_q = rotary.rotated(one_q, *tables, first + steps, True)
         one_k = rotary.rotated(one_k, *tables, first + torch.arange(len(one_k), device=device), True)
-        parts.append(formula(one_q, *serving.append(b, one_k, one_v), causal=causal, s_aux=s_aux))
+        parts.append(
+            formula(one_q, *serving.append(b, one_k, one_v), causal=causal, attention_chunk=chunk, s_aux=s_aux)
+        )
     check((out, lse), stacked(parts) if starts_q is None else joined(parts), lse_error=0.01)
     torch.testing.assert_close(serving.caches, serving.stored().bfloat16())
     assert [x.numel() for x in accumulators] == [0, 0]
@@ -349,7 +354,7 @@ X, ONE = torch.ones(1, 16, 2, 8), torch.ones(1, 2)
         ({"q": X.to(FP8), "v_descale": ONE.T}, ValueError, r"v_descale must have shape \(batch, KV heads\)"),
         ({"q": X.to(FP8)}, TypeError, "k(_cache)? must have dtype torch.float8_e4m3fn"),
         ({"q": X[0]}, ValueError, "q must be .* without cu_seqlens_q"),
-        ({"attention_chunk": -1}, (ValueError, NotImplementedError), "attention_chunk"),
+        ({"attention_chunk": -1}, ValueError, "attention_chunk"),
         ({"s_aux": 1.0}, TypeError, "s_aux must be a tensor"),
     ],
 )
@@ -362,7 +367,6 @@ def test_refusals(keywords, error, message):
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        ({"attention_chunk": 8}, NotImplementedError, "attention_chunk with a KV cache"),
         ({"page_table": integers([[0, 1]], "cpu")}, ValueError, "page size must be a positive multiple of 16"),
         ({"cache_seqlens": None}, ValueError, "need cache_seqlens"),
         ({"cache_seqlens": 23}, ValueError, "room for 2 new tokens"),

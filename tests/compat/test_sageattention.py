@@ -106,7 +106,7 @@ def test_packed_sequences(keys, causal, device):
     packed = [x.transpose(0, 1) for x in (q, k, v)]
     with sparsetile.trace() as calls:
         out = sageattn_varlen(*packed, starts_q, starts_k, 140, torch.tensor(140), causal, scale=0.1).transpose(0, 1)
-    assert {call.precision for call in calls} == {"int8"}
+    assert [call.precision for call in calls if call.operation == "attention"] == ["int8"]
     parts = out.split(queries, 1), q.split(queries, 1), k.split(keys or queries, 1), v.split(keys or queries, 1)
     for found, *sequence in zip(*parts, strict=True):
         if sequence[1].numel() and found.numel():

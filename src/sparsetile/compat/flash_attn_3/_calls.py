@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetile import attention, attention_varlen, attention_with_cache
+from sparsetile import BlockMask, attention, attention_varlen, attention_with_cache
 from sparsetile.compat._attend import Window, as_int, packing_of, score_options
 from sparsetile.compat.flash_attn_3._fp8 import FP8, Descales, widened
 from sparsetile.compat.flash_attn_3._pieces import Side, attend_in_pieces
@@ -35,6 +35,12 @@ def options_of(
     return score_options(scale, causal, window_size, softcap, None) | {"sink_logits": s_aux}
 
 
+def chunk_size(attention_chunk: int) -> int:
+    if (chunk := as_int("attention_chunk", attention_chunk)) < 0:
+        raise ValueError(f"attention_chunk must be positive, or 0 for off; got {chunk}")
+    return chunk
+
+
 def attend(
     qkv: tuple[Tensor, ...],
     queries: Side,
@@ -50,8 +56,7 @@ def attend(
     check_layout("k", k, "cu_seqlens_k", starts_k)
     check_layout("v", v, "cu_seqlens_k", starts_k)
     descales.check(q, k, starts_q)
-    if (chunk := as_int("attention_chunk", attention_chunk)) < 0:
-        raise ValueError(f"attention_chunk must be positive, or 0 for off; got {chunk}")
+    chunk = chunk_size(attention_chunk)
     if fp8 := q.dtype == FP8:
         q, k, v = descales.queries(widened("q", q), starts_q), widened("k", k), widened("v", v)
     options = options | {"deterministic": bool(deterministic)}
@@ -88,6 +93,15 @@ def placement(
     return {"block_table": page_table, "cache_rows": rows, "cache_starts": leftpad}
 
 
+def _own_chunks(q: Tensor, k_cache: Tensor, totals: Tensor, chunk: int, options: dict[str, Any]) -> BlockMask:
+    """`totals` are the lengths with the new tokens. Chunks count from a sequence's first key after its padding."""
+    table, padding, starts_q = options["block_table"], options["cache_starts"], options.get("cu_seqlens_q")
+    queries, longest = (q.shape[1], q.shape[1]) if starts_q is None else (starts_q.diff(), options["max_seqlen_q"])
+    first = totals - queries if padding is None else totals - queries - padding
+    starts = (first[:, None, None] + torch.arange(longest, device=q.device)) // chunk * chunk
+    return BlockMask.from_ranges(starts, starts + chunk, k_cache.shape[1] * (1 if table is None else table.shape[1]))
+
+
 def append_and_attend(
     q: Tensor,
     caches: tuple[Tensor, Tensor],
@@ -97,6 +111,7 @@ def append_and_attend(
     queries: Side,
     cu_seqlens_k_new: Tensor | None,
     place: dict[str, Any],
+    chunk: int,
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     options = options | place
@@ -105,6 +120,9 @@ def append_and_attend(
             queries.cu_seqlens,
             as_int("max_seqlen_q", queries.max_seqlen),
         )
+    if chunk:
+        new = 0 if k is None else k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
+        options["block_mask"] = _own_chunks(q, caches[0], lengths + new, chunk, options)
     if k is None or cu_seqlens_k_new is None or cu_seqlens_k_new is queries.cu_seqlens:
         return attention_with_cache(q, *caches, lengths, k=k, v=v, return_lse=True, **options)
     # Packed new tokens can only be appended beside queries that are packed alike. So the keys stand in for the queries

@@ -12,7 +12,15 @@ from torch import Tensor
 from sparsetile import merge_attention
 from sparsetile.compat._attend import Window, as_int, unstack
 from sparsetile.compat.flash_attn._cache import cached_lengths, rotate_new_tokens
-from sparsetile.compat.flash_attn_3._calls import Result, append_and_attend, attend, check_layout, options_of, placement
+from sparsetile.compat.flash_attn_3._calls import (
+    Result,
+    append_and_attend,
+    attend,
+    check_layout,
+    chunk_size,
+    options_of,
+    placement,
+)
 from sparsetile.compat.flash_attn_3._fp8 import FP8, Descales, rounded, widened
 from sparsetile.compat.flash_attn_3._pieces import Side
 from sparsetile.runtime import faults
@@ -159,8 +167,7 @@ def flash_attn_with_kvcache(
     `return_softmax_lse` gives `(out, lse, out_accum, lse_accum)`. The last two are empty, as after one split.
     """
     options = options_of(softmax_scale, causal, window_size, softcap, qv, s_aux)
-    if as_int("attention_chunk", attention_chunk):
-        raise NotImplementedError("sparsetile's FlashAttention-3 does not support attention_chunk with a KV cache")
+    chunk = chunk_size(attention_chunk)
     check_layout("q", q, "cu_seqlens_q", cu_seqlens_q)
     check_tensor("k_cache", k_cache)
     if k_cache.dim() != 4:
@@ -185,15 +192,16 @@ def flash_attn_with_kvcache(
         batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
         if positions.shape != (batch,):
             raise ValueError(f"{name} must have shape ({batch},), got {tuple(positions.shape)}")
+        rule = options | {"causal": True} if chunk else options  # Chunks advance the queries' positions, as windows do.
         q, k = rotate_new_tokens(
-            q, k, rotary_cos, rotary_sin, positions, rotary_interleaved, options, cu_seqlens_q, cu_seqlens_k_new
+            q, k, rotary_cos, rotary_sin, positions, rotary_interleaved, rule, cu_seqlens_q, cu_seqlens_k_new
         )
         k = rounded(k) if fp8 else k
     if fp8:
         q = descales.queries(q, cu_seqlens_q)
     with faults.postponed() if rotates else nullcontext():
         queries = Side(cu_seqlens_q, max_seqlen_q)
-        out, lse = append_and_attend(q, caches, k, v, lengths, queries, cu_seqlens_k_new, place, options)
+        out, lse = append_and_attend(q, caches, k, v, lengths, queries, cu_seqlens_k_new, place, chunk, options)
     if fp8:
         out = descales.result(out, cu_seqlens_q)
         if k is not None:

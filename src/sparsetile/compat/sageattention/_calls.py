@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetile import attention, attention_varlen
+from sparsetile import BlockMask, attention, attention_varlen
 from sparsetile.compat._attend import Packing
 from sparsetile.ops.attention.arguments import bias_planes, check_causal, check_packing
 from sparsetile.runtime.tensors import check_tensor
@@ -118,19 +118,11 @@ def attend_packed(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, is_causal: bool, sm_scale: float | None, /, **keywords: Any
 ) -> Tensor:
     options, causal = _options(sm_scale, **keywords), check_causal(is_causal)
-    starts_q, starts_k, *longest = packing
-    if not causal or starts_q is starts_k:
+    if not causal or packing.cu_seqlens_q is packing.cu_seqlens_k:
         return attention_varlen(q, k, v, *packing, causal=causal, **options)
-    # Only the device knows whether the lengths are equal. So each sequence is cut in two after its square of pairs.
-    # One call is causal in the squares, and in another the queries below a square see all of its keys.
+    # Only the device knows whether the lengths are equal, and the native rule puts the last query on the last key.
     check_tensor("q", q)
-    check_packing(q.device, *packing)
-    queries, keys = starts_q.diff(), starts_k.diff()
-    side = torch.minimum(queries, keys)
-    cut_q, cut_k = _cut(starts_q, side), _cut(starts_k, side)
-    squares = attention_varlen(q, k, v, cut_q, cut_k, *longest, causal=True, **options)
-    return squares + attention_varlen(q, k, v, cut_q, _cut(starts_k, torch.zeros_like(side)), *longest, **options)
-
-
-def _cut(starts: Tensor, first_lengths: Tensor) -> Tensor:
-    return torch.cat((starts[:1], torch.stack((starts[:-1] + first_lengths, starts[1:]), 1).flatten()))
+    check_tensor("k", k)
+    queries, keys = check_packing(q.device, *packing)
+    mask = BlockMask.from_ranges(0, torch.arange(min(queries, len(q)), device=q.device) + 1, min(keys, len(k)))
+    return attention_varlen(q, k, v, *packing, block_mask=mask, **options)
