@@ -47,11 +47,11 @@ def twins(kind, device, **options):
     return eager, ours
 
 
-def multimodal(kind, device, **changes):
+def multimodal(kind, device, image_size=8, **changes):
     """Twins of a Gemma with a vision tower. An image is four tokens numbered `VOCABULARY - 1`."""
     text = {**_SHARED, **changes}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    vision |= {"image_size": 8, "patch_size": 4}
+    vision |= {"image_size": image_size, "patch_size": 4}
     own = {"mm_tokens_per_image": 4} if kind == "gemma3" else {"projection_dim": 64, "hidden_size": 64}
     config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, image_token_index=VOCABULARY - 1, **own)
     eager = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").to(device).eval()

@@ -14,7 +14,7 @@ from tests.integrations.transformers.models import assert_close, multimodal, pac
 
 @pytest.fixture
 def reached(monkeypatch):
-    """The names of the functions called, with "bias" for a call that has one, which the fastest kernels refuse."""
+    """The names of the functions called, with "bias" for a call that has one, which costs more than a mask."""
     names = set()
 
     def spy(name, function):
@@ -33,9 +33,9 @@ def reached(monkeypatch):
     ("padding", "cache", "needed"),
     [
         ("none", "dynamic", {"attention"}),
-        ("left", "dynamic", {"attention_varlen", "attention_with_cache"}),
+        ("left", "dynamic", {"attention", "attention_with_cache"}),
         ("none", "static", {"attention_with_cache"}),
-        ("left", "static", {"attention_varlen", "attention_with_cache"}),
+        ("left", "static", {"attention", "attention_with_cache"}),
     ],
 )
 def test_generate_needs_no_bias(device, reached, padding, cache, needed):
@@ -58,7 +58,7 @@ def test_training_needs_no_bias(device, reached):
     model = twins("gemma2", device)[1].train()
     for inputs in (padded("right", 30, device), padded("both", 30, device), packed([[20, 10]], device)):
         model(**inputs)
-    assert reached == {"attention_varlen"}
+    assert reached == {"attention", "attention_varlen"}
 
 
 class Operations(TorchFunctionMode):
@@ -168,10 +168,11 @@ def test_a_compiled_model_is_counted_and_obeys_labels_and_removal(device):
     assert prefill.density == 18 / 28
 
 
+@pytest.mark.parametrize("kind", ["llama", "llama4_text"])
 @pytest.mark.parametrize("case", ["left", "packed"])
-def test_training_compiles_as_one_graph(device, case):
+def test_training_compiles_as_one_graph(device, kind, case):
     torch._dynamo.reset()
-    eager, ours = twins("llama", device, num_hidden_layers=1)
+    eager, ours = twins(kind, device, num_hidden_layers=1)
     inputs = packed([[20, 10], [1, 29]], device) if case == "packed" else padded(case, 30, device)
     results = []
     for model in (torch.compile(ours, fullgraph=True, backend="eager"), eager):
@@ -180,13 +181,14 @@ def test_training_compiles_as_one_graph(device, case):
     assert_close(*results)
 
 
-def test_static_decoding_compiles_once(device):
+@pytest.mark.parametrize("padding", ["left", "holes"])
+def test_static_decoding_compiles_once(device, padding):
     torch._dynamo.reset()
     eager, ours = twins("llama", device, num_hidden_layers=1)
     # A GPU gets what `generate` uses by default there: Inductor, with CUDA graphs.
     config = CompileConfig(fullgraph=True, **({} if device.type == "cuda" else {"backend": "eager", "mode": None}))
     config._compile_all_devices = True
-    inputs = {**padded("left", 20, device), "max_new_tokens": 6, "do_sample": False}
+    inputs = {**padded(padding, 20, device), "max_new_tokens": 6, "do_sample": False}
     prefill = sparse_prefill(ours)
     torch._dynamo.utils.counters.clear()
     result = ours.generate(**inputs, cache_implementation="static", compile_config=config)

@@ -5,15 +5,32 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import sparsetile
 from sparsetile.integrations.transformers.architectures import hides_its_picks, knows_its_causality, logger, reads_text
+from sparsetile.integrations.transformers.closures import is_readable
 from sparsetile.integrations.transformers.masks import LazyMask
 from sparsetile.integrations.transformers.paged import attend_to_requests
-from sparsetile.integrations.transformers.patterns import Pattern, pattern_for, with_precision
-from sparsetile.integrations.transformers.rules import Rule, is_readable
-from sparsetile.integrations.transformers.visibility import Side, Visibility, is_aligned, kept_pairs
+from sparsetile.integrations.transformers.patterns import (
+    BIASED,
+    MASKED,
+    Pattern,
+    call_attention,
+    pattern_for,
+    with_precision,
+)
+from sparsetile.integrations.transformers.rules import Rule
+from sparsetile.integrations.transformers.visibility import (
+    Side,
+    Visibility,
+    is_aligned,
+    masks_for,
+    used_keys,
+    without_padding,
+)
+from sparsetile.ops.attention.arguments import MAX_TOKENS
 from sparsetile.runtime.checks import needs_gradient
 from sparsetile.runtime.private import version_of
 
@@ -50,12 +67,11 @@ def attention_forward(
         _check(module, extras)
         stated = _stated_sides(module, seen, q, k, extras)
         has_pair_terms = any(extras.get(name) is not None for name in PAIR_TERMS)
-    if isinstance(seen, Visibility) and not has_pair_terms:
-        out = _unbiased(module, q, k, v, seen, stated, options)
-        if out is not None:
-            return out, None
-    pattern_for(module, q, k.shape[1], None)
-    return _biased(module, q, k, v, seen, stated, extras, options), None
+    if not isinstance(seen, Visibility) or has_pair_terms:
+        pattern_for(module, q, k.shape[1], BIASED)
+    elif (out := _unmasked(module, q, k, v, seen, stated, options)) is not None:
+        return out, None
+    return _masked(module, q, k, v, seen, stated, extras, options), None
 
 
 def _check(module: nn.Module, extras: dict[str, Any]) -> None:
@@ -100,6 +116,7 @@ def _stated_sides(
 ) -> tuple[Side, Side] | None:
     """The texts that a padding-free collator names, if they are this layer's. A vision tower may get them too."""
     rule, padded = (seen.rule, seen.real is not None) if isinstance(seen, Visibility) else (None, False)
+    rule = None if rule is None or rule.pairs is not None else rule
     if extras.get("cu_seq_lens_q") is None or (padded and len(q) > 1):
         return None  # Padded rows are the sequences themselves, as for FlashAttention.
     if not (_is_causal(module, extras) if rule is None else rule.causal):
@@ -148,7 +165,7 @@ def _with_rule(options: dict[str, Any], rule: Rule) -> dict[str, Any]:
     return {**options, "causal": rule.causal, "window": None if rule.reach is None else (rule.reach, rule.reach)}
 
 
-def _unbiased(
+def _unmasked(
     module: nn.Module,
     q: Tensor,
     k: Tensor,
@@ -157,20 +174,27 @@ def _unbiased(
     stated: tuple[Side, Side] | None,
     options: dict[str, Any],
 ) -> Tensor | None:
-    """None where only a bias is exact."""
+    """None, after counting the call as exact, where it takes a mask."""
     rule = seen.rule
     options = _with_rule(options, rule)
-    if stated and seen.real is not None:
+    if stated and (seen.real is not None or rule.pairs is not None):
+        pattern_for(module, q, seen.slots, MASKED)
         return None
-    if sides := stated or seen.sides:
+    if sides := stated or (seen.texts and (seen.texts, seen.texts)):
         pattern = pattern_for(module, q, sides[1].longest, rule)
-        return _packed(q, k, v, sides, seen.trailing, with_precision(module, q, k, v, options, pattern), pattern)
-    if seen.spans is not None and "dropout" not in options and not needs_gradient(q, k, v, options["sink_logits"]):
+        return _packed(q, k, v, sides, with_precision(module, q, k, v, options, pattern), pattern)
+    if seen.spans is not None:
         pattern_for(module, q, seen.slots, rule)
+        if "dropout" in options or needs_gradient(q, k, v, options["sink_logits"]):
+            return None
         options = with_precision(module, q, k, v, options)
         return sparsetile.attention_with_cache(q, k, v, seen.spans.ends, cache_starts=seen.spans.starts, **options)
-    if seen.real is not None or rule.sequences is not None or (rule.causal and isinstance(seen.diagonal, Tensor)):
-        return None
+    if seen.masks is not None:
+        pattern = pattern_for(module, q, seen.slots, rule if rule.sequences is None else MASKED)
+        if pattern is None:
+            return None
+        options = with_precision(module, q, k, v, options, pattern)
+        return _packed(q, k, v, without_padding(seen, q.device), options, pattern)
     end: Any = seen.diagonal + seen.queries if rule.causal else seen.slots
     if end < seen.slots:
         k, v = k[:, :end], v[:, :end]
@@ -190,27 +214,18 @@ def _packed(
     k: Tensor,
     v: Tensor,
     sides: tuple[Side, Side],
-    trailing: Side | None,
     options: dict[str, Any],
     pattern: Pattern | None,
 ) -> Tensor:
-    (queries, keys), tokens = sides, q.flatten(0, 1)
+    queries, keys = sides
+    packing = queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest
+    rows, q = q.shape[:2], _moved(q.flatten(0, 1), queries.order)
     k, v = _moved(k.flatten(0, 1), keys.order), _moved(v.flatten(0, 1), keys.order)
-
-    def attend(side: Side, options: dict[str, Any]) -> Tensor:
-        moved, packing = _moved(tokens, side.order), (side.cu_seqlens, keys.cu_seqlens, side.longest, keys.longest)
-        if pattern is not None:
-            return _moved(pattern.attend(moved, k, v, packing, options), side.places)
-        return _moved(sparsetile.attention_varlen(moved, k, v, *packing, **options), side.places)
-
-    out = attend(queries, options)
-    if trailing is not None and pattern is None:  # Each call gives zeros for the other's queries.
-        window = options["window"] and (options["window"][0] - trailing.longest, None)
-        out = out + attend(trailing, {**options, "causal": False, "window": window})
-    return out.unflatten(0, q.shape[:2])
+    out = call_attention(q, k, v, packing, **options) if pattern is None else pattern.attend(q, k, v, packing, options)
+    return _moved(out, queries.places).unflatten(0, rows)
 
 
-def _biased(
+def _masked(
     module: nn.Module,
     q: Tensor,
     k: Tensor,
@@ -220,23 +235,19 @@ def _biased(
     extras: dict[str, Any],
     options: dict[str, Any],
 ) -> Tensor:
-    mask: Tensor | None
-    if isinstance(seen, Tensor):
-        mask = seen
-    elif is_aligned(seen):
-        mask, options = kept_pairs(seen, False, q.device), _with_rule(options, seen.rule)
-    else:
-        mask = kept_pairs(seen, True, q.device)
-    terms = [mask, extras.get("position_bias")]
+    mask, hiding = (None, seen) if isinstance(seen, Tensor) else seen.masks or masks_for(seen, q.device)
+    if isinstance(seen, Visibility) and is_aligned(seen):
+        options = _with_rule(options, seen.rule)
     if stated:
-        terms.append(
-            _sequence_numbers(stated[0], q)[:, None, :, None] == _sequence_numbers(stated[1], k)[:, None, None]
-        )
+        mask = _own_texts(stated, q, k) if mask is None else mask & _own_texts(stated, q, k)
+    terms = [hiding, extras.get("position_bias")]
     if extras.get("indices") is not None:
         terms.append(_picked_keys(extras["indices"], k.shape[1]))
     given = [term for term in terms if term is not None]
     bias = functools.reduce(_combine, given) if given else None
-    options = with_precision(module, q, k, v, {**options, "bias": bias})
+    options = with_precision(module, q, k, v, {**options, "block_mask": mask, "bias": bias})
+    if options.get("precision") == "int8" and bias is None and isinstance(seen, Visibility):
+        options["bias"] = used_keys(seen, q.device)[:, None, None]  # Only a bias keeps other keys out of the scales.
     if extras.get("sinks") is None:
         return sparsetile.attention(q, k, v, **options)
     out, lse = sparsetile.attention(q, k, v, return_lse=True, **options)
@@ -244,9 +255,14 @@ def _biased(
     return (out * (lse[..., None] - extras["sinks"]).sigmoid().transpose(1, 2)).to(out.dtype)
 
 
-def _sequence_numbers(side: Side, tokens: Tensor) -> Tensor:
-    places = torch.arange(tokens.shape[0] * tokens.shape[1], device=tokens.device)
-    return torch.bucketize(places, side.cu_seqlens, right=True).view(tokens.shape[:2])
+def _own_texts(sides: tuple[Side, Side], q: Tensor, k: Tensor) -> sparsetile.BlockMask:
+    """The bounds count the tokens of all rows. Those after the last bound see each other."""
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    places = torch.arange(batch * queries, device=q.device).view(batch, 1, queries)
+    texts = torch.bucketize(places, sides[0].cu_seqlens, right=True)
+    bounds = F.pad(F.pad(sides[1].cu_seqlens, (1, 0)), (0, 1), value=MAX_TOKENS)
+    before = places // queries * keys
+    return sparsetile.BlockMask.from_ranges(bounds[texts] - before, bounds[texts + 1] - before, keys)
 
 
 def _picked_keys(indices: Tensor, keys: int) -> Tensor:

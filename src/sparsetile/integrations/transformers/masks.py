@@ -9,8 +9,10 @@ from torch import Tensor
 from transformers import masking_utils
 
 from sparsetile.integrations.transformers.architectures import needs_mask_tensors, takes_bool_masks
-from sparsetile.integrations.transformers.rules import MaskFunction, Rule, recognise
-from sparsetile.integrations.transformers.visibility import Visibility, arrange, kept_pairs
+from sparsetile.integrations.transformers.closures import MaskFunction, is_packed
+from sparsetile.integrations.transformers.functions import Request, are_runs, mask_of
+from sparsetile.integrations.transformers.rules import Rule, recognise
+from sparsetile.integrations.transformers.visibility import DECODED_TOKENS, Visibility, arrange, kept_pairs
 from sparsetile.runtime.private import tree_map_only, version_of
 
 
@@ -71,7 +73,7 @@ class LazyMask:
 
     def _build(self) -> Tensor:
         tensor = torch.full(self.shape, not self.dtype.is_floating_point, dtype=self.dtype, device=self.device)
-        if (kept := kept_pairs(self.visibility, True, self.device)) is None:
+        if (kept := kept_pairs(self.visibility, self.device)) is None:
             return tensor
         return tensor.masked_fill_(~kept, torch.finfo(self.dtype).min if self.dtype.is_floating_point else 0)
 
@@ -115,24 +117,29 @@ def make_mask(
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> LazyMask | Tensor | None:
-    """The entry in `AttentionMaskInterface`. A pattern that no rule describes gets its tensor at once."""
+    """The entry in `AttentionMaskInterface`."""
     if isinstance(attention_mask, LazyMask):
         return attention_mask
     config_class = type(options.get("config"))
-    is_bool = takes_bool_masks(config_class)
-    rule = None if needs_mask_tensors(config_class) else recognise(mask_function)
+    is_bool, is_own = takes_bool_masks(config_class), bool(options.get("use_vmap"))
+    rule = recognise(mask_function)
     diagonal = q_offset - kv_offset  # A new tensor, if it is one: the cache is about to advance its own.
     # transformers forbids skipping a mask for packing, in a static cache's steps, and if the model computes with it.
-    may_skip = rule is not None and options.get(
-        "allow_is_causal_skip" if rule.causal else "allow_is_bidirectional_skip", True
-    )
+    causal = "allow_is_bidirectional_skip" not in options if rule is None else rule.causal
+    may_skip = options.get("allow_is_causal_skip" if causal else "allow_is_bidirectional_skip", True)
     static = not may_skip and q_length == 1
     if (
-        rule is None
-        or not _fits(rule, q_length, kv_length, diagonal)
+        needs_mask_tensors(config_class)
         or (attention_mask is not None and attention_mask.ndim != 2)
-        or (not may_skip and not static and rule.sequences is None and torch.compiler.is_compiling())
+        or (not may_skip and not static and torch.compiler.is_compiling() and not is_packed(mask_function))
     ):
+        rule = None
+    elif rule is None or not _fits(rule, q_length, kv_length, diagonal, is_own):
+        request = Request(batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask, is_own, device)
+        # The tensor of a decoding step is small, and takes the host less time.
+        pairs = mask_of(mask_function, request) if q_length > DECODED_TOKENS else None
+        rule = None if pairs is None else Rule(pairs=pairs)
+    if rule is None:
         sizes: tuple[int, int, int, Any, int] = batch_size, q_length, kv_length, q_offset, kv_offset
         options["allow_is_causal_skip"] = False
         build = masking_utils.sdpa_mask if is_bool else masking_utils.eager_mask
@@ -143,13 +150,15 @@ def make_mask(
     if real is not None and (kv_offset or real.shape != (batch_size, kv_length)):
         real = F.pad(real[:, kv_offset:], (0, kv_length + kv_offset - real.shape[1])).expand(batch_size, -1)
     seen = arrange(Visibility(rule, batch_size, q_length, kv_length, diagonal, real), static, device)
-    if may_skip and seen.real is None and rule.sequences is None and not rule.has_diagonal:
+    if may_skip and seen.real is None and rule.sequences is None and rule.pairs is None and not rule.has_diagonal:
         return None
     return LazyMask(seen, torch.bool if is_bool else options.get("dtype", torch.float32), torch.device(device))
 
 
-def _fits(rule: Rule, queries: int, slots: int, diagonal: int | Tensor) -> bool:
+def _fits(rule: Rule, queries: int, slots: int, diagonal: int | Tensor, is_own: bool) -> bool:
     """The kernels put the last query on the last key. Only a causal rule allows cutting off the keys after it."""
+    if is_own and rule.sequences is not None and not are_runs(rule.sequences):
+        return False
     if rule.sequences is not None or (rule.reach is not None and not rule.causal):
         return not isinstance(diagonal, Tensor) and diagonal == 0 and queries == slots
     return not rule.causal or isinstance(diagonal, Tensor) or 0 <= diagonal <= slots - queries

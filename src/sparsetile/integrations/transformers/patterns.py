@@ -25,6 +25,7 @@ Packing = tuple[Tensor, Tensor, int, int]
 DECODING = f"they have at most {DECODED_TOKENS} new tokens"
 SHORT = "no sequence has min_tokens keys"
 BIASED = "they need a bias"
+MASKED = "the mask has chunks, a prefix or another pattern of its own"
 WINDOWED = "the layer has a sliding window"
 BIDIRECTIONAL = "the mask is not causal"
 OVERRIDDEN = "sparse_prefill has a precision of its own"
@@ -45,8 +46,8 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | None) -> "Pattern | None":
-    """The pattern to run this call, or None after counting why it is exact. A call with a bias has no `rule`."""
+def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | str) -> "Pattern | None":
+    """The pattern to run this call, or None after counting why it is exact. A `rule` may be that reason."""
     patterns = getattr(module, ATTRIBUTE, None)
     if patterns is None:
         return None
@@ -57,10 +58,10 @@ def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | None) -> "
         reason = DECODING
     elif keys < pattern.min_tokens:
         reason = SHORT
-    elif rule is None:
-        reason = BIASED
+    elif isinstance(rule, str) or rule.pairs is not None:
+        reason = rule if isinstance(rule, str) else MASKED
         if not torch.compiler.is_compiling():
-            logger.warning_once("sparse prefill was skipped: this call has a 4-D mask or a position bias")
+            logger.warning_once(f"sparse prefill was skipped in some calls, because {reason}")
     elif not rule.causal:
         reason = BIDIRECTIONAL
     elif rule.reach is not None:
@@ -105,7 +106,7 @@ class Pattern:
     def __init__(self, block_size: tuple[int, int], min_tokens: int, local: int, device: torch.device) -> None:
         self.block_size, self.min_tokens = block_size, min_tokens
         self.local = local  # every query sees this many latest tokens, its own included
-        self.tally = Tally((TRAINING, DECODING, SHORT, BIASED, WINDOWED, BIDIRECTIONAL), device)
+        self.tally = Tally((TRAINING, DECODING, SHORT, BIASED, MASKED, WINDOWED, BIDIRECTIONAL), device)
         self.replaced: list[tuple[Any, str | None]] = []  # configurations, each with the implementation that it had
         self.precision: Precision | None = None
         self.trains = False  # whether it applies in training mode too

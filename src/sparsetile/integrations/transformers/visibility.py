@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetile.integrations.transformers.rules import Rule, is_readable
+from sparsetile import BlockMask
+from sparsetile.integrations.transformers.closures import is_readable
+from sparsetile.integrations.transformers.functions import Run, overlap, runs_of
+from sparsetile.integrations.transformers.rules import Rule
 
 DECODED_TOKENS = 16
 """A call with up to this many queries is a decoding step."""
@@ -30,6 +33,13 @@ class Side(NamedTuple):
     places: Tensor | None = None  # its inverse
 
 
+class Masks(NamedTuple):
+    """What `attention` needs beside `causal` and `window`, or in their place unless `is_aligned`."""
+
+    block_mask: BlockMask | None
+    bias: Tensor | None  # (B, 1, 1, slots), for padding that is not known to be free of holes
+
+
 class Visibility(NamedTuple):
     """It takes memory for each token, not for each pair."""
 
@@ -39,22 +49,21 @@ class Visibility(NamedTuple):
     slots: int  # the keys that a layer receives, a static cache's unused ones included
     diagonal: int | Tensor  # the slot that query 0 sits on; a static cache knows it on the device only
     real: Tensor | None = None  # (B, slots): False for padding
-    # The same, as the kernels take it. Without either, a layer cuts off the unused slots or else builds a bias.
+    # The same, as the kernels take it. At most one is set, and none if a layer need only cut off the unused slots.
     spans: Spans | None = None
-    sides: tuple[Side, Side] | None = None
-    # The padding after each row's last token, which sees that row's tokens. Diffusion models use its hidden states.
-    trailing: Side | None = None
+    texts: Side | None = None
+    masks: Masks | None = None
 
 
 def arrange(seen: Visibility, static: bool, device: torch.device | str) -> Visibility:
-    """Drops a padding mask that hides nothing, and adds spans or sides where they are exact.
+    """Drops a padding mask that hides nothing, and adds spans, texts or masks.
 
-    An unpadded step with a growing cache gets neither, and launches nothing. With `static`, lengths stay on the device
+    An unpadded step with a growing cache gets none, and launches nothing. With `static`, lengths stay on the device
     even where the host knows them, so that one compiled graph serves every step.
     """
     rule, batch, queries, slots, diagonal, real = seen[:6]
-    if rule.sequences is not None:
-        return seen if real is not None else seen._replace(sides=_split(rule.sequences))
+    if rule.sequences is not None and real is None and (texts := _split(rule.sequences)) is not None:
+        return seen._replace(texts=texts)
     end = diagonal + queries if rule.causal else slots
     runs, unbroken, aligned = None, real is None, real is None
     if real is not None and is_readable(real):
@@ -64,31 +73,50 @@ def arrange(seen: Visibility, static: bool, device: torch.device | str) -> Visib
         else:
             runs, unbroken = _runs(rows)
             aligned = bool((runs[1] == rows.shape[1]).all())
-    spans = sides = trailing = None
-    plain = real is None and not isinstance(end, Tensor)
-    if queries <= DECODED_TOKENS and unbroken and (aligned or not rule.has_diagonal):
+    spans, simple = None, rule.sequences is None and rule.pairs is None
+    if simple and queries <= DECODED_TOKENS and unbroken and (aligned or not rule.has_diagonal):
         if runs is not None:
             spans = Spans(*torch.from_numpy(runs).to(device))
         elif isinstance(end, Tensor):
             spans = Spans(None, end.repeat(batch))
         elif static:
             spans = Spans(None, torch.full((batch,), end, device=device))
-    # A window counts the padding inside it, so it would reach further once that was removed.
-    elif not plain and (rule.reach is None or unbroken):
-        keys = (torch.arange(slots, device=device) < end).expand(batch, -1)
-        keys = keys if real is None else keys & real
-        if rule.has_diagonal:
-            own = torch.arange(queries, device=device) + diagonal
-            query_side = _compact(keys.index_select(1, own))
-            if rule.reach is None and not aligned:
-                trailing = _compact((keys.flip(1).cumsum(1) == 0).flip(1).index_select(1, own))
-            elif rule.reach and runs is not None and not aligned:
-                width = min(rule.reach, rows.shape[1] - int(runs[1].min()))
-                trailing = _following(torch.from_numpy(runs[1]).to(device) - diagonal, width, queries)
-        else:  # Perhaps cross-attention, where the padding says nothing of the queries.
-            query_side = Side(torch.arange(batch + 1, dtype=torch.int32, device=device) * queries, queries)
-        sides = query_side, _compact(keys)
-    return Visibility(rule, batch, queries, slots, diagonal, real, spans, sides, trailing)
+    seen = Visibility(rule, batch, queries, slots, diagonal, real, spans)
+    if spans is not None or (simple and real is None and not isinstance(end, Tensor)):
+        return seen
+    bounds = torch.from_numpy(runs).to(device) if runs is not None and unbroken else None
+    return seen._replace(masks=masks_for(seen, device, bounds))
+
+
+def masks_for(seen: Visibility, device: torch.device | str, bounds: Tensor | None = None) -> Masks:
+    """`bounds (2, B)` says where each row's tokens start and end, if no row has a hole. It never waits."""
+    rule, aligned = seen.rule, is_aligned(seen)
+    runs: list[Run] = [] if bounds is None else [(bounds[0, :, None], bounds[1, :, None])]
+    if rule.sequences is not None or not aligned:
+        own = torch.arange(seen.queries, device=device)[None] + seen.diagonal
+        if rule.sequences is not None:
+            runs.append(runs_of(rule.sequences, own))
+        if not aligned:
+            runs.append((own - (seen.slots if rule.reach is None else rule.reach), own + 1))
+    mask = rule.pairs
+    if runs:
+        starts, ends = (side[:, None].expand(-1, 1, seen.queries) for side in functools.reduce(overlap, runs))
+        ranges = BlockMask.from_ranges(starts, ends, seen.slots)
+        mask = ranges if mask is None else mask & ranges
+    return Masks(mask, None if seen.real is None or bounds is not None else seen.real[:, None, None])
+
+
+def used_keys(seen: Visibility, device: torch.device) -> Tensor:
+    """Bool `(B, slots)`: False for padding, and for the slots after a causal pass's last query."""
+    end = seen.diagonal + seen.queries if seen.rule.causal else seen.slots
+    keys = (torch.arange(seen.slots, device=device) < end).expand(seen.batch, -1)
+    return keys if seen.real is None else keys & seen.real
+
+
+def without_padding(seen: Visibility, device: torch.device) -> tuple[Side, Side]:
+    """The queries and keys of a causal pass as packed sequences, whose blocks count from their first real token."""
+    keys = used_keys(seen, device)
+    return _compact(keys.index_select(1, torch.arange(seen.queries, device=device) + seen.diagonal)), _compact(keys)
 
 
 def _runs(rows: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -102,15 +130,14 @@ def _runs(rows: np.ndarray) -> tuple[np.ndarray, bool]:
     return np.stack((starts, ends)), not (rows & (np.arange(width) >= ends[:, None])).any()
 
 
-def _split(sequences: Tensor) -> tuple[Side, Side] | None:
+def _split(sequences: Tensor) -> Side | None:
     """Waits for the device, because the number of sequences sizes the launch. transformers has just waited too."""
     readable = is_readable(sequences)
     if not readable and not torch.compiler.is_compiling():
         return None
     first = F.pad(sequences[:, 1:] != sequences[:, :-1], (1, 0), value=True)
     cu_seqlens = F.pad(first.flatten().nonzero()[:, 0], (0, 1), value=sequences.numel()).int()
-    side = Side(cu_seqlens, int(cu_seqlens.diff().max()) if readable else sequences.shape[1])
-    return side, side
+    return Side(cu_seqlens, int(cu_seqlens.diff().max()) if readable else sequences.shape[1])
 
 
 def _compact(real: Tensor) -> Side:
@@ -121,18 +148,6 @@ def _compact(real: Tensor) -> Side:
     return Side(cu_seqlens, real.shape[1], torch.empty_like(places).scatter(0, places, tokens), places)
 
 
-def _following(firsts: Tensor, width: int, queries: int) -> Side:
-    """For each row, the `width` queries from `firsts` on, so that one window fits all rows. Some may not exist.
-
-    All other queries read a last token that is outside every sequence, and so get zeros.
-    """
-    rows, steps = (torch.arange(count, device=firsts.device) for count in (len(firsts) + 1, max(width, queries)))
-    order = rows[:-1, None] * queries + (firsts[:, None] + steps[:width]).clamp(0, queries - 1)
-    past = steps[:queries] - firsts[:, None]
-    places = torch.where((past >= 0) & (past < width), rows[:-1, None] * width + past, len(firsts) * width)
-    return Side((rows * width).int(), width, F.pad(order.flatten(), (0, 1)), places.flatten())
-
-
 def is_aligned(seen: Visibility) -> bool:
     """Whether the kernels' `causal` and `window` fit all the slots: they put the last query on the last one."""
     return not seen.rule.causal or (
@@ -140,16 +155,15 @@ def is_aligned(seen: Visibility) -> bool:
     )
 
 
-def kept_pairs(seen: Visibility, with_rule: bool, device: torch.device) -> Tensor | None:
-    """A bool tensor that broadcasts to `(B, 1, queries, slots)`, or None for all pairs.
-
-    Unless `with_rule`, causality and the window are left out. Padding alone then takes `(B, 1, 1, slots)`.
-    """
+def kept_pairs(seen: Visibility, device: torch.device) -> Tensor | None:
+    """A bool tensor that broadcasts to `(B, 1, queries, slots)`, or None for all pairs."""
     rule = seen.rule
     parts = [] if seen.real is None else [seen.real[:, None, None]]
     if rule.sequences is not None:
         parts.append(rule.sequences[:, None, :, None] == rule.sequences[:, None, None])
-    if with_rule and rule.has_diagonal:
+    if rule.pairs is not None:
+        parts.append(rule.pairs.to_tokens(seen.queries, seen.slots))
+    if rule.has_diagonal:
         own = torch.arange(seen.queries, device=device)[:, None] + seen.diagonal
         slots = torch.arange(seen.slots, device=device)
         parts.append(slots <= own + (0 if rule.causal or rule.reach is None else rule.reach))
