@@ -1,5 +1,7 @@
 """PyTorch reaches its flash operators only on a GPU, so the tests that run anywhere call those operators directly."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -177,6 +179,91 @@ def test_used_keys_cannot_reach_into_the_next_sequence(calls):
     arguments = q, k, k, ref.starts((1, 1), "cpu"), ref.starts((4, 4), "cpu"), 1, 4, 0.0, False, False
     with pytest.raises(ValueError, match=r"seqused_k must be from 0 to each sequence's keys, \[4, 4\]"):
         aten._flash_attention_forward(*arguments, seqused_k=torch.tensor([5, 4], dtype=torch.int32))
+
+
+@pytest.fixture
+def masked_calls(device, monkeypatch, request):
+    """`calls`, where a CPU stands in for a Hopper GPU."""
+    if device.type == "cpu":
+        monkeypatch.setattr(sdpa, "_SDPA_KEYS", ("AutogradCPU", "CPU"))
+        monkeypatch.setattr(sdpa, "driver", SimpleNamespace(off_hopper=lambda _: None))
+    elif torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(sdpa._router, "_has_dropped", False)
+    sdpa._router.remove()
+    yield request.getfixturevalue("calls")
+    sdpa._router._has_dropped = False
+    sdpa._router.remove()
+
+
+def key_padding(device):
+    return (torch.arange(203, device=device) < torch.tensor([[203], [70]], device=device))[:, None, None]
+
+
+def test_a_bool_mask_arrives_as_it_is(device, masked_calls):
+    qkv, real = heads_first(113, 203, device), key_padding(device)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        out = F.scaled_dot_product_attention(*qkv, real, scale=0.2, enable_gqa=True)
+    ref.check_like_the_originals(out, qkv, formula(real, scale=0.2))
+    with torch.inference_mode():
+        assert torch.equal(F.scaled_dot_product_attention(*qkv, real, scale=0.2, enable_gqa=True), out)
+    assert out.is_contiguous() and [call.bias.dtype for call in masked_calls] == [torch.bool] * 2
+    sdpa.deactivate()
+    theirs = F.scaled_dot_product_attention(*qkv, real, scale=0.2, enable_gqa=True)
+    torch.testing.assert_close(theirs, out, atol=4e-3, rtol=4e-3)
+    assert len(masked_calls) == 2
+
+
+def test_a_float_mask_gets_its_gradient(device, masked_calls):
+    leaves = [*heads_first(113, 203, device), ref.random(6, 113, 203, device=device)]
+    out = F.scaled_dot_product_attention(*leaves, enable_gqa=True)
+    seen = torch.ones(113, 203, dtype=torch.bool, device=device)
+    ref.check_like_the_originals(out, leaves, lambda *x: formula(seen, bias=x[3])(*x[:3]))
+    assert len(masked_calls) == 1
+
+
+def test_values_narrower_than_the_keys(device, masked_calls):
+    qkv = [ref.random(2, 2, 113, dim, device=device, dtype=torch.bfloat16) for dim in (192, 192, 128)]
+    out = F.scaled_dot_product_attention(*qkv, is_causal=True)
+    ref.check_like_the_originals(out, qkv, formula(torch.ones(113, 113, dtype=torch.bool, device=device).tril()))
+    assert len(masked_calls) == 1
+
+
+def test_other_masked_calls_stay_with_pytorch(device, masked_calls):
+    q, real = ref.random(2, 2, 203, 64, device=device), key_padding(device)
+    attend = F.scaled_dot_product_attention
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = attend(q, q, q, real)
+    wide = q.repeat(1, 1, 1, 5)
+    results = [
+        attend(q.float(), q.float(), q.float(), real).half(),
+        attend(q[1], q[1], q[1], real[1]),
+        attend(wide, wide, wide, real, scale=1 / 40)[..., :64],
+        torch.compile(lambda x: attend(x, x, x, real), fullgraph=True, backend="aot_eager")(q),
+    ]
+    for result in results:
+        torch.testing.assert_close(result, expected if result.dim() == 4 else expected[1], atol=4e-3, rtol=4e-3)
+        assert torch.autograd.grad(result.sum(), q)[0].any()
+    with torch.inference_mode():
+        compiled = torch.compile(lambda x: attend(x, x, x, real), fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(compiled(q.clone()), expected, atol=4e-3, rtol=4e-3)
+    with pytest.raises(RuntimeError):
+        attend(q, q, q, real[..., :9])
+    assert not masked_calls
+
+
+@pytest.mark.parametrize("starts_here", [True, False])
+def test_a_masked_call_with_dropout_is_recomputed_by_the_same_library(masked_calls, device, starts_here):
+    q, k = (ref.random(1, 2, 32, 32, device=device) for _ in "qk")
+    v = torch.eye(32, dtype=q.dtype, device=device).repeat(1, 2, 1, 1).requires_grad_()
+    real = (torch.arange(32, device=device) < 20)[None]
+    first, second = (sdpa.activate, sdpa.deactivate) if starts_here else (sdpa.deactivate, sdpa.activate)
+    first()
+    out = checkpoint(F.scaled_dot_product_attention, q, k, v, real, 0.5, use_reentrant=True)
+    second()
+    out.backward(upstream := torch.randn_like(v))
+    torch.testing.assert_close(v.grad.float(), out.float().mT @ upstream.float(), atol=4e-3, rtol=4e-3)
+    assert len(masked_calls) == 2 * starts_here
 
 
 @pytest.mark.gpu

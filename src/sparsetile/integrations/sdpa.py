@@ -3,13 +3,16 @@
 It intercepts the ATen operators behind that back end. In them `is_causal` is aligned bottom-right, as ours is. SDPA's
 own rule is top-left, and it keeps that rule by never sending them a causal call with unequal lengths.
 
+PyTorch never gives those operators a mask, or values of another head dim than the keys'. So SDPA's own operator is
+intercepted too, before it chooses a back end, and keeps the calls of those two kinds that the Hopper kernels take.
+
 The two libraries draw different dropout masks. So a call with dropout stays with the library that ran its forward pass,
 through its backward pass and a checkpoint's recomputation, whatever is active by then.
 """
 
 import functools
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.attention
@@ -18,8 +21,8 @@ from torch import Tensor
 import sparsetile
 from sparsetile.integrations._flash import attend_used_keys, native_lse, original_lse
 from sparsetile.ops.attention.api import attention_backward
-from sparsetile.runtime import private
-from sparsetile.runtime.checks import is_recording, needs_gradient
+from sparsetile.runtime import driver, private
+from sparsetile.runtime.checks import is_plain, is_recording, needs_gradient
 
 __all__ = ["activate", "deactivate", "register"]
 
@@ -31,6 +34,12 @@ _OUR_STATE_BYTES, _PYTORCH_STATE_BYTES = 32, 48
 
 _REMEMBERED_CALLS = 2**16
 """A checkpoint's recomputation is recognised among this many of the latest calls with dropout."""
+
+
+_SDPA_KEYS = ("AutogradCUDA", "CUDA")
+"""Where SDPA's own operator is intercepted. Inference mode skips the first."""
+
+_WIDEST_HEAD = 256
 
 
 def _laid_out_like(result: Tensor, original: Tensor) -> Tensor:
@@ -150,6 +159,55 @@ def _sdpa_backward(*positional: Any, scale: float | None = None) -> tuple[Tensor
     return tuple(_swap_heads_and_tokens(*_backward(grad_out, q, k, v, out, *positional[5:], scale=scale)))
 
 
+class _Sdpa(NamedTuple):
+    """The arguments of `aten::scaled_dot_product_attention`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def is_beyond_flash(self) -> bool:
+        """Whether Hopper's kernels take a call that flash refuses. PyTorch keeps invalid calls, and words their errors.
+
+        It keeps traced ones too: its cache of compiled graphs would hand our operators to programs that lack them.
+        """
+        q, k, v, mask = self[:4]
+        if not is_plain(q, k, v, mask) or any(x.is_nested or x.dim() != 4 for x in (q, k, v)):
+            return False
+        if (mask is None and k.shape[3] == v.shape[3]) or not torch.backends.cuda.flash_sdp_enabled():
+            return False
+        (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+        return (
+            q.dtype in (torch.float16, torch.bfloat16)
+            and all(x.dtype == q.dtype and x.device == q.device and x.numel() for x in (q, k, v))
+            and k.shape == (batch, kv_heads, keys, dim)
+            and v.shape[:3] == k.shape[:3]
+            and (heads == kv_heads or (self.enable_gqa and heads % kv_heads == 0))
+            and all(size <= _WIDEST_HEAD and size % 8 == 0 for size in (dim, v.shape[3]))
+            and 0 <= self.dropout_p < 1
+            and (not self.is_causal or (mask is None and queries == keys))
+            and (mask is None or _is_mask_for(mask, q, keys))
+            and not driver.off_hopper(q)
+        )
+
+    def attend(self) -> Tensor:
+        options = {"bias": self.attn_mask, "dropout": self.dropout_p, "causal": self.is_causal, "scale": self.scale}
+        out: Tensor = sparsetile.attention(*_swap_heads_and_tokens(*self[:3]), **options).transpose(1, 2)
+        return out.contiguous() if self.query.is_contiguous() else out
+
+
+def _is_mask_for(mask: Tensor, q: Tensor, keys: int) -> bool:
+    if mask.is_nested or mask.device != q.device or mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        return False
+    sizes = zip(reversed(mask.shape), reversed((*q.shape[:3], keys)), strict=False)
+    return 2 <= mask.dim() <= 4 and all(got in (1, size) for got, size in sizes)
+
+
 def _is_routable(q: Tensor) -> bool:
     """PyTorch has no CPU kernels for these operators, so that device costs nothing. It unpacks nested tensors first."""
     return (q.is_cuda or q.is_cpu) and not q.is_nested
@@ -179,6 +237,8 @@ class _Router:
             }.items():
                 kernel = functools.partial(route, getattr(torch.ops.aten, name).default)
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+            for key in _SDPA_KEYS:
+                self._library.impl("scaled_dot_product_attention", self._route_sdpa, key)
         self._active = True
         return self
 
@@ -208,6 +268,14 @@ class _Router:
             return self._has_dropped and storage_bytes == _OUR_STATE_BYTES
         # Offloading has copied the state, or it is older than the router. Reading it waits for the GPU.
         return self._active if is_recording(state) else bool(state.view(torch.int64)[1] & 1)
+
+    @private.never_compiled
+    def _route_sdpa(self, *args: Any, **kwargs: Any) -> Any:
+        call = _Sdpa(*args, **kwargs)
+        if call.is_beyond_flash() and (self._takes_dropout(call.query) if call.dropout_p else self._active):
+            self._has_dropped |= call.dropout_p > 0
+            return call.attend()
+        return private.run_composite(torch.ops.aten.scaled_dot_product_attention.default, *args, **kwargs)
 
     def _route_forward(
         self, ours: Any, dropout_at: int, state_at: int, operator: Any, keys: Any, *args: Any, **kwargs: Any

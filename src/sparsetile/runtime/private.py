@@ -118,3 +118,8 @@ def compile_despite_side_effects(function: Callable[[], Any]) -> Any:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs PyTorch's own implementation in other operators, past any kernel that was registered over it."""
+    return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
