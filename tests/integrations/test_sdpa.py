@@ -189,10 +189,16 @@ def masked_calls(device, monkeypatch, request):
         monkeypatch.setattr(sdpa, "driver", SimpleNamespace(off_hopper=lambda _: None))
     elif torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(sdpa._router, "_has_dropped", False)
-    sdpa._router.remove()
+    forget_earlier_calls()
     yield request.getfixturevalue("calls")
+    forget_earlier_calls()
+
+
+def forget_earlier_calls():
+    """After a call with dropout, the router would stay registered at the keys that it had."""
+    sdpa.deactivate()
     sdpa._router._has_dropped = False
+    sdpa._router._was_ours.clear()
     sdpa._router.remove()
 
 

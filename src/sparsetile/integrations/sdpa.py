@@ -306,7 +306,7 @@ def register() -> None:
 
 
 def activate() -> None:
-    """Run SDPA's flash back end on sparsetile, in every thread, until `deactivate`."""
+    """Run SDPA's flash back end, and on Hopper its masked calls, on sparsetile, in every thread, until `deactivate`."""
     register()
     torch.nn.attention.activate_flash_attention_impl(_NAME)
 

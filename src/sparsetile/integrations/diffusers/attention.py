@@ -62,7 +62,7 @@ class Layer:
 def _without_padding(q: Tensor, k: Tensor, v: Tensor, real: Tensor, options: dict[str, Any]) -> Tensor:
     """Packs the keys that are `real (batch or 1, keys)`. Padded queries keep their results, as they do in SDPA.
 
-    A `bias` would do the same, but in 16 bits it leaves the fastest kernel. The lengths never leave the device.
+    A `bias` would do the same, but costs time in every block that it keeps. The lengths never leave the device.
     """
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     real = real.expand(batch, keys)
