@@ -196,8 +196,10 @@ class _Sdpa(NamedTuple):
         )
 
     def attend(self) -> Tensor:
-        options = {"bias": self.attn_mask, "dropout": self.dropout_p, "causal": self.is_causal, "scale": self.scale}
-        out: Tensor = sparsetile.attention(*_swap_heads_and_tokens(*self[:3]), **options).transpose(1, 2)
+        q, k, v = _swap_heads_and_tokens(*self[:3])
+        out: Tensor = sparsetile.attention(
+            q, k, v, bias=self.attn_mask, dropout=self.dropout_p, causal=self.is_causal, scale=self.scale
+        ).transpose(1, 2)
         return out.contiguous() if self.query.is_contiguous() else out
 
 

@@ -58,7 +58,8 @@ OTHERS = ["a block in two parts", "a text in two parts", "its own"]
 @pytest.mark.parametrize("name", RANGES + OTHERS)
 @pytest.mark.parametrize("padding", ["no mask", "both", "holes"])
 @pytest.mark.parametrize("cache", ["none", "sliding", "static"])
-def test_the_pairs_are_those_of_sdpa(device, name, padding, cache):
+def test_the_pairs_are_those_of_sdpa(name, padding, cache):
+    device = torch.device("cpu")  # The kernels have their own tests of each kind of mask.
     real = padded(padding, TOKENS, device).get("attention_mask")
     queries, keys, q_offset, kv_offset = {
         "none": (TOKENS, TOKENS, 0, 0),

@@ -46,7 +46,7 @@ def cell(function: Any, name: str) -> Any:
 
 def is_packed(function: MaskFunction) -> bool:
     """Whether its last part keeps packed sequences apart."""
-    parts = cell(function, "mask_functions") if are_readable() and code_of(function) is AND else ()
+    parts: Any = cell(function, "mask_functions") if are_readable() and code_of(function) is AND else ()
     return len(parts) == 2 and code_of(parts[1]) is PACKED
 
 
