@@ -47,6 +47,14 @@ def test_dense_layers_run_in_8_bits_and_stay_close(device, kind, layout):
     assert torch.equal(model(**inputs)[0], expected)
 
 
+def test_what_the_padding_holds_does_not_change_the_rounding(device):
+    model, inputs = tiny("llama", device), padded("both", TOKENS, device)
+    real = real_tokens(inputs)
+    set_precision(model, "int8")
+    others = {**inputs, "input_ids": inputs["input_ids"].where(real, 1)}
+    assert torch.equal(model(**inputs).logits[real], model(**others).logits[real])
+
+
 @pytest.mark.parametrize("padding", ["no mask", "left"])
 def test_decoding_keeps_the_models_precision(device, padding):
     model = tiny("llama", device)
