@@ -52,7 +52,7 @@ def _lengths(seqlen_q: int, seqlen_k: int) -> tuple[int, int]:
 class BlockMask:
     """The keys that each query sees, for each batch entry and head or shared by them. Use the constructors below.
 
-    Attention skips the blocks in which a mask keeps nothing, and masks single pairs only in those that it keeps in part.
+    Attention skips the blocks in which a mask keeps nothing, and masks single pairs only in those kept in part.
     A row of blocks that was built from bad values on a GPU is marked, and attention gives NaN for its queries.
 
     Attributes:

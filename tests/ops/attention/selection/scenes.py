@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import sparsetile
+from sparsetile.ops.attention.mask_building.lists import in_order
+from sparsetile.ops.attention.mask_parts import BAD_ROW, keep_as_bytes
 from tests.ops.attention.selection import oracle
 from tests.poison import poison_free_memory
 
@@ -41,13 +43,26 @@ def check(q, k, packing=None, *, slack=oracle.SLACK, select=sparsetile.select_bl
     blocks = [math.ceil(length / size) for length, size in zip(lengths, mask.block_size, strict=True)]
     if packing:
         q, k = (x.tensor_split(packing[f"cu_seqlens_{side}"].tolist())[1:-1] for side, x in (("q", q), ("k", k)))
-    assert len(mask.keep) == len(q) and list(mask.shape[2:]) == blocks
+    assert mask.shape[0] == len(q) and list(mask.shape[2:]) == blocks
     if isinstance(options.get("top_p"), torch.Tensor):
         options["top_p"] = options["top_p"].tolist()
-    assert (mask.keep <= 1).all()
+    assert (keep_as_bytes(mask.parts) <= 1).all()
+    assert not mask.parts.listed or torch.equal(mask.keep, in_order(mask.keep))
+    assert (mask.to_dense().sum(3) <= (mask.parts.mask_width or blocks[1])).all()
     for sequence in zip(mask.to_dense(), q, k, strict=True):
         oracle.check_sequence(*sequence, slack=slack, **options)
     return mask.to_dense()
+
+
+def assert_spoiled(mask, clean, sequences):
+    """These sequences begin with marked rows and keep nothing. The others have the blocks of `clean`."""
+    clean = clean.clone()
+    clean[sequences] = False
+    assert torch.equal(mask.to_dense(), clean)
+    marked = keep_as_bytes(mask.parts) == BAD_ROW
+    assert marked[sequences, :, :1].all()
+    marked[sequences] = False
+    assert not marked.any()
 
 
 def planted(device, masses, queries=16):

@@ -6,9 +6,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetile
 from sparsetile import select_blocks
+from sparsetile.ops.attention.mask_parts import BAD_ROW, keep_as_bytes
 from sparsetile.ops.attention.selection.call import Call
 from tests.faults import noting
-from tests.ops.attention.selection.scenes import check, draw, draw_packed
+from tests.ops.attention.masks import short_lists
+from tests.ops.attention.selection.scenes import assert_spoiled, check, draw, draw_packed
 
 
 @pytest.mark.parametrize(
@@ -79,12 +81,21 @@ def test_bad_lengths_mark_their_sequences_and_no_others(backend, device, uncheck
     lengths = torch.tensor(STARTS).diff().tolist()
     q, k, packing = draw_packed(device, lengths, lengths)
     options = {"method": "pooled" if len(spoiled) % 2 else "antidiagonal", "block_size": 16, "top_k": 1}
-    expected = check(q, k, packing, **options).byte()
-    expected[spoiled] = 2
+    expected = check(q, k, packing, **options)
     packing[name] = torch.tensor(value, device=device) if isinstance(value, list) else value
     with noting(f"call, select_blocks was given (a )?{name} [^;]*$"):
-        keep = select_blocks(q, k, **packing, **options).keep
-    assert torch.equal(keep, expected)
+        mask = select_blocks(q, k, **packing, **options)
+    assert_spoiled(mask, expected, spoiled)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("listed", [False, True], ids=["bytes", "lists"])
+def test_every_row_of_a_sequence_that_is_too_long_is_marked(backend, device, unchecked, listed):
+    q, k, packing = draw_packed(device, [9, 63, 1, 40], [70, 70, 70, 70])
+    with short_lists(), noting("max_seqlen_q"):
+        mask = select_blocks(q, k, **packing | {"max_seqlen_q": 62}, block_size=16, top_k=1 if listed else 2)
+    marked = keep_as_bytes(mask.parts)[:, 0] == BAD_ROW
+    assert mask.parts.listed == listed and marked[1].all() and not marked[[0, 2, 3]].any()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -149,3 +160,15 @@ def test_autocast_casts_the_inputs_and_nothing_else(device):
 
 def test_meta_tensors_give_the_shape():
     assert select_blocks(*draw("meta", 300, 129, batch=2, heads=(4, 2))).shape == (2, 4, 3, 2)
+
+
+def test_a_long_mask_grows_with_the_blocks_that_it_can_keep():
+    mask = select_blocks(*torch.empty(2, 1, 2**24, 32, 8, device="meta"), top_k=8, causal=True)
+    assert mask.shape == (1, 32, 2**17, 2**17) and mask.keep.nbytes == 32 * 2**17 * 8 * 4
+    assert mask.parts.mask_width == 8
+
+
+def test_a_packed_mask_grows_with_its_sequences_own_rows():
+    (q, k), starts = torch.empty(2, 2**16 + 1000 * 128, 4, 8, device="meta"), torch.empty(1002, device="meta").int()
+    mask = select_blocks(q, k, cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=2**16, max_seqlen_k=2**16)
+    assert mask.shape == (1001, 4, 512, 512) and mask.keep.nbytes <= 2 * (512 + 1000) * 4 * 512

@@ -33,9 +33,10 @@ def test_graph_replays_read_new_inputs_and_lengths(backend, device, method):
 
 
 @both_methods
-def test_never_waits_for_the_gpu(backend, device, method):
-    q, k, packing = draw_packed(device, [450, 33], [70, 530], heads=(2, 1))
-    options = {"method": method, "causal": True, "block_size": 32, "top_p": [0.5, 0.9], **packing}
+@pytest.mark.parametrize("keys", [530, 17_000], ids=["bytes", "lists"])
+def test_never_waits_for_the_gpu(backend, device, method, keys):
+    q, k, packing = draw_packed(device, [450, 33], [70, keys], heads=(2, 1))
+    options = {"method": method, "causal": True, "block_size": 32, "top_p": [0.5, 0.9], "top_k": 9, **packing}
     expected = select_blocks(q, k, **options).keep
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -48,7 +49,7 @@ def test_never_waits_for_the_gpu(backend, device, method):
 @both_methods
 def test_many_short_sequences(device, method):
     q, k, packing = draw_packed(device, [2] * 70_000, [2] * 70_000)
-    keep = select_blocks(q, k, **packing, method=method).keep
+    keep = select_blocks(q, k, **packing, method=method).to_dense()
     assert keep.shape == (70_000, 1, 1, 1) and keep.all()
 
 

@@ -46,6 +46,8 @@ def launch_with_every_option(method):
     packing = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 200, "max_seqlen_k": 200}
     with sparsetile.use_backend("portable"):
         sparsetile.select_blocks(q[0], k[0], method=method, causal=True, lookahead=False, top_p=[0.5] * 32, **packing)
+        packing["max_seqlen_k"] = 2**20  # That makes lists.
+        sparsetile.select_blocks(q[0], k[0], method=method, causal=True, lookahead=False, top_k=8, **packing)
 
 
 @offline

@@ -9,6 +9,8 @@ import sparsetile
 from sparsetile.ops.attention.selection import torch as torch_backend
 from sparsetile.ops.attention.selection.portable import tiling
 from sparsetile.runtime.operation import forget_plans
+from tests.ops.attention.masks import short_lists
+from tests.ops.attention.oracle import check_forward
 from tests.ops.attention.selection.scenes import both_methods, check, draw, draw_packed, planted
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
@@ -52,6 +54,59 @@ def test_packed_sequences(backend, device, method, causal, lookahead):
     q, k, packing = draw_packed(device, [70, 0, 1, 20, 100], [333, 40, 100, 0, 50], spare=5)
     packing["max_seqlen_k"] += 1000
     check(q, k, packing, method=method, causal=causal, block_size=(64, 16), top_p=0.7, lookahead=lookahead)
+
+
+LISTED = {
+    "no more than top_k": (40, 500, {"block_size": 32, "top_k": 4}),
+    "a cap": (40, 700, {"block_size": 32, "top_k": 5, "top_p": 0.5}),
+    "causal": (330, 530, {"block_size": (64, 16), "top_k": 8, "causal": True}),
+    "forced blocks above top_k": (130, 457, {"block_size": (64, 16), "top_k": 1, "causal": True}),
+    "no lookahead": (70, 500, {"block_size": 32, "top_k": 4, "causal": True, "lookahead": False}),
+}
+
+
+@pytest.mark.parametrize("name", LISTED)
+@pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
+def test_lists_hold_the_blocks_that_bytes_do(backend, device, name, packed):
+    (queries, keys, options), packing = LISTED[name], {}
+    options = options | {"method": "pooled" if packed else "antidiagonal"}
+    q, k = draw(device, queries, keys, heads=(2, 1))
+    if packed:
+        q, k, packing = draw_packed(device, [33, 0, queries], [20, 5, keys], spare=3, heads=(2, 1))
+    with short_lists():
+        mask = sparsetile.select_blocks(q, k, **packing, **options)
+    assert mask.parts.listed
+    assert torch.equal(check(q, k, packing, select=lambda *_, **__: mask, **options), check(q, k, packing, **options))
+
+
+def test_a_list_from_a_row_longer_than_the_registers_hold(backend, device):
+    masses = torch.ones(1200)
+    masses[[3, 511, 512, 700, 1199]] = 9
+    mask = sparsetile.select_blocks(
+        *planted(device, masses.tolist()), method="pooled", block_size=16, scale=1.0, top_k=7
+    )
+    assert mask.keep.flatten().tolist() == [0, 1, 3, 511, 512, 700, 1199]
+
+
+def test_a_list_that_sees_nan_keeps_all_it_sees_or_is_marked(backend, device):
+    q, k = planted(device, [1.0] * 12, queries=192)
+    k[0, 20] = torch.nan
+    with short_lists():
+        lists = sparsetile.select_blocks(q, k, method="pooled", block_size=16, causal=True, top_k=3).keep[0, 0]
+    assert lists[2].tolist() == [0, 1, 2] and (lists[3:] == -1).all()
+
+
+@pytest.mark.parametrize("top_k", [2, 5], ids=["lists", "bytes"])
+def test_packed_attention_takes_the_mask(device, top_k):
+    q, k, packing = draw_packed(device, [300, 0, 70], [450, 9, 760], heads=(4, 2), dim=64)
+    with short_lists():
+        mask = sparsetile.select_blocks(q, k, **packing, causal=True, top_k=top_k, block_size=64)
+    inputs = q, k, k, *(packing[f"{name}_{side}"] for name in ("cu_seqlens", "max_seqlen") for side in "qk")
+    prefix = sparsetile.BlockMask.from_ranges(0, torch.full((300,), 99, device=device), 760, block_size=64)
+    for each in (mask, mask | mask | prefix):
+        assert each.needs_causal
+        out = sparsetile.attention_varlen(*inputs, block_mask=each, causal=True)
+        check_forward(out, None, *inputs, block_mask=each, causal=True)
 
 
 @both_methods
@@ -201,9 +256,9 @@ def test_a_row_that_sees_nan_keeps_all_it_sees(backend, device, method, value):
 def test_nan_stays_in_its_sequence(backend, device, method):
     q, k, packing = draw_packed(device, [21, 30, 9], [203, 30, 205])
     options = {"method": method, "block_size": 32, "top_k": 3}
-    clean = sparsetile.select_blocks(q, k, **packing, **options).keep
+    clean = sparsetile.select_blocks(q, k, **packing, **options).to_dense()
     q[21:51] = k[203:233] = torch.nan
-    assert torch.equal(sparsetile.select_blocks(q, k, **packing, **options).keep[::2], clean[::2])
+    assert torch.equal(sparsetile.select_blocks(q, k, **packing, **options).to_dense()[::2], clean[::2])
 
 
 @both_methods

@@ -1,13 +1,14 @@
 """`select_blocks`. docs/guides/select-blocks.md gives each argument's meaning."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsetile.ops.attention import arguments
 from sparsetile.ops.attention.block_mask import BlockMask, block_pair, has_later_keys
-from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, Call, check_share
+from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, Call, check_cap, check_share
 from sparsetile.ops.attention.selection.operation import SELECT
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
@@ -89,8 +90,16 @@ def select_blocks(
         precision=arguments.default_precision(q),
         backend=forced_backend(),
     )
-    (keep,) = SELECT(call)
-    return BlockMask(keep, blocks, has_later_keys(call.causal, q.shape[1] if missing else call.max_seqlen_q))
+    keep, row_starts = SELECT(call)
+    lengths = (q.shape[1], k.shape[1]) if missing else (call.max_seqlen_q, call.max_seqlen_k)
+    more: dict[str, Any] = {} if missing else {"row_starts": row_starts, "packed": True}
+    if more or keep.dtype == torch.int32:
+        more["mask_q"], more["mask_k"] = (
+            (n + size - 1) // size * size for n, size in zip(lengths, blocks, strict=True)
+        )
+    if top_k is not None:
+        more["mask_width"] = call._replace(top_k=check_cap("top_k", top_k)).width
+    return BlockMask(keep, blocks, has_later_keys(call.causal, lengths[0]), **more)
 
 
 def _as_tensor(shares: Sequence[float], q: Tensor) -> Tensor:

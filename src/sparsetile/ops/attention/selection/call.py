@@ -2,9 +2,11 @@
 
 from typing import Annotated, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparsetile.ops.attention import arguments
+from sparsetile.ops.attention.mask_parts import prefers_lists
 from sparsetile.runtime.faults import Fault
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor
@@ -37,7 +39,7 @@ def check_share(name: str, share: float) -> float:
     return share
 
 
-def _check_cap(name: str, cap: int | None) -> int:
+def check_cap(name: str, cap: int | None) -> int:
     cap = NO_CAP if cap is None else check_int(name, cap)
     if cap < 1:
         raise ValueError(f"{name} must be at least 1, or None for no cap; got {cap}")
@@ -78,7 +80,7 @@ class Call(NamedTuple):
     top_ps: Tensor | None  # (H,) or (), of any float type; replaces `top_p`
     max_seqlen_q: int  # Sq itself unless packed
     max_seqlen_k: int
-    top_k: Annotated[int, _check_cap]
+    top_k: Annotated[int, check_cap]
     top_p: Annotated[float, check_share]  # 1 sets no limit
     method: Annotated[str, check_method]
     causal: bool
@@ -117,6 +119,25 @@ class Call(NamedTuple):
         rows = (self.max_seqlen_q + self.block_q - 1) // self.block_q
         columns = (self.max_seqlen_k + self.block_k - 1) // self.block_k
         return self.batch, self.q.shape[-2], rows, columns
+
+    @property
+    def width(self) -> int:
+        """The most blocks that a row keeps, unless its estimate is NaN. Those that count first may exceed `top_k`."""
+        forced = 2 + (self.block_q + self.block_k - 2) // self.block_k if self.causal else 0
+        return max(self.top_k, forced)
+
+    @property
+    def listed(self) -> bool:
+        return prefers_lists(self.width, self.mask_shape[3])
+
+    @property
+    def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shapes and dtypes of `MaskParts.keep`, and of `row_starts`, which is empty unless the call is packed."""
+        (batch, heads, rows, columns), starts = self.mask_shape, 0
+        if self.cu_seqlens_q is not None:
+            batch, rows, starts = 1, torch.sym_min(batch * rows, self.q.shape[0] // self.block_q + batch), batch + 1
+        width, dtype = (self.width, torch.int32) if self.listed else (columns, torch.uint8)
+        return [((batch, heads, rows, width), dtype), ((starts,), torch.int32)]
 
     @property
     def has_pairs(self) -> bool:

@@ -1,7 +1,5 @@
 """`select_blocks` as an operation."""
 
-import torch
-
 from sparsetile.ops.attention.selection import portable
 from sparsetile.ops.attention.selection import torch as torch_backend
 from sparsetile.ops.attention.selection.call import Call, check, check_values
@@ -23,8 +21,8 @@ SELECT = Operation(
     Call,
     check=check,
     backends={"portable": portable.plan, "torch": lambda spec: eagerly(torch_backend.select, spec)},
-    results=1,
-    shapes=lambda call: [call.q.new_empty(call.mask_shape, dtype=torch.uint8)],
+    results=2,
+    shapes=lambda call: [call.q.new_empty(shape, dtype=dtype) for shape, dtype in call.results],
     check_values=check_values,
     flops=_flops,
 )

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sum_dtype
-from sparsetile.ops.attention.mask_parts import BAD_ROW
+from sparsetile.ops.attention.mask_parts import BAD_ROW, LIST_END
 from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, FILLER_KEYS, Call
+from sparsetile.ops.attention.selection.rows import row_starts
 
 _CHUNK = 2**22
 """About how many values a temporary tensor holds, unless one sequence's keys or one row of blocks needs more."""
@@ -24,20 +25,33 @@ class _Sequences(NamedTuple):
     longest: int
 
 
-def select(call: Call) -> Tensor:
-    keep = call.q.new_zeros(call.mask_shape, dtype=torch.uint8)
+class _Target(NamedTuple):
+    """Where the rows of a few sequences go."""
+
+    keep: Tensor  # (n, H, rows, width), or all of a packed batch's rows and a spare one
+    starts: Tensor | None  # (n + 1,) when packed
+
+
+def select(call: Call) -> tuple[Tensor, Tensor]:
+    ((batch, heads, rows, width), dtype), packed = call.results[0], call.cu_seqlens_q is not None
+    nothing, mark = (LIST_END, -1) if call.listed else (0, BAD_ROW)
+    keep = call.q.new_full((batch, heads, rows + packed, width), nothing, dtype=dtype)
+    starts = call.q.new_empty(0, dtype=torch.int32)
     if call.top_ps is not None:
-        call = call._replace(top_ps=call.top_ps.to(sum_dtype(call.q)).expand(keep.shape[1]))
-    if call.has_pairs:
-        _select_batch(call, keep)
+        call = call._replace(top_ps=call.top_ps.to(sum_dtype(call.q)).expand(heads))
     if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
         bad = _bad_sequences(call, torch.stack((call.cu_seqlens_q, call.cu_seqlens_k)).long())
-        keep.masked_fill_(bad[:, None, None, None], BAD_ROW)
+        starts = row_starts(call.cu_seqlens_q, ~bad, call.block_q, call.mask_shape[2], rows)
+    if call.has_pairs:
+        _select_batch(call, _Target(keep, starts if packed else None))
+    if packed:
+        owners = torch.searchsorted(starts[1:], torch.arange(rows, device=keep.device), right=True)
+        keep = keep[:, :, :rows].masked_fill(torch.nn.functional.pad(bad, (0, 1))[owners, None], mark).contiguous()
     if call.top_ps is not None:
         bad = ~((call.top_ps > 0) & (call.top_ps <= 1))
         BAD_TOP_P.note_if(bad)
-        keep.masked_fill_(bad[:, None, None], BAD_ROW)
-    return keep
+        keep.masked_fill_(bad[:, None, None], mark)
+    return keep, starts
 
 
 def _bad_sequences(call: Call, starts: Tensor) -> Tensor:
@@ -59,8 +73,8 @@ def _bad_sequences(call: Call, starts: Tensor) -> Tensor:
     return ~sound | too_long.any(0)
 
 
-def _select_batch(call: Call, keep: Tensor) -> None:
-    """Sets the chosen entries of `keep`, which holds zeros."""
+def _select_batch(call: Call, target: _Target) -> None:
+    """Sets the chosen entries of a mask that keeps nothing."""
     heads, dim = call.q.shape[-2:]
     count = max(1, _CHUNK // (heads * dim * max(call.longest_q, call.longest_k, call.block_q, call.block_k)))
     with torch.autocast(call.q.device.type, enabled=False):
@@ -68,7 +82,9 @@ def _select_batch(call: Call, keep: Tensor) -> None:
             queries = _sequences(call.q, call.cu_seqlens_q, call.longest_q, first, count)
             keys = _sequences(call.k, call.cu_seqlens_k, call.longest_k, first, count)
             if queries.longest and keys.longest:
-                _select_sequences(call, queries, keys, keep[first : first + count])
+                keep, starts = target
+                part = (keep[first : first + count], None) if starts is None else (keep, starts[first:][: count + 1])
+                _select_sequences(call, queries, keys, _Target(*part))
 
 
 def _sequences(tokens: Tensor, cu_seqlens: Tensor | None, longest: int, first: int, count: int) -> _Sequences:
@@ -81,8 +97,8 @@ def _sequences(tokens: Tensor, cu_seqlens: Tensor | None, longest: int, first: i
     return _Sequences(tokens, bounds[:-1], lengths, *known)
 
 
-def _select_sequences(call: Call, queries: _Sequences, keys: _Sequences, keep: Tensor) -> None:
-    (group_q, group_k), (count, heads) = call.groups, keep.shape[:2]
+def _select_sequences(call: Call, queries: _Sequences, keys: _Sequences, target: _Target) -> None:
+    (group_q, group_k), count, heads = call.groups, len(queries.lengths), call.q.shape[-2]
     rows = math.ceil(queries.longest / call.block_q)
     columns = math.ceil((keys.longest + (call.lag if call.causal else 0)) / call.block_k)  # See `_standing`.
     key_groups = _key_groups(call, keys, columns * call.block_k)
@@ -99,7 +115,25 @@ def _select_sequences(call: Call, queries: _Sequences, keys: _Sequences, keep: T
         scores = _scores(call, _query_groups(call, queries, firsts, counts), key_groups, seen * call.block_k // group_k)
         masses = _masses(call, scores, keys, _key_groups_seen(call, queries, keys, firsts, counts))
         chosen = _choose(call, masses, *_standing(call, queries, keys, begin, end, seen))
-        keep[:, :, row:end_row, :seen] = chosen[..., : keep.shape[3]]
+        _store(target, row, _as_lists(chosen, call.width) if call.listed else chosen[..., : call.mask_shape[3]])
+
+
+def _as_lists(chosen: Tensor, width: int) -> Tensor:
+    """A row that does not fit has a NaN estimate. It is marked, so that attention still shows the NaN."""
+    blocks = torch.where(chosen, torch.arange(chosen.shape[3], dtype=torch.int32, device=chosen.device), LIST_END)
+    lists = blocks.topk(min(width, chosen.shape[3]), largest=False).values
+    return lists.masked_fill_(chosen.sum(3, keepdim=True) > width, -1)
+
+
+def _store(target: _Target, first_row: int, values: Tensor) -> None:
+    """`values` are `(n, H, rows, entries)`."""
+    (keep, starts), (rows, entries) = target, values.shape[2:]
+    if starts is None:
+        keep[:, :, first_row : first_row + rows, :entries] = values
+        return
+    places = starts[:-1, None] + torch.arange(first_row, first_row + rows, device=keep.device)
+    places.masked_fill_(places >= starts[1:, None], keep.shape[2] - 1)
+    keep[0][:, places, :entries] = values.transpose(0, 1).to(keep.dtype)
 
 
 def _group_spans(side: _Sequences, begin: int, end: int, group: int) -> tuple[Tensor, Tensor]:

@@ -19,10 +19,17 @@ _BAD_ROW = tl.constexpr(BAD_ROW)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
+class Target(NamedTuple):
+    keep: Any  # bytes or lists that keep nothing, `(B, H, rows, width)`
+    row_starts: Any  # with these, B is 1
+    sizes: Any  # unspecialized: the last three
+
+
 class Candidates(NamedTuple):
     """The blocks of a row that compete, which are neighbours."""
 
     masses: Any
+    first: Any
     count: Any
     held: Any  # the first chunk of `masses`, which stays in registers
 
@@ -30,6 +37,19 @@ class Candidates(NamedTuple):
 class Amount(NamedTuple):
     mass: Any
     blocks: Any
+
+
+@triton.jit
+def _own_rows(target: Target, batch: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a sequence's rows for one head begin, and their number."""
+    heads, rows, width = values_of(target.sizes)
+    if target.row_starts is None:
+        first = (batch.to(tl.int64) * heads + head) * rows
+    else:
+        start = tl.load(target.row_starts + batch)
+        first = head.to(tl.int64) * rows + start
+        rows = tl.load(target.row_starts + batch + 1) - start
+    return target.keep + first * width, rows
 
 
 @triton.jit
@@ -90,8 +110,11 @@ def _amount_above(candidates: Candidates, bits: tl.tensor, forced: Amount) -> Am
 
 
 @triton.jit
-def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal: Amount) -> None:
-    """Candidates whose bits are above `high` are kept, those below `low` are not, and the others are undecided."""
+def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal: Amount) -> tl.tensor:
+    """Candidates whose bits are above `high` are kept, those below `low` are not, and the others are undecided.
+
+    `keep` is the first candidate's place. Returns how many entries it has added to a list.
+    """
     low, high = tl.cast(0, tl.int32), tl.cast(_INFINITY_BITS, tl.int32)
     kept_mass, kept_blocks, possible_blocks = forced.mass, forced.blocks, forced.blocks + candidates.count
     while (low < high) & (possible_blocks - kept_blocks > 1):
@@ -101,7 +124,7 @@ def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal
             low, possible_blocks = middle + 1, above.blocks
         else:
             high, kept_mass, kept_blocks = middle, above.mass, above.blocks
-    earlier = 0
+    earlier, listed = 0, 0
     for first in range(0, candidates.count, _CHUNK):
         chunk = _load_chunk(candidates.masses, first, candidates.count)
         bits = chunk.to(tl.int32, bitcast=True)
@@ -109,30 +132,45 @@ def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal
         rank = earlier + tl.cumsum(undecided, 0) - undecided
         needed = (kept_mass + rank * chunk < goal.mass) & (kept_blocks + rank < goal.blocks)
         block = first + tl.arange(0, _CHUNK)
-        tl.store(keep + block, (bits > high) | ((bits >= low) & needed), block < candidates.count)
+        kept = (bits > high) | ((bits >= low) & needed)
+        if keep.dtype.element_ty == tl.int32:
+            tl.store(keep + listed + tl.cumsum(kept.to(tl.int32), 0) - 1, candidates.first + block, kept)
+            listed += tl.sum(kept.to(tl.int32), 0)
+        else:
+            tl.store(keep + block, kept, block < candidates.count)
         earlier += tl.sum(undecided, 0)
+    return listed
 
 
 @triton.jit
 def _keep_all(keep: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
+    """Each block goes to the place of its own number, in a list too."""
     for first in range(begin, end, _CHUNK):
         block = first + tl.arange(0, _CHUNK)
-        tl.store(keep + block, block < end, block < end)
+        tl.store(keep + block, block if keep.dtype.element_ty == tl.int32 else block < end, block < end)
+
+
+@triton.jit
+def _mark(keep: tl.tensor, entries: tl.tensor) -> None:
+    for first in range(0, entries, _CHUNK):
+        at = first + tl.arange(0, _CHUNK).to(tl.int64)
+        tl.store(keep + at, -1 if keep.dtype.element_ty == tl.int32 else _BAD_ROW, at < entries)
 
 
 @triton.jit
 def sparsetile_choose_blocks(
     work: Work,
-    keep: tl.tensor,
+    target: Target,
     top_ps: tl.tensor,
     top_p: tl.tensor,
-    sizes: tl.tuple,
+    cap: tl.tuple,
     geometry: tl.constexpr,
     config: tl.constexpr,
 ) -> None:
-    """`sizes` are the mask's rows and columns, and `top_k`. Blocks that are not visible are left as they are."""
+    """`cap` holds `top_k`. Blocks that are not visible are left as they are."""
     first_plane, _, first_row, rows, _ = values_of(work.band)
-    mask_rows, mask_columns, top_k = values_of(sizes)
+    top_k, width = values_of(cap)[0], values_of(target.sizes)[2]
+    lists: tl.constexpr = target.keep.dtype.element_ty == tl.int32
     heads = values_of(work.heads)[0]
     plane, in_band = tl.program_id(0) // rows, tl.program_id(0) % rows
     batch, head, row = (first_plane + plane) // heads, (first_plane + plane) % heads, first_row + in_band
@@ -153,10 +191,13 @@ def sparsetile_choose_blocks(
         starts = group_row(work, plane, group, geometry, config)
         _add_masses(masses, starts, cells, blocks, first > 0, geometry.block_k // cell_tokens)
 
-    keep += ((first_plane + plane).to(tl.int64) * mask_rows + row) * mask_columns
+    keep = _own_rows(target, batch, head)[0] + row.to(tl.int64) * width
     total = _sum(masses, 0, blocks)
     if total != total:
-        _keep_all(keep, 0, blocks)
+        if blocks <= width:
+            _keep_all(keep, 0, blocks)
+        else:  # A list has no room for them all. The mark also makes attention show the NaN.
+            _mark(keep, width)
         return
     begin, end, forced_mass = 0, blocks, 0.0
     if geometry.causal:
@@ -166,28 +207,28 @@ def sparsetile_choose_blocks(
             top_k -= tl.cdiv(diagonal + geometry.block_q, geometry.block_k) - blocks
         forced_mass = tl.load(masses) + _sum(masses, end, blocks)
         _keep_all(keep, 0, 1)
-        _keep_all(keep, end, blocks)
+        if not lists:
+            _keep_all(keep, end, blocks)
     if top_ps is not None:
         top_p = tl.load(top_ps + head)
     goal = Amount(tl.where(top_p < 1, top_p * total, float("inf")), top_k)
-    candidates = Candidates(masses + begin, end - begin, _load_chunk(masses + begin, 0, end - begin))
-    _keep_heaviest(keep + begin, candidates, Amount(forced_mass, blocks - (end - begin)), goal)
+    candidates = Candidates(masses + begin, begin, end - begin, _load_chunk(masses + begin, 0, end - begin))
+    listed = _keep_heaviest(keep + begin, candidates, Amount(forced_mass, blocks - (end - begin)), goal)
+    if lists:
+        _keep_all(keep + (begin + listed - end), end, blocks)
 
 
 @triton.jit
-def sparsetile_mark_bad_rows(
-    keep: tl.tensor, sound: tl.tensor, top_ps: tl.tensor, bad_top_p: tl.tensor, sizes: tl.tuple
-) -> None:
-    """One program for each plane, after the other kernels. `sizes` are the mask's heads, rows and columns."""
-    heads, rows, columns = values_of(sizes)
-    plane, entries = tl.program_id(0), rows.to(tl.int64) * columns
-    bad = plane < 0
+def sparsetile_mark_bad_rows(target: Target, sound: tl.tensor, top_ps: tl.tensor, bad_top_p: tl.tensor) -> None:
+    """One program for each sequence and head, after the other kernels."""
+    heads, _, width = values_of(target.sizes)
+    batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    bad = head < 0
     if top_ps is not None:
-        share = tl.load(top_ps + plane % heads)
+        share = tl.load(top_ps + head)
         bad = (share <= 0) | (share > 1) | (share != share)
         tl.store(bad_top_p, 1, bad)
     if sound is not None:
-        bad |= tl.load(sound + plane // heads) == 0
-    for first in range(0, tl.where(bad, entries, 0), _CHUNK):
-        at = first + tl.arange(0, _CHUNK).to(tl.int64)
-        tl.store(keep + plane * entries + at, _BAD_ROW, at < entries)
+        bad |= tl.load(sound + batch) == 0
+    keep, rows = _own_rows(target, batch, head)
+    _mark(keep, tl.where(bad, rows.to(tl.int64) * width, 0))

@@ -1,18 +1,25 @@
 """The launches: pool if the estimator does, score and choose for each band, and then mark the rows of bad values."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.mask_parts import LIST_END
 from sparsetile.ops.attention.portable.problem import Side
 from sparsetile.ops.attention.portable.screen import sparsetile_attention_screen
 from sparsetile.ops.attention.portable.tiles import LOG2_E, alignment, configure, view
 from sparsetile.ops.attention.portable.tiling import Tiling
 from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, Call
-from sparsetile.ops.attention.selection.portable.choosing import sparsetile_choose_blocks, sparsetile_mark_bad_rows
+from sparsetile.ops.attention.selection.portable.choosing import (
+    Target,
+    sparsetile_choose_blocks,
+    sparsetile_mark_bad_rows,
+)
 from sparsetile.ops.attention.selection.portable.scoring import Work, sparsetile_pool_blocks, sparsetile_score_groups
 from sparsetile.ops.attention.selection.portable.tiling import bands, choose_layout, may_have_short_groups
+from sparsetile.ops.attention.selection.rows import row_starts
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
 from sparsetile.runtime.triton_support import gpu_of
@@ -20,7 +27,8 @@ from sparsetile.runtime.triton_support import gpu_of
 
 def plan(call: Call) -> Plan:
     steps, heads = Steps(call), call.q.shape[-2]
-    keep = steps.full(call.mask_shape, 0, torch.uint8)
+    shape, dtype = call.results[0]
+    keep, starts = steps.full(shape, LIST_END if call.listed else 0, dtype), None
     sound = None if call.cu_seqlens_q is None else steps.empty((call.batch,), torch.int8)
     queries = Side(steps.contiguous(call.cu_seqlens_q), unspecialized(call.longest_q, call.q.shape[-3]), sound)
     keys = Side(steps.contiguous(call.cu_seqlens_k), unspecialized(call.longest_k, call.k.shape[-3]), sound)
@@ -28,19 +36,22 @@ def plan(call: Call) -> Plan:
         flags = tuple([(BAD_CU_SEQLENS[s].flag(steps.device), BAD_MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)])
         screening = (queries, keys), unspecialized(call.batch), sound, flags, None, 2, ()
         steps.launch(TritonKernel(sparsetile_attention_screen), 1, screening)
+        share = partial(row_starts, block=call.block_q, longest=call.mask_shape[2], stored=shape[2])
+        starts = steps.make(*call.results[1], share, call.cu_seqlens_q, sound)
+    target = Target(keep, starts, unspecialized(*shape[1:]))
     top_ps = call.top_ps
     if top_ps is not None and (top_ps.dtype != torch.float32 or top_ps.stride() != (1,)):
         top_ps = steps.empty((heads,), torch.float32)
         steps.do(Tensor.copy_, top_ps, call.top_ps)
     if call.has_pairs:
-        _select(steps, call, keep, queries, keys, top_ps)
+        _select(steps, call, target, queries, keys, top_ps)
     if sound is not None or top_ps is not None:
-        arguments = keep, sound, top_ps, BAD_TOP_P.flag(steps.device), unspecialized(*keep.shape[1:])
+        arguments = target, sound, top_ps, BAD_TOP_P.flag(steps.device)
         steps.launch(TritonKernel(sparsetile_mark_bad_rows, warps=1), call.batch * heads, arguments)
-    return steps.returning(keep)
+    return steps.returning(keep, steps.empty(*call.results[1]) if starts is None else starts)
 
 
-def _select(steps: Steps, call: Call, keep: Tensor, queries: Side, keys: Side, top_ps: Tensor | None) -> None:
+def _select(steps: Steps, call: Call, target: Target, queries: Side, keys: Side, top_ps: Tensor | None) -> None:
     q, k, precision, scale = call.q, call.k, call.precision, call.scale * LOG2_E
     if call.method == "pooled":
         q = _means(steps, q, queries, call.batch, call.longest_q, call.block_q, call.lag)
@@ -56,13 +67,13 @@ def _select(steps: Steps, call: Call, keep: Tensor, queries: Side, keys: Side, t
     space = steps.empty((max(map(layout.values, all_bands)),), torch.float32)
     fillers = None if geometry.pooled else steps.empty((all_bands[0].planes, spec.width), k.dtype)
     score = TritonKernel(sparsetile_score_groups, tiling.warps, tiling.stages)
-    choose, sizes = TritonKernel(sparsetile_choose_blocks, warps=1), unspecialized(*keep.shape[2:], call.top_k)
+    choose, cap = TritonKernel(sparsetile_choose_blocks, warps=1), unspecialized(call.top_k)
     for band in all_bands:
         work = Work(queries, keys, unspecialized(heads, heads // k.shape[-2]), unspecialized(*band), space)
         tiles = band.planes * math.ceil(layout.groups(band) / tiling.own) * band.key_tiles
         filling = fillers if may_have_short_groups(call, layout, band) else None
         steps.launch(score, tiles, (view(q, align), view(k, align), filling, work, scale, geometry, spec))
-        steps.launch(choose, band.planes * band.rows, (work, keep, top_ps, call.top_p, sizes, geometry, spec))
+        steps.launch(choose, band.planes * band.rows, (work, target, top_ps, call.top_p, cap, geometry, spec))
 
 
 def _means(steps: Steps, tokens: Tensor, side: Side, batch: int, longest: int, block: int, lag: int) -> Tensor:
