@@ -2,15 +2,18 @@
 tuple of tensors that repeat bit for bit, never waits for the GPU, and may run on several streams at once."""
 
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import sparsetile
 from sparsetile import BlockMask
 from sparsetile.compat.block_sparse_attn import block_sparse_attn_func
 from sparsetile.compat.flash_attn.layers.rotary import apply_rotary_emb
+from tests.ops.attention.masks import Masks, short_lists
 from tests.ops.moe.oracle import FP8, INT8, float_weights
 from tests.ops.sparse24.oracle import draw, draw_2_4
 from tests.stress.guards import Guards
@@ -47,8 +50,9 @@ def _both_passes(function, *inputs):
 
 
 def _packed(make, queries, keys, dim):
-    heads = 2 * make.copies
-    tensors = make.randn(queries, heads, dim), *(make.randn(keys, heads // 2, dim) for _ in "kv")
+    """`dim` may be a pair, for the keys and the values."""
+    heads, dims = 2 * make.copies, (dim, dim) if isinstance(dim, int) else dim
+    tensors = make.randn(queries, heads, dims[0]), *(make.randn(keys, heads // 2, size) for size in dims)
     return tensors, [make.indices([0, 30, 30, total - 3], total + 1) for total in (queries, keys)]
 
 
@@ -83,6 +87,50 @@ def attention_with_options(make):
     return packed_attention(make, 64, 56, **_score_options(make))
 
 
+def _ranges(make, block, queries, keys):
+    """Two for each query and key head. The kernel that stores them runs in every call."""
+    starts = make.indices(torch.randint(keys // 2, (3, make.copies, queries)), keys + 1, torch.int64)
+    ends = make.indices(torch.randint(keys // 2, keys, (queries,)), keys + 1)
+    build = partial(BlockMask.from_ranges, seqlen_k=keys, block_size=block)
+    return lambda: build(starts, ends) | build(ends, keys)
+
+
+def _cut_mask(make, block, queries, keys):
+    """It has bits, ranges, and whole blocks beside them."""
+    masks, ranges = Masks(queries, keys, block, (3, 1), make.device), _ranges(make, block, queries, keys)
+    bits, blocks = (tree_map(make.hold, BlockMask.of(mask.parts)) for mask in (masks.bits(), masks.blocks(0.2)))
+    return lambda: (bits & ranges()) | blocks
+
+
+def _lists(make, block, queries, keys):
+    rows, columns = -(-queries // block), -(-keys // block)
+    indices = make.indices(torch.randint(columns, (3, 2 * make.copies, rows, columns // 4)), columns)
+    with short_lists():
+        mask = tree_map(make.hold, BlockMask.from_indices(indices, key_blocks=columns, block_size=block))
+    return lambda: mask
+
+
+def masked_attention(make, mask, block, keys=200, dim=128):
+    return _limited_attention(make, dim, 150, keys, mask(make, block, 150, keys), deterministic=True)
+
+
+def selected_attention(make, longest):
+    """Each sequence stores its own rows, which are lists if the `longest` keys are many."""
+    tensors, bounds = _packed(make, 150, 200, 128)
+    packing = {"cu_seqlens_q": bounds[0], "cu_seqlens_k": bounds[1], "max_seqlen_q": 120, "max_seqlen_k": longest}
+
+    def attend(q, k, v):
+        mask = sparsetile.select_blocks(q, k, method="pooled", causal=True, top_k=3, block_size=64, **packing)
+        return sparsetile.attention_varlen(q, k, v, **packing, block_mask=mask, causal=True, deterministic=True)
+
+    return partial(_both_passes, attend, *tensors)
+
+
+def _without_dq(results):
+    """The sums of dQ, and those of a broadcast bias's gradient, come in any order."""
+    return lambda: itemgetter(0, 2, 3)(results())
+
+
 def declined_fusing(make):
     """The fused kernels are launched, and return at once because the mask is thin."""
     keep = torch.zeros(3, 2 * make.copies, 4, 9, dtype=torch.bool)
@@ -90,17 +138,12 @@ def declined_fusing(make):
     return _limited_attention(make, 64, 450, 1100, partial(BlockMask.from_dense, make.hold(keep)))
 
 
-def fused_backward(make, dim, masked, options=False):
+def fused_backward(make, dim, mask=None, options=False):
     """The mask's indices stay valid, because a thinner mask would take the separate kernels."""
     queries, keys = 450, 1100
-    build_mask = _block_mask(make._replace(wild=None), 128, queries, keys) if masked else None
-    results = _limited_attention(make, dim, queries, keys, build_mask, **(_score_options(make) if options else {}))
-
-    def without_dq():  # Its sums come in any order.
-        out, _, dk, dv = results()
-        return out, dk, dv
-
-    return without_dq
+    build_mask = mask and mask(make._replace(wild=None), 128, queries, keys)
+    chosen = _score_options(make) if options else {}
+    return _without_dq(_limited_attention(make, dim, queries, keys, build_mask, **chosen))
 
 
 def long_dense_attention(make):
@@ -108,9 +151,9 @@ def long_dense_attention(make):
     return lambda: sparsetile.attention(q, k, v, return_lse=True)
 
 
-def int8_attention(make, block, dim, with_options=False):
+def int8_attention(make, block, dim, with_options=False, mask=_block_mask):
     tensors, bounds = _packed(make, 150, 200, dim)
-    build_mask, valid = _block_mask(make, block, 150, 200), make.hold(torch.rand(3, 1, 1, 200) < 0.9)
+    build_mask, valid = mask(make, block, 150, 200), make.hold(torch.rand(3, 1, 1, 200) < 0.9)
     left, sinks = (make.indices([200, 70] * make.copies, 201) for _ in range(2))
     options = {"window": (left, None), "sink_tokens": sinks, "bias": valid, "precision": "int8", "return_lse": True}
     if with_options:
@@ -121,6 +164,22 @@ def int8_attention(make, block, dim, with_options=False):
 def attention_with_bias(make):
     tensors = *(make.randn(2, 50, make.copies, 40) for _ in "qkv"), make.randn(make.copies, 50, 50)
     return partial(_both_passes, lambda *x: sparsetile.attention(*x[:3], bias=x[3], deterministic=True), *tensors)
+
+
+def packed_bias(make, dtype, broadcast=()):
+    """The bias has odd sizes. It is the same along the `broadcast` dimensions."""
+    tensors, bounds = _packed(make, 150, 200, 128)
+    shape = [1 if dim in broadcast else size for dim, size in enumerate((3, 2 * make.copies, 117, 167))]
+
+    def attend(q, k, v, bias):
+        return sparsetile.attention_varlen(q, k, v, *bounds, 117, 167, bias=bias, deterministic=not summed)
+
+    summed = bool(broadcast) and dtype != torch.bool
+    if dtype == torch.bool:
+        valid = make.hold((torch.rand(shape) < 0.9) & (torch.arange(167) < 120))
+        return partial(_both_passes, partial(attend, bias=valid), *tensors)
+    results = partial(_both_passes, attend, *tensors, make.randn(*shape, dtype=dtype))
+    return _without_dq(results) if summed else results
 
 
 def head_patterns(make):
@@ -202,9 +261,9 @@ def quantized_sparse_layer(make):
 
 BOTH, HOPPER, PORTABLE = ("hopper", "portable"), ("hopper",), ("portable",)
 FUSED = {
-    "fused-backward-64": (HOPPER, partial(fused_backward, dim=64, masked=True)),
-    "fused-backward-128": (HOPPER, partial(fused_backward, dim=128, masked=False)),
-    "fused-backward-with-options": (HOPPER, partial(fused_backward, dim=120, masked=True, options=True)),
+    "fused-backward-64": (HOPPER, partial(fused_backward, dim=64, mask=_block_mask)),
+    "fused-backward-128": (HOPPER, partial(fused_backward, dim=128)),
+    "fused-backward-with-options": (HOPPER, partial(fused_backward, dim=120, mask=_block_mask, options=True)),
 }
 DECLINED = {"declined-fusing": (HOPPER, declined_fusing)}
 WITH_INDICES = {
@@ -212,6 +271,25 @@ WITH_INDICES = {
     **DECLINED,
     "packed-attention": (BOTH, packed_attention),
     "attention-with-options": (BOTH, attention_with_options),
+    "ranges": (BOTH, partial(masked_attention, mask=_ranges, block=128)),
+    "ranges-and-bits": (BOTH, partial(masked_attention, mask=_cut_mask, block=64)),
+    "ranges-and-bits-in-any-order": (HOPPER, partial(fused_backward, dim=128, mask=_cut_mask)),
+    "lists": (BOTH, partial(masked_attention, mask=_lists, block=64, keys=520)),
+    "lists-in-any-order": (HOPPER, partial(fused_backward, dim=128, mask=_lists)),
+    "own-rows": (BOTH, partial(selected_attention, longest=200)),
+    "own-lists": (BOTH, partial(selected_attention, longest=40_000)),
+    "head-dims-192-128": (BOTH, partial(packed_attention, dim=(184, 128))),
+    "head-dims-192-128-in-small-blocks": (HOPPER, partial(packed_attention, block=64, dim=(192, 120))),
+    "head-dims-192-128-in-any-order": (HOPPER, partial(fused_backward, dim=(192, 128))),
+    "head-dim-256": (HOPPER, partial(packed_attention, dim=248)),
+    "head-dim-256-in-small-blocks": (BOTH, partial(packed_attention, block=64, dim=256)),
+    "head-dim-256-in-any-order": (HOPPER, partial(fused_backward, dim=256)),
+    "bias": (BOTH, partial(packed_bias, dtype=torch.float16)),
+    "broadcast-fp32-bias": (HOPPER, partial(packed_bias, dtype=torch.float32, broadcast=(0,))),
+    "bool-bias": (HOPPER, partial(packed_bias, dtype=torch.bool, broadcast=(1,))),
+    "key-padding": (HOPPER, partial(packed_bias, dtype=torch.bool, broadcast=(1, 2))),
+    "bias-of-keys": (HOPPER, partial(packed_bias, dtype=torch.float16, broadcast=(1, 2))),
+    "int8-ranges-and-bits": (BOTH, partial(int8_attention, block=128, dim=128, mask=_cut_mask)),
     "int8-attention": (BOTH, partial(int8_attention, block=128, dim=128)),
     "int8-attention-with-options": (BOTH, partial(int8_attention, block=64, dim=56, with_options=True)),
     "head-patterns": (HOPPER, head_patterns),

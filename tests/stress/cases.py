@@ -6,16 +6,19 @@ from itertools import accumulate
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map
 
 import sparsetile
 from sparsetile import BlockMask
 from sparsetile.compat.flash_attn.ops.triton.rotary import apply_rotary
 from sparsetile.ops.attention.mask_building.call import Patterns
 from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, mask_backend
+from sparsetile.ops.attention.mask_parts import keep_as_bytes
 from tests.faults import noting
 from tests.ops.attention.cache.caches import Scene
 from tests.ops.attention.fusing import always_fusing
 from tests.ops.attention.int8.rounding import check_int8
+from tests.ops.attention.masks import CUTTING, Known, Masks, short_lists
 from tests.ops.attention.oracle import check_attention
 from tests.ops.attention.selection import scenes
 from tests.ops.moe import oracle as moe
@@ -34,25 +37,37 @@ def unchecked():
 
 def _head_dims(d, int8=False):
     if d.backend == "hopper":
-        widest = d.pick("widest", (64, 128), KERNELS)
-        return d.pick("dim", range(widest - 56, widest + 1, 8)), d.pick("dim_v", range(8, widest + 1, 8))
+        classes = (64, 64), (128, 128), (64, 64), (128, 128), (192, 128), (256, 256)
+        widest, widest_v = d.pick("widest", classes[:2] if int8 else classes, KERNELS)
+        narrowest_v = 8 if widest <= 128 else widest_v - 56
+        return d.pick("dim", range(widest - 56, widest + 1, 8)), d.pick("dim_v", range(narrowest_v, widest_v + 1, 8))
     dims = (64, 64), (128, 128), (31, 59), (192, 128), (1, 8), (72, 256), (512, 264)
     return d.pick("dims", dims[:-1] if int8 else dims, PORTABLE)
 
 
 def _block_mask(d, batch, heads, queries, keys):
+    """`heads` are those of q and of k."""
+    if not d.pick("masked", (True, True, True, False), PORTABLE):
+        return None
     sides = (64, 128, 128, 192, 256) if d.backend == "hopper" else (16, 32, 64, 128, 192)
-    if d.pick("masked", (True, True, False), PORTABLE):
-        block = d.pick("block_q", sides, PORTABLE), d.pick("block_k", sides, PORTABLE)
-        planes = d.pick("mask batch", (1, batch)), d.pick("mask heads", (1, heads), PORTABLE)
-        keep = d.flags(*planes, -(-queries // block[0]), -(-keys // block[1]), share=d.pick("share", (0.2, 0.6, 0.9)))
-        return BlockMask(d.guards.place("block_mask", keep), block)
-    return None
+    block = d.pick("block_q", sides, PORTABLE), d.pick("block_k", sides, PORTABLE)
+    planes = d.pick("mask batch", (1, batch)), d.pick("mask heads", (1, *heads), PORTABLE)
+    masks, share = Masks(queries, keys, block, planes, d.device), d.pick("share", (0.2, 0.6, 0.9))
+    storage = d.pick("storage", ("bytes", "bools", "lists", "own rows", "cut", "cut"), KERNELS)
+    if storage == "cut":
+        known = CUTTING[d.pick("kind", list(CUTTING), PORTABLE)](masks)
+    elif storage == "own rows":
+        lengths = d.note("owned", [d.random.choice((queries, d.random.randint(0, queries))) for _ in range(batch)])
+        known = masks.over(batch, planes[1]).blocks(share, listed=d.flag("listed", KERNELS), lengths=lengths)
+    else:
+        known = masks.blocks(share, listed=storage == "lists")
+    mask = BlockMask(known.keep.bool(), block) if storage == "bools" else BlockMask.of(known.parts)
+    return Known(tree_map(partial(d.guards.place, "block_mask"), mask), known.pairs)
 
 
-def _attention_options(d, batch, heads, queries, keys):
+def _attention_options(d, batch, heads, key_heads, queries, keys):
     """Those that the cache's function has too."""
-    options = {"causal": d.flag("causal"), "block_mask": _block_mask(d, batch, heads, queries, keys)}
+    options = {"causal": d.flag("causal"), "block_mask": _block_mask(d, batch, (heads, key_heads), queries, keys)}
     options["scale"] = d.pick("scale", (None, None, 0.05, -0.1))
     window = d.pick("window", (None, "shared", "for each head"), PORTABLE)
     if window:
@@ -86,21 +101,31 @@ def attention(d, packed=False, int8=False):
         packing, rows, columns = (), (batch, queries), (batch, keys)
     shapes = {"q": (*rows, heads, dim), "k": (*columns, key_heads, dim), "v": (*columns, key_heads, dim_v)}
     inputs = [d.lay_out(name, d.randn(*shape, dtype=dtype)) for name, shape in shapes.items()]
-    options = _attention_options(d, batch, heads, queries, keys)
+    options = _attention_options(d, batch, heads, key_heads, queries, keys)
     if int8:
         return _in_8_bits(d, (*inputs, *packing), options, (d.pick("bias batch", (1, batch)), 1, 1, keys))
     if d.pick("dropout", (False, False, True), KERNELS):
         # These scale by a power of two. Else a row with one key has a rounding error that plain PyTorch lacks.
         options |= {"dropout": d.pick("dropout rate", (0.5, 0.75)), "seed_offset": torch.randint(2**62, (2,))}
-    if d.backend != "hopper" and (bias := d.pick("bias", (None, None, "float", "bool"), PORTABLE)):
-        full = {"batch": batch, "heads": heads, "queries": queries}
-        shape = [size if d.flag(f"bias has {name}", PORTABLE) else 1 for name, size in full.items()]
-        options["bias"] = d.lay_out(
-            "bias", d.flags(*shape, keys) if bias == "bool" else d.randn(*shape, keys, dtype=dtype)
-        )
     options |= {"through_lse": d.flag("through_lse", PORTABLE), "deterministic": d.flag("deterministic")}
+    options["bias"] = bias = _bias(d, (batch, heads, queries, keys), dtype)
+    if d.backend == "hopper" and bias is not None and bias.is_floating_point():  # It refuses these two gradients.
+        options["deterministic"] &= bias.shape == (batch, heads, queries, keys)
+        if max(dim, dim_v) > 128:
+            options.pop("softcap", None)
     with always_fusing() if d.backend == "hopper" and d.pick("always fused", (True, True, False)) else nullcontext():
         check_attention(*inputs, *packing, **options)
+
+
+def _bias(d, scores, dtype):
+    kind = d.pick("bias", (None, None, None, dtype, torch.float32, torch.bool), KERNELS)
+    if kind is None:
+        return None
+    sizes = dict(zip(("batch", "heads", "queries"), scores, strict=False))
+    shape = *(size if d.flag(f"bias has {name}", PORTABLE) else 1 for name, size in sizes.items()), scores[3]
+    valid = torch.arange(shape[3], device=d.device) < d.pick("unpadded", (shape[3], d.random.randint(0, shape[3])))
+    values = d.flags(*shape) & valid if kind == torch.bool else d.randn(*shape, dtype=kind).where(valid, -torch.inf)
+    return d.lay_out("bias", values)
 
 
 def _in_8_bits(d, inputs, options, bias_shape):
@@ -138,7 +163,7 @@ def attention_with_cache(d):
     for name, value in scene.keywords.items():
         if isinstance(value, torch.Tensor):
             scene.keywords[name] = d.lay_out(name, value) if name in ("k", "v") else d.guards.place(name, value)
-    scene.check(sparsetile.attention_with_cache, **_attention_options(d, batch, heads[0], most, capacity))
+    scene.check(sparsetile.attention_with_cache, **_attention_options(d, batch, *heads, most, capacity))
 
 
 def select_blocks(d):
@@ -156,9 +181,10 @@ def select_blocks(d):
         lengths = (d.length(side, longest, least=0) for side in ("queries", "keys"))
         (q, k), packing = scenes.draw(d.device, *lengths, batch=batch, **shape), None
     q, k = d.lay_out("q", q), d.lay_out("k", k)
-    keep = scenes.check(q, k, packing, select=sparsetile.select_blocks, **options)  # It may be disguised.
-    if packing and d.flag("bad length"):
-        _select_with_a_bad_length(d, q, k, packing, options, keep)
+    with short_lists() if d.flag("short lists") else nullcontext():
+        keep = scenes.check(q, k, packing, select=sparsetile.select_blocks, **options)  # It may be disguised.
+        if packing and d.flag("bad length"):
+            _select_with_a_bad_length(d, q, k, packing, options, keep)
 
 
 def _select_with_a_bad_length(d, q, k, packing, options, keep):
@@ -167,11 +193,9 @@ def _select_with_a_bad_length(d, q, k, packing, options, keep):
     value = d.pick("bad value", (-1, -(2**31), len(q) + len(k) + 1, 2**31 - 1))
     packing[name][entry] = value
     with unchecked(), noting(f"select_blocks was given {name}"):
-        found = sparsetile.select_blocks(q, k, **packing, **options).keep
+        found = sparsetile.select_blocks(q, k, **packing, **options)
     first, last = (entry - 1, entry) if value < 0 else (entry, entry + 1)
-    expected = keep.byte()
-    expected[max(first - 1, 0) : last + 1] = 2
-    assert torch.equal(found, expected)
+    scenes.assert_spoiled(found, keep, slice(max(first - 1, 0), last + 1))
 
 
 def block_masks(d):
@@ -195,8 +219,21 @@ def block_masks(d):
         partial(BlockMask.from_indices, *lists, key_blocks=columns),
     ):
         with unchecked(), noting(build.func.__name__) if bad.any() else nullcontext():
-            keep = build().keep
+            keep = keep_as_bytes(build().parts)
         assert torch.equal(keep.cpu().view(expected.shape), expected)
+
+
+def range_masks(d):
+    """Any integers are valid."""
+    queries, keys = d.length("queries", 600, least=0), d.length("keys", 600, least=0)
+    shape, sides = (*d.pick("planes", ((), (3,), (2, 3), (2, 1))), queries), []
+    for name in ("starts", "ends"):
+        dtype = d.pick(f"{name} dtype", (torch.int16, torch.int32, torch.int64))
+        values, limits = torch.randint(-9, keys + 9, shape, dtype=dtype), torch.iinfo(dtype)
+        values[torch.rand(shape) < 0.05] = d.pick(f"extreme {name}", (limits.min, limits.max))
+        sides.append(d.lay_out(name, values.to(d.device)))
+    j, seen = torch.arange(keys, device=d.device), BlockMask.from_ranges(*sides, keys).to_tokens(queries, keys)
+    assert torch.equal(seen.view(*shape, keys), (sides[0][..., None] <= j) & (j < sides[1][..., None]))
 
 
 def head_patterns(d):

@@ -30,6 +30,7 @@ BACKENDS = {
     "bad_pages": NO_HOPPER,
     "select_blocks": NO_HOPPER,
     "block_masks": NO_HOPPER if GPU else ("torch",),
+    "range_masks": NO_HOPPER if GPU else ("torch",),
     "head_patterns": NO_HOPPER if GPU else ("torch",),
     "softmax": ALL,
     "rotary": NO_HOPPER,
