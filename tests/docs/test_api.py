@@ -75,7 +75,8 @@ def resolve(module, path):
 @pytest.mark.parametrize(("name", "entries"), documented().items(), ids=list(documented()))
 def test_the_entries_match_the_code(name, entries):
     module = load(name)
-    assert not set(public_names(module)) - FOR_PEFT - INTERNAL - set(map(name_of, entries)), "public, but not in the reference"
+    public = set(public_names(module)) - FOR_PEFT - INTERNAL
+    assert not public - set(map(name_of, entries)), "public, but not in the reference"
     for entry in entries:
         value, first = resolve(module, name_of(entry)), re.match(r"\w+", entry)[0]
         assert first in module.__all__ or inspect.ismodule(getattr(module, first)), f"{first} is not public"

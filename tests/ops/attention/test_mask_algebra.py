@@ -2,12 +2,14 @@
 
 import operator
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 import sparsetile
 from sparsetile import BlockMask
+from sparsetile.ops.attention.mask_building import pairs
 from tests.ops.attention.masks import CUTTING, Known, Masks, short_lists
 from tests.ops.attention.oracle import check_forward
 
@@ -74,6 +76,30 @@ def test_a_prefix_stays_visible_beside_a_causal_mask(prefix, source):
 def test_to_dense_gives_only_the_blocks_that_hold_a_pair(kind):
     mask = CUTTING[kind](Masks(96, 160, 16, (2, 3)))
     assert torch.equal(mask.to_dense(), mask.pairs.view(2, 3, 6, 16, 10, 16).any((3, 5)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "waiting"),
+    [
+        *(("blocks", kind, "") for kind in ("band", "bits", "every part")),
+        ("causal", "band", ""),
+        ("causal", "bits", "|"),
+        ("band", "ranges with gaps", ""),
+        ("band", "bits", "|"),
+        ("bits", "bits", "&|"),
+        ("blocks & ranges", "band", "|"),
+        ("blocks | ranges", "band", "&"),
+        ("blocks | ranges", "bits", "&|"),
+    ],
+)
+def test_which_operations_wait(first, second, waiting):
+    operands = [
+        (CUTTING | {"blocks": Masks.blocks, "causal": streaming})[name](Masks(70, 70, 16)) for name in (first, second)
+    ]
+    for symbol, join in (("&", operator.and_), ("|", operator.or_)):
+        with mock.patch.object(pairs, "evaluate", wraps=pairs.evaluate) as evaluate:
+            join(*operands), join(*reversed(operands))
+        assert evaluate.call_count == 2 * (symbol in waiting), symbol
 
 
 def test_only_the_cut_blocks_have_bits():

@@ -154,7 +154,7 @@ def _check_storage(mask: MaskParts) -> None:
         )
     if keep is not None and not mask.listed and mask.mask_q < 0 and mask.row_starts is None and not mask.cuts_blocks:
         return
-    valid = bool(mask.planes) and mask.mask_q >= 0 and mask.mask_k >= 0
+    valid = len(mask.planes) > 0 and mask.mask_q >= 0 and mask.mask_k >= 0
     if valid:
         rows, columns = mask.shape[2:]
         groups, words = (mask.mask_q + RANGE_GROUP - 1) // RANGE_GROUP, (mask.block_k + 31) // 32

@@ -1,6 +1,6 @@
 """The description of a call of `select_blocks`, and its checks."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -135,7 +135,8 @@ class Call(NamedTuple):
         """The shapes and dtypes of `MaskParts.keep`, and of `row_starts`, which is empty unless the call is packed."""
         (batch, heads, rows, columns), starts = self.mask_shape, 0
         if self.cu_seqlens_q is not None:
-            batch, rows, starts = 1, torch.sym_min(batch * rows, self.q.shape[0] // self.block_q + batch), batch + 1
+            stored: Any = torch.sym_min(batch * rows, self.q.shape[0] // self.block_q + batch)  # `min` would recompile.
+            batch, rows, starts = 1, stored, batch + 1
         width, dtype = (self.width, torch.int32) if self.listed else (columns, torch.uint8)
         return [((batch, heads, rows, width), dtype), ((starts,), torch.int32)]
 
