@@ -97,9 +97,11 @@ def _ranges(make, block, queries, keys):
 
 def _cut_mask(make, block, queries, keys):
     """It has bits, ranges, and whole blocks beside them."""
-    masks, ranges = Masks(queries, keys, block, (3, 1), make.device), _ranges(make, block, queries, keys)
-    bits, blocks = (tree_map(make.hold, BlockMask.of(mask.parts)) for mask in (masks.bits(), masks.blocks(0.2)))
-    return lambda: (bits & ranges()) | blocks
+    masks = Masks(queries, keys, block, (3, 1), make.device)
+    with sparsetile.use_backend("torch"):  # The union reads the ranges, which a pretended GPU would leave unset.
+        bits, blocks = (BlockMask.of(known.parts) for known in (masks.bits(), masks.blocks(0.2)))
+        mask = tree_map(make.hold, (bits & _ranges(make, block, queries, keys)()) | blocks)
+    return lambda: mask
 
 
 def _lists(make, block, queries, keys):
