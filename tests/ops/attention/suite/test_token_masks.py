@@ -150,11 +150,13 @@ def test_a_sequence_longer_than_its_mask(make, unchecked, side):
 
 
 @on()
-@pytest.mark.parametrize("kind", ["one range", "two ranges", "bits"])
+@pytest.mark.parametrize("kind", ["one range", "two ranges", "ranges that alternate", "bits"])
 def test_nan_in_blocks_that_no_query_keeps(make, kind):
     masks = make.masks(70 if make.interpreted else 250, 630)
     mask = masks.ranges(130 + masks.i % 50, 250)
-    if kind != "one range":
+    if kind == "ranges that alternate":  # The bounds of any two queries hold the block between their ranges.
+        mask = masks.ranges(130 + 254 * (masks.i % 2), 250 + 262 * (masks.i % 2))
+    elif kind != "one range":
         mask = mask | masks.ranges(384, 512 - masks.i % 9)
     mask = masks.table(mask.pairs) if kind == "bits" else mask
     clean = q, k, v = make.qkv(masks.queries, 630)

@@ -178,12 +178,20 @@ def _candidates(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor | None]:
 
 
 def _in_ranges(call: Call, tiles: Tiles, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The key tiles in which the ranges may leave a pair visible, and those in which they hide none."""
+    """The key tiles in which the ranges leave a pair visible, and those in which they hide none."""
     some, whole = torch.zeros_like(low, dtype=torch.bool), torch.zeros_like(low, dtype=torch.bool)
     for bounds in _range_bounds(call, tiles).unbind(2):
         first, end, shared_first, shared_end = bounds[..., None].unbind(2)
         some |= ((first <= high[:, None]) & (low[:, None] < end)).any(1)
         whole |= ((shared_first <= low[:, None]) & (high[:, None] < shared_end)).all(1)
+    # The bounds also span the gaps between the queries' ranges, so a tile that they cut needs a closer look.
+    assert call.ranges is not None
+    for pairs in (some & ~whole).nonzero().split(_PLANNED_PAIRS // _TILE):
+        tile, place = pairs.unbind(1)
+        own, offsets = tiles.take(tile), torch.arange(_tile_size(call.block_q), device=low.device)
+        b, h = plane_index(call.ranges, call.q.shape[-2], own.batch, own.head)
+        first, end = call.ranges[b, h, :, own.first + torch.minimum(offsets, own.height - 1)].flatten(1, 2).unbind(2)
+        some[tile, place] = ((first <= high[tile, place, None]) & (low[tile, place, None] < end)).any(1)
     return some, whole
 
 
