@@ -23,6 +23,11 @@ template <bool FIRST, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Conditional = typename Choice<FIRST, A, B>::Type;
 
+template <bool FIRST, class A, class B> DEV Conditional<FIRST, A, B>& pick(A& a, B& b) {
+  if constexpr (FIRST) return a;
+  else return b;
+}
+
 DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 DEV int lane_index() { return threadIdx.x % 32; }
 DEV int ceil_div(int a, int b) { return (a + b - 1) / b; }

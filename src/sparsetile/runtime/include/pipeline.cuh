@@ -20,10 +20,11 @@ DEV void barrier_wait(u32 barrier, u32 parity) {
 // Orders this thread's ordinary shared-memory writes before later reads by the tensor cores or TMA.
 DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// One arrival for the whole warp, after all that its lanes did before.
-DEV void warp_arrive(u32 barrier) {
+// One arrival for the whole warp, after all that its lanes did before. Electing the lane keeps the address in uniform
+// registers, which is faster in most loops, but not in all.
+template <bool ELECT = false> DEV void warp_arrive(u32 barrier) {
   __syncwarp();
-  if (lane_index() == 0) barrier_arrive(barrier);
+  if (ELECT ? elect_one() : lane_index() == 0) barrier_arrive(barrier);
 }
 
 template <int DEPTH> struct PipelineBarriers {
@@ -40,7 +41,7 @@ template <int DEPTH> struct PipelineBarriers {
 
 // One warp's position in a pipeline of DEPTH stages. A producer acquires a stage, and then commits it or lets TMA
 // complete its `full` barrier. A consumer waits for a stage, and releases it when it has read it.
-template <int DEPTH> struct Pipeline {
+template <int DEPTH, bool ELECT = false> struct Pipeline {
   u32 barriers, next, parity;
 
   // Starts after `passed` stages.
@@ -59,7 +60,7 @@ template <int DEPTH> struct Pipeline {
     barrier_wait(full(next), parity);
     return advance();
   }
-  DEV void release(u32 stage) const { warp_arrive(empty(stage)); }
+  DEV void release(u32 stage) const { warp_arrive<ELECT>(empty(stage)); }
 
   // Waits again for the last stage, which the warp must still hold, and so returns at once. ptxas moves no instruction
   // across the loop. That stops it from hoisting the wait for a GEMM above the arithmetic that should overlap the GEMM.

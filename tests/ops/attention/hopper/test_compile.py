@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from sparsetile.ops.attention.hopper.kernels import (
+    HEAD_DIMS,
     Configuration,
     dq_sums_kernel,
     forward_int8_kernel,
@@ -17,6 +18,7 @@ from sparsetile.ops.attention.hopper.kernels import (
     key_gradients_kernel,
     quantize_kernel,
     query_gradients_kernel,
+    survey_bias_kernel,
 )
 from sparsetile.runtime import compiler
 from tests.ops.attention.hopper.machine_code import disassemble, held_operands, step_loop
@@ -25,46 +27,73 @@ pytestmark = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compile
 
 DTYPES = (torch.float16, torch.bfloat16)
 OPTIONS = list(itertools.product((False, True), repeat=3))
+SHAPES = [(*dims, tile) for dims in HEAD_DIMS for tile in (64, 128)]
+EVERY_OPTION = {"softcap": True, "alibi": True, "dropout": True, "cuts": True}
 # The dtype changes instruction names alone, so with options the two take turns.
 VARIANTS = [
-    Configuration(DTYPES[bf16], head_dim, head_dim, tile, *options)
-    for head_dim, tile, options, bf16 in itertools.product((64, 128), (64, 128), OPTIONS, (False, True))
-    if not any(options) or bf16 == sum(options) % 2
-] + [Configuration(DTYPES[bf16], 64, 64, 192) for bf16 in (False, True)]
-VARIANTS.append(Configuration(torch.bfloat16, 192, 128, 128))
+    *(Configuration(dtype, *shape) for shape in (*SHAPES, (64, 64, 192)) for dtype in DTYPES),
+    *(Configuration(DTYPES[sum(options) % 2], *shape, *options) for shape in SHAPES[:4] for options in OPTIONS[1:]),
+    *(
+        Configuration(DTYPES[at % 2], *shape, **options)
+        for shape in SHAPES
+        for at, options in enumerate(
+            (EVERY_OPTION, {"cuts": True}, {"bias": 4}, {"bias": 2}, EVERY_OPTION | {"bias": 2})
+        )
+    ),
+]
 
 
 def kernels(variant):
     yield forward_kernel(variant)
-    if variant.tile_rows == 192 or variant.qk_dim == 192:  # These have no backward pass.
+    if variant.tile_rows == 192:  # It has no backward pass.
         return
     yield from (query_gradients_kernel(variant), key_gradients_kernel(variant, False))
+    if variant.bias and not (variant.wide and variant.softcap):
+        yield key_gradients_kernel(variant, False, True)
     if variant.can_fuse:
         yield key_gradients_kernel(variant, True)
         yield dq_sums_kernel(variant, "clear_dq")
 
 
 def case(variant):
-    """Each shape is always compiled in bf16 with no option and with all, and the 128 x 128 one in fp16 too."""
-    options = {variant.softcap, variant.alibi, variant.dropout}
-    always = len(options) == 1 and (variant.dtype == torch.bfloat16 or variant.qk_dim == variant.tile_rows == 128)
+    """Each shape is always compiled in bf16 with no option, and the 128 x 128 one in fp16 and with some options."""
+    options = [name for name in (*EVERY_OPTION, "bias") if getattr(variant, name)]
+    if variant.qk_dim == variant.tile_rows == 128:
+        always = len(options) in (0, 5) or options == ["cuts"]
+    else:
+        always = not options and variant.dtype == torch.bfloat16
     name = "-".join(str(value) for value in variant)
     return pytest.param(variant, id=name, marks=() if always else pytest.mark.exhaustive)
 
 
+def spills(lines):
+    return [line for line in lines if re.search(r"\b(LDL|STL)", line)]
+
+
 @pytest.mark.parametrize("variant", [case(variant) for variant in VARIANTS])
-def test_compiles_without_spills_or_remarks(variant):
+def test_compiles_without_remarks_and_keeps_its_steps_in_registers(variant):
     for kernel in kernels(variant):
         binary, log = compiler.compile_program(kernel.program, "sm_90a")
         assert kernel.name.encode() in binary
         assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
-        if kernel.name.endswith(("forward", "query_gradients")) and variant.tile_rows != 192:
-            loops = list(held_operands(disassemble(binary)))
-            assert loops and not any(held & written for held, written in loops), kernel.program
-        # With options, backward's accumulators leave too few registers for a handful of temporaries.
-        tight = "gradients" in kernel.name and (variant.softcap or variant.alibi or variant.dropout)
-        spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
-        assert spilled <= (128 if tight else 0), f"{kernel.program}\n{log}"
+        if kernel.name.endswith("_dq"):
+            assert " 0 bytes spill stores" in log
+            continue
+        lines = disassemble(binary)
+        loops = list(held_operands(lines))
+        assert not any(held & written for held, written in loops), kernel.program
+        macros = dict(kernel.program.defines)
+        assert loops or not (macros.get("HELD_Q_COLS") or macros.get("HELD_GRAD_COLS")), kernel.program
+        # With options, the accumulators may leave too few registers for some temporaries.
+        options = variant.softcap or variant.alibi or variant.dropout or variant.bias
+        assert options or not spills(step_loop(lines)), kernel.program
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= (512 if options else 128), kernel.program
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32], ids=str)
+def test_the_survey_of_a_bias_compiles(dtype):
+    _, log = compiler.compile_program(survey_bias_kernel(dtype).program, "sm_90a")
+    assert "warning" not in log and " 0 bytes spill stores" in log, log
 
 
 def int8_case(head_dim, tile, softcap, alibi, key_bias):
@@ -89,10 +118,9 @@ def test_the_8_bit_kernels_keep_their_steps_in_registers(variant, key_bias):
     loops = list(held_operands(lines))
     assert bool(loops) == (variant.qk_dim + variant.key_step < 256)
     assert not any(held & written for held, written in loops)
-    spills = [line for line in step_loop(lines) if re.search(r"\b(LDL|STL)", line)]
-    assert len(spills) <= (24 if variant.softcap or variant.alibi or key_bias else 0), spills
+    assert len(spills(step_loop(lines))) <= (24 if variant.softcap or variant.alibi or key_bias else 0)
 
 
 def test_a_configuration_that_does_not_fit_is_refused_with_the_cause():
     with pytest.raises(compiler.CompileError, match="a consumer holds a tile's last V with the next tile's Q and K"):
-        compiler.compile_program(forward_kernel(Configuration(torch.bfloat16, 256, 256, 128)).program, "sm_90a")
+        compiler.compile_program(forward_kernel(Configuration(torch.bfloat16, 384, 128, 128)).program, "sm_90a")

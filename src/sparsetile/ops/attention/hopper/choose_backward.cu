@@ -2,7 +2,7 @@
 //
 // The host cannot know that without waiting, so it launches both kinds and the one not chosen returns at once. The
 // estimate comes from a fixed sample of the mask. It affects speed alone.
-#include "problem.cuh"
+#include "masks.cuh"
 
 constexpr int SAMPLERS = 1024, ROUNDS = 8;
 
@@ -10,15 +10,21 @@ constexpr int SAMPLERS = 1024, ROUNDS = 8;
 DEV u32 spread(u32 sample, u32 step, u32 count) { return __umulhi(sample * step, count); }
 
 extern "C" __global__ __launch_bounds__(SAMPLERS) void sparsetile_attention_choose_backward(const __grid_constant__ Params p) {
-  const i64 queries = (i64)p.keep_rows * p.block_q, keys = (i64)p.keep_columns * p.block_k;
+  const int queries = p.max_seqlen_q;
+  const i64 keys = p.max_seqlen_k;
   bool seen[ROUNDS];
   UNROLL for (int round = 0; round < ROUNDS; round++) {
     const u32 sample = round * SAMPLERS + threadIdx.x;
-    const i64 row = spread(sample, 0x9E3779B9, p.keep_rows), column = spread(sample, 0x6A09E667, p.keep_columns);
-    const i64 plane = spread(sample, 0xBB67AE85, p.batch) * p.keep_batch_stride
-                      + spread(sample, 0xA54FF53A, p.heads) * p.keep_head_stride;
-    const bool visible = column * p.block_k < (row + 1) * p.block_q + keys - queries + p.right;
-    seen[round] = p.keep[plane + row * p.keep_columns + column] && visible;
+    Step step;
+    step.sequence = spread(sample, 0xBB67AE85, p.batch), step.head = spread(sample, 0xA54FF53A, p.heads);
+    step.kv_head = (u32)step.head / (p.heads / p.kv_heads);
+    const u32 query = spread(sample, 0x9E3779B9, queries), key = spread(sample, 0x6A09E667, keys);
+    const MaskRows rows(p, step.sequence);
+    const int row = query / p.block_q;
+    u32 kept = !p.keep;
+    if (p.keep && row < rows.count) kept = p.keep[step.plane(p.keep_strides) + (i64)(rows.first + row) * p.keep_columns + key / p.block_k];
+    if (p.ranges && kept != WHOLE && Area{query, query, key, key}.in_ranges(p, step) == Area::HIDDEN) kept = 0;
+    seen[round] = kept && key / p.block_k * (i64)p.block_k < (row + 1ll) * p.block_q + keys - queries + p.right;
   }
   int count = 0;
   UNROLL for (int round = 0; round < ROUNDS; round++) count += __syncthreads_count(seen[round]);

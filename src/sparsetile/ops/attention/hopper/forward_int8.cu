@@ -84,14 +84,11 @@ DEV u32 pack_weights(float a, float b, float c, float d) {
   return packed;
 }
 
-// The same for two pairs of distances from a row's top score. A small integer is also a subnormal fp16 number, and so is
-// the result.
-DEV u32 pack_weights(u32 first, u32 second, u32 slopes) {
-  const auto line = [&](u32 distances) {
-    asm("fma.rn.sat.f16x2 %0, %0, %1, %2;" : "+r"(distances) : "r"(slopes), "r"((u32)TOP_BYTE * 0x10001));
-    return distances;
-  };
-  return __byte_perm(line(first), line(second), 0x6420);
+// The same for a pair of distances from a row's top score, with each byte in its own half. A small integer is also a
+// subnormal fp16 number, and so is the result.
+DEV u32 weights_of(u32 distances, u32 slopes) {
+  asm("fma.rn.sat.f16x2 %0, %0, %1, %2;" : "+r"(distances) : "r"(slopes), "r"((u32)TOP_BYTE * 0x10001));
+  return distances;
 }
 
 DEV u32 min_of_pairs(u32 a, u32 b) {
@@ -113,12 +110,12 @@ class Consumer {
     if (!begin_tile()) return;
     start_qk();
     for (;;) {
-      const Header header = read_header();
+      look_at(count), enter_step();
       wgmma_wait<0>(scores);  // S = Q K^T, the first of a tile
-      weigh<true>(header);
+      weigh<true>(0.f);
       while (!(flags & Step::LAST)) next_step();
       add_partial();
-      start_pv(count), wgmma_wait<0>(partial), end_pv(count);
+      start_pv(count), wgmma_wait<0>(partial), end_pv(count, header.value_scale);
       add_partial();
       const float2 factors = finish_rows();
       if (!begin_tile()) return store_output(factors);
@@ -137,7 +134,9 @@ class Consumer {
   Pipeline<1> query_pipeline;
 
   u32 count = ~0u;  // numbers the current step, in the queue and in the pipeline
-  int flags;
+  int flags, next_flags;
+  int least_key_scale;  // as bits; below it, some row's scores are too flat for `weigh_integers`
+  Header header, next_header;
   Accumulator<KEY_STEP + 16, int> scores;
   Operand<e4m3, KEY_STEP> probabilities;
   Operand<s8, QK_DIM> bytes;
@@ -147,7 +146,7 @@ class Consumer {
   // `owed` is the factor with which `partial` has yet to join O.
   float query_scale[2], maximum[2], share[2], sum[2], owed[2];
 
-  DEV Pipeline<STAGES> pipeline(u32 step) const { return Pipeline<STAGES>(shared.barriers, step); }
+  DEV Pipeline<STAGES, true> pipeline(u32 step) const { return Pipeline<STAGES, true>(shared.barriers, step); }
   DEV const Stage& stage(u32 step) const { return shared.stages[step % STAGES]; }
   DEV float& lost(int r) const { return shared.lost[16 * warp + 8 * r + lane_index() / 4]; }
   // Without softcap and ALiBi, the queries' scales already turn scores into powers of two.
@@ -191,6 +190,9 @@ class Consumer {
       query_scale[r] = -scale / QK_DIM * (PLAIN ? to_exponent(p) : 1.f);
       lost(r) = quad_sum(product) / 256 * query_scale[r] * stage(count).group.header.mean_scale;
     }
+    // Distances are linear in fp16 up to 2047. Beyond that they are right only if the weight is zero anyway.
+    constexpr float FLATTEST = TOP_BYTE / 2047 / (8 * 256);
+    least_key_scale = __reduce_max_sync(ALL_LANES, __float_as_int(-FLATTEST / fmaxf(query_scale[0], query_scale[1])));
     if (HOLDS_QUERIES) return __syncwarp(), true;
     named_barrier_sync<128>(Q_BARRIER + threadIdx.x / 256);  // The last tile's GEMMs have read the buffer.
     store_operand(shared.rounded_queries.tile().rows<16>(16 * warp), bytes);
@@ -202,29 +204,27 @@ class Consumer {
   // The sum of the step before last joins O during Q K^T, and the scores become weights during the last step's P V.
   DEV void next_step() {
     count++;
-    pipeline(count).wait();
     start_qk();  // S = Q K^T
-    flags = uniform(shared.queue[count].flags);
-    const Header header = read_header();
-    if (!HOLDS_QUERIES) end_basic_block(), pin(partial);
+    const float value_scale = header.value_scale;
+    enter_step();
     add_partial();
     pin(out);
     start_pv(count - 1);    // P V, of the step before
     wgmma_wait<1>(scores);  // S = Q K^T
-    weigh<false>(header);
+    weigh<false>(value_scale);
   }
 
-  // A wait that has already passed. ptxas orders instructions within the blocks that its loop separates, and would
-  // otherwise start a wait for a GEMM ahead of the work that should hide that GEMM.
-  DEV void end_basic_block() const { pipeline(count).wait(); }
+  // Waits for a step, and starts to read what describes it. Shared memory answers only after the GEMMs that are queued
+  // before the request. So this goes out together with the shuffles of the step before, and a step waits once for all.
+  DEV void look_at(u32 step) {
+    pipeline(step).wait();
+    next_flags = shared.queue[step].flags, next_header = stage(step).group.header;
+  }
 
-  DEV Header read_header() const {
-    Header header = stage(count).group.header;
-    // Distances are linear in fp16 up to 2047. Beyond that they are right only if the weight is zero anyway.
-    constexpr float FLATTEST = TOP_BYTE / 2047 / (8 * 256);
-    const bool flat = __any_sync(ALL_LANES, fmaxf(query_scale[0], query_scale[1]) * header.key_scale > -FLATTEST);
-    header.flags = uniform(header.flags) | (flat ? Header::FLOATS : 0);
-    return header;
+  DEV void enter_step() {
+    flags = uniform(next_flags), header = next_header;
+    header.value_scale = __int_as_float(uniform(__float_as_int(header.value_scale)));
+    header.flags = uniform(header.flags) | (uniform(__float_as_int(header.key_scale)) < least_key_scale ? Header::FLOATS : 0);
   }
 
   // Integer GEMMs come in widths of 16, so this one runs on over the mean's rows, into the values.
@@ -235,8 +235,7 @@ class Consumer {
   }
   DEV void start_pv(u32 step) { start_gemm_nt(partial, probabilities, stage(step).values()); }
 
-  DEV void end_pv(u32 step) {
-    const float value_scale = stage(step).group.header.value_scale;
+  DEV void end_pv(u32 step, float value_scale) {
     pipeline(step).release(step % STAGES);
     UNROLL for (int r = 0; r < 2; r++) sum[r] = fmaf(partial[V_DIM / 2 + 2 * r], share[r], sum[r]), owed[r] = share[r] * value_scale;
   }
@@ -245,14 +244,14 @@ class Consumer {
   }
 
   // Turns S into P, and sets the step's share.
-  template <bool FIRST> DEV void weigh(const Header& header) {
+  template <bool FIRST> DEV void weigh(float last_value_scale) {
     float unit[2], offset[2], top[2];  // q.k is unit S + offset
     UNROLL for (int r = 0; r < 2; r++) {
       unit[r] = query_scale[r] * header.key_scale;
       offset[r] = query_scale[r] * fmaf(header.mean_scale, scores[KEY_STEP / 2 + 2 * r], PLAIN ? 128 * header.key_scale : 0.f);
     }
-    if (__builtin_expect(!PLAIN || header.flags & Header::FLOATS, 0)) weigh_floats<FIRST>(header, unit, offset, top);
-    else weigh_integers<FIRST>(header, unit, offset, top);
+    if (__builtin_expect(!PLAIN || header.flags & Header::FLOATS, 0)) weigh_floats<FIRST>(last_value_scale, unit, offset, top);
+    else weigh_integers<FIRST>(last_value_scale, unit, offset, top);
 
     if (FIRST) {
       constexpr float LOWEST = -3.4e38f;
@@ -276,9 +275,10 @@ class Consumer {
     UNROLL for (int i = 0; i < V_DIM / 2; i++) out[i] *= correction[row_half(i)];
   }
 
-  template <class Score, int N> DEV void mask(Score (&s)[N], const Header& header) const {
-    if (__builtin_expect(!(flags & (Step::CUT_LEFT | Step::CUT_RIGHT) | header.flags & Header::PADDED), 1)) return;
-    Patch<false>{p, shared.queue[count], warp}.mask(s, flags);
+  template <class Score, int N> DEV void mask(Score (&s)[N]) const {
+    if (__builtin_expect(!(flags & (Step::CUT_LEFT | Step::CUT_RIGHT | Step::CUT_PAIRS) | header.flags & Header::PADDED), 1)) return;
+    const Patch<false, KEY_STEP> patch{p, shared.queue[count], warp};
+    patch.mask(s, flags, patch.look(flags));
     if (header.flags & Header::PADDED) {
       const u32* hidden = stage(count).group.hidden;
       UNROLL for (int i = 0; i < KEY_STEP / 2; i++)
@@ -286,45 +286,44 @@ class Consumer {
     }
   }
 
-  // Waits until the last step's P V has read P. `ready` is the work that need not wait.
-  template <bool FIRST, class Ready> DEV void free_probabilities(Ready& ready) {
+  // Waits for the next step, and until the last step's P V has read P. `ready` is the work that need not wait.
+  template <bool FIRST, class Ready> DEV void free_probabilities(Ready& ready, float last_value_scale) {
+    pin(ready);
+    look_at(flags & Step::LAST ? count : count + 1);
     if (FIRST) return;
-    pin(ready), end_basic_block();
     wgmma_wait<0>(partial, probabilities);  // P V
-    end_pv(count - 1);
+    end_pv(count - 1, last_value_scale);
   }
 
   // The usual step works on pairs of 16-bit scores. Q is stored negated, so the least one is the best.
   template <bool FIRST>
-  DEV void weigh_integers(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
-    mask(scores, header);
+  DEV void weigh_integers(float last_value_scale, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
+    mask(scores);
     u32 pairs[KEY_STEP / 4], least[2];
     UNROLL for (int i = 0; i < KEY_STEP / 4; i++) {
       pairs[i] = __byte_perm(scores[2 * i], scores[2 * i + 1], 0x6521);
       least[i % 2] = i < 2 ? pairs[i] : min_of_pairs(least[i % 2], pairs[i]);
     }
     u32 both = min_of_pairs(__byte_perm(least[0], least[1], 0x5410), __byte_perm(least[0], least[1], 0x7632));
-    UNROLL for (int apart = 1; apart < 4; apart *= 2) both = min_of_pairs(both, __shfl_xor_sync(ALL_LANES, both, apart));
-    u32 shift[2], slopes[2];
+    const auto other = [&](int apart) { return __shfl_xor_sync(ALL_LANES, both, apart); };
+    if (TEAMS == 1) both = min_of_pairs(min_of_pairs(both, other(1)), min_of_pairs(other(2), other(3)));
+    else both = min_of_pairs(both, other(1)), both = min_of_pairs(both, other(2));  // Each was measured to be the faster.
+    u32 shift[2], slopes[2], both_slopes = pack<f16>(8 * 256 * unit[0], 8 * 256 * unit[1]);
+    asm("max.f16x2 %0, %0, %1;" : "+r"(both_slopes) : "r"(0xdbe0dbe0));  // -2 TOP_BYTE, which is steep enough
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; mov.b32 %0, {a, a}; mov.b32 %1, {b, b};}" : "=r"(slopes[0]), "=r"(slopes[1]) : "r"(both_slopes));
     UNROLL for (int r = 0; r < 2; r++) {
-      const int best = r ? (int)both >> 16 : (short)both;
-      top[r] = best == hidden_score<int>() >> 8 ? -INF : fmaf(best, 256 * unit[r], offset[r]);
-      shift[r] = __byte_perm(-best, 0, 0x1010);
-      const float slope = fmaxf(8 * 256 * unit[r], -2 * TOP_BYTE);
-      slopes[r] = pack<f16>(slope, slope);
+      const int best = (int)(r ? both & 0xffff0000 : both << 16) >> 8;
+      top[r] = best == hidden_score<int>() ? -INF : fmaf(best, unit[r], offset[r]);
+      shift[r] = __byte_perm(-best, 0, 0x2121);
     }
-    Operand<e4m3, KEY_STEP> weights;
-    UNROLL for (int i = 0; i < KEY_STEP / 8; i++) {
-      const auto distances = [&](int j) { return sum_of_pairs(pairs[element_of(i, j) / 2], shift[i % 2]); };
-      weights[i] = pack_weights(distances(0), distances(2), slopes[i % 2]);
-    }
-    free_probabilities<FIRST>(weights);
-    UNROLL for (int i = 0; i < KEY_STEP / 8; i++) probabilities[i] = weights[i];
+    UNROLL for (int i = 0; i < KEY_STEP / 4; i++) pairs[i] = weights_of(sum_of_pairs(pairs[i], shift[i % 2]), slopes[i % 2]);
+    free_probabilities<FIRST>(pairs, last_value_scale);
+    UNROLL for (int i = 0; i < KEY_STEP / 8; i++) probabilities[i] = __byte_perm(pairs[element_of(i, 0) / 2], pairs[element_of(i, 2) / 2], 0x6420);
   }
 
   template <bool FIRST>
-  DEV void weigh_floats(const Header& header, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
-    const Patch<false> patch{p, shared.queue[count], warp};
+  DEV void weigh_floats(float last_value_scale, const float (&unit)[2], const float (&offset)[2], float (&top)[2]) {
+    const Patch<false, KEY_STEP> patch{p, shared.queue[count], warp};
     const float whole_offset[2] = {SOFTCAP ? offset[0] + lost(0) : offset[0], SOFTCAP ? offset[1] + lost(1) : offset[1]};
     Accumulator<KEY_STEP> x;
     UNROLL for (int i = 0; i < KEY_STEP / 2; i++)
@@ -337,7 +336,7 @@ class Consumer {
       x[i] += stage(count).group.bias[lane_index() % 4 * 2 + column_offset(i)];
 #endif
     }
-    mask(x, header);
+    mask(x);
     UNROLL for (int r = 0; r < 2; r++) {
       float even = x[2 * r], odd = x[2 * r + 1];
       UNROLL for (int i = 4 + 2 * r; i < KEY_STEP / 2; i += 4) even = max_or_nan(even, x[i]), odd = max_or_nan(odd, x[i + 1]);
@@ -345,7 +344,7 @@ class Consumer {
     }
     // A row that sees nothing gives NaN here, which converts to a byte of 0.
     UNROLL for (int i = 0; i < KEY_STEP / 2; i++) x[i] = fmaf(x[i] - top[row_half(i)], 8, TOP_BYTE);
-    free_probabilities<FIRST>(x);
+    free_probabilities<FIRST>(x, last_value_scale);
     UNROLL for (int i = 0; i < KEY_STEP / 8; i++) {
       const auto at = [&](int j) { return x[element_of(i, j)]; };
       probabilities[i] = pack_weights(at(0), at(1), at(2), at(3));

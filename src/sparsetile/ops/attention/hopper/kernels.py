@@ -7,11 +7,15 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from sparsetile.ops.attention.arguments import LARGEST_EXACT_LSE
 from sparsetile.runtime.compiler import Program
 from sparsetile.runtime.kernel import Kernel
 
 STORE_ROWS = 16
 """The rows in a TMA box of out, dq, dk and dv. Each warp stores its own rows."""
+
+HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
+"""Of Q K^T and of V. A call takes the first pair that holds its own, and TMA pads those with zeros."""
 
 STREAMS = 1024
 """How many streams have a tile counter of their own in each kernel's module."""
@@ -25,18 +29,29 @@ def _tile_bytes(rows: int, cols: int) -> int:
 
 
 class Configuration(NamedTuple):
-    """All that is fixed at compile time. Masks, windows and packing are not part of it, so they compile nothing.
+    """All that is fixed at compile time. Lengths, windows, packing and what a mask keeps compile nothing.
 
     The fields and properties reach the kernels as macros. A kernel takes them as given, and asserts that they fit.
     """
 
     dtype: torch.dtype  # float16 or bfloat16
-    qk_dim: int  # the head dim of Q K^T, a multiple of 64; TMA pads smaller heads with zeros
-    v_dim: int  # the head dim of V, likewise
+    qk_dim: int  # this and the next are a pair of HEAD_DIMS
+    v_dim: int
     tile_rows: int  # the tokens that a team of warpgroups keeps: 64, 128 or (forward only) 192
     softcap: bool = False
     alibi: bool = False
     dropout: bool = False
+    cuts: bool = False  # whether a mask or a bool bias may hide single pairs
+    bias: int = 0  # the bytes in an element of a float bias: 2 for `dtype`, 4 for fp32, or 0 without one
+
+    @property
+    def wide(self) -> bool:
+        return self.qk_dim > 128
+
+    @property
+    def bias_staged(self) -> bool:
+        """Whether shared memory has room for the bias. See bias.cuh."""
+        return self.bias == 2 and self.qk_dim <= self.tile_rows
 
     @property
     def teams(self) -> int:
@@ -50,27 +65,44 @@ class Configuration(NamedTuple):
 
     @property
     def key_step(self) -> int:
-        """The keys in a step of the forward and dQ kernels."""
-        return min(self.tile_rows, 128)
+        """The keys in a step of the forward kernel. O takes half of the registers at head dim 256."""
+        return self.tile_rows // 2 if self.qk_dim == 256 else min(self.tile_rows, 128)
+
+    @property
+    def dq_key_step(self) -> int:
+        """The same for the dQ kernel, which holds dP too."""
+        return min(self.key_step, 64) if self.wide else self.key_step
+
+    @property
+    def splits_key_gradients(self) -> bool:
+        """Whether dK and dV take a warpgroup each. One has room for both at 192 and 128, but then for no option."""
+        options = self.softcap or self.alibi or self.dropout or self.bias
+        return self.wide and (self.qk_dim == 256 or self.teams == 2 or bool(options))
+
+    @property
+    def key_tile_rows(self) -> int:
+        """The keys in a tile of the dK and dV kernel."""
+        return 64 if self.splits_key_gradients else self.tile_rows
 
     @property
     def query_step(self) -> int:
         """The columns of scores that backward holds at once, and so the queries in a step of the dK and dV kernel.
 
-        Registers suffice for 128 only at head dim 64, and without softcap, which needs some of its own.
+        Registers suffice for 128 only at head dim 64, and without softcap and a bias, which need some of their own.
         """
-        return self.key_step if max(self.qk_dim, self.v_dim) == 64 and not self.softcap else 64
+        return self.key_step if self.qk_dim == 64 and not self.softcap and not self.bias else 64
 
     @property
     def can_fuse(self) -> bool:
-        """The fused backward kernel gives each of its two warpgroups a 64 x 64 square of a step's dQ."""
-        return self.tile_rows == 128 and self.qk_dim == self.v_dim and self.query_step * self.qk_dim == 2 * 64 * 64
+        """The fused backward kernel gives each of its two warpgroups a 64 x 64 square of a step's dQ.
 
-    def query_tile_stages(self, staging_cols: int) -> int:
-        """The pipeline's depth in the forward and dQ kernels. A stage holds one of Q, K and V, so two make a step."""
-        dim = max(self.qk_dim, self.v_dim)
-        buffers = self._spare_bytes(staging_cols) // _tile_bytes(self.tile_rows, dim)
-        return min(8, (buffers - (self.tile_rows > 128)) // 2 * 2)  # Three warpgroups keep Q in a buffer of its own.
+        A float bias needs the gains that the dQ kernel finds.
+        """
+        return self.tile_rows == 128 and self.query_step * self.qk_dim == 2 * 64 * 64 and not self.bias
+
+    def query_tile_stages(self, stage_rows: int, own_cols: int, score_cols: int) -> int:
+        """The pipeline's depth in the forward and dQ kernels. A stage holds K, V or a part of Q."""
+        return min(8, self._spare_bytes(own_cols, score_cols) // _tile_bytes(stage_rows, self.qk_dim))
 
     def staging_cols(self, fused: bool) -> int:
         """The width of the buffers through which the dK and dV kernel stores. Fused, they also hold dQ in fp32."""
@@ -80,22 +112,25 @@ class Configuration(NamedTuple):
         """The pipeline's depth in the dK and dV kernel. A stage holds a step's Q, dO, lse and delta."""
         both_dims = self.qk_dim + self.v_dim
         kept = _tile_bytes(self.tile_rows, both_dims) + fused * 2 * _tile_bytes(self.tile_rows, self.query_step)
-        term_bytes = 4 if self.softcap or self.dropout else 16  # See `Term` in key_gradients.cu.
-        stage = _tile_bytes(self.query_step, both_dims) + 2 * self.query_step * term_bytes
-        return min(4, (self._spare_bytes(self.staging_cols(fused)) - kept) // stage)
+        term_bytes = 12 if self.bias else 8 if self.softcap or self.dropout else 32  # See step_terms.cuh.
+        stage = _tile_bytes(self.query_step, both_dims) + self.query_step * term_bytes
+        return min(4, (self._spare_bytes(self.staging_cols(fused), self.query_step) - kept) // stage)
 
     def group_bytes(self, key_bias: bool) -> int:
         """The size of `Group` in int8.cuh: a step's keys and values in 8 bits, with their mean, scales and bias."""
         return 128 + 4 * self.key_step * key_bias + (self.key_step + 8) * self.qk_dim + self.key_step * self.v_dim
 
-    def _spare_bytes(self, staging_cols: int) -> int:
-        return _SHARED_BYTES // self.teams - _CONTROL_BYTES - _tile_bytes(self.tile_rows, staging_cols)
+    def _spare_bytes(self, own_cols: int, score_cols: int) -> int:
+        """What is left beside buffers with this many columns for each row of the tile, and the bias of its scores."""
+        cols = own_cols + score_cols * self.bias_staged
+        return _SHARED_BYTES // self.teams - _CONTROL_BYTES - _tile_bytes(self.tile_rows, cols)
 
 
 def _program(source: str, configuration: Configuration, **more: int) -> Program:
-    names = (*Configuration._fields[1:], "teams", "threads", "key_step", "query_step")
+    names = (*Configuration._fields[1:], "teams", "threads", "key_step", "query_step", "bias_staged")
     macros = {name: getattr(configuration, name) for name in names}
     macros |= {"bf16": configuration.dtype == torch.bfloat16, "shared_bytes": _SHARED_BYTES, "streams": STREAMS}
+    macros |= {"bias_gradient": False, "largest_exact_lse": int(LARGEST_EXACT_LSE)}
     defines = tuple((name.upper(), value) for name, value in (macros | more).items())
     return Program(Path(__file__).with_name(source), defines)
 
@@ -108,29 +143,63 @@ def _persistent(job: str, configuration: Configuration, **more: int) -> Kernel:
 @functools.cache
 def forward_kernel(configuration: Configuration) -> Kernel:
     """Writes out and lse. It is persistent, and loads Q in boxes of `tile_rows`, and K and V in boxes of `key_step`."""
-    return _persistent("forward", configuration, stages=configuration.query_tile_stages(configuration.v_dim))
+    rows, dim, step = configuration.tile_rows, configuration.qk_dim, configuration.key_step
+    part, staging = 128 if dim == 256 else dim, min(configuration.v_dim, 128)
+    held = 0 if rows > 128 else part  # Three warpgroups have too few registers for Q.
+    stage_rows = rows * part // dim
+    stages = configuration.query_tile_stages(stage_rows, staging + dim - held, step)
+    sizes = {
+        "stages": stages,
+        "stage_rows": stage_rows,
+        "part_cols": part,
+        "held_q_cols": held,
+        "staging_cols": staging,
+    }
+    return _persistent("forward", configuration, **sizes)
 
 
 @functools.cache
 def query_gradients_kernel(configuration: Configuration) -> Kernel:
-    """Writes dq and delta. It is persistent, and loads all tensors in boxes of `tile_rows`."""
-    return _persistent("query_gradients", configuration, stages=configuration.query_tile_stages(configuration.qk_dim))
+    """Writes dq, delta and any gains. It is persistent. Its boxes have `tile_rows`, or for K and V `dq_key_step`."""
+    dim, v_dim, step = configuration.qk_dim, configuration.v_dim, configuration.dq_key_step
+    held_q, held_grad, part = (0, 128 if v_dim == 128 else 0, 64) if configuration.wide else (dim, v_dim, dim)
+    stages = configuration.query_tile_stages(step, dim + v_dim - held_grad, min(step, configuration.query_step))
+    sizes = {
+        "stages": stages,
+        "stage_rows": step,
+        "part_cols": part,
+        "held_q_cols": held_q,
+        "held_grad_cols": held_grad,
+    }
+    return _persistent("query_gradients", configuration, key_step=step, **sizes)
 
 
 @functools.cache
-def key_gradients_kernel(configuration: Configuration, fused: bool) -> Kernel:
-    """Writes dk and dv, and if `fused` adds to dQ's accumulators.
+def key_gradients_kernel(configuration: Configuration, fused: bool, bias_gradient: bool = False) -> Kernel:
+    """Writes dk and dv. It adds to dQ's accumulators if `fused`, and to the bias's with `bias_gradient`.
 
-    It is persistent, and loads K and V in boxes of `tile_rows`, and Q and dO in boxes of `query_step`.
+    It is persistent, and loads K and V in boxes of `key_tile_rows`, and Q and dO in boxes of `query_step`.
     """
-    stages, staging_cols = configuration.key_tile_stages(fused), configuration.staging_cols(fused)
-    return _persistent("key_gradients", configuration, fused=fused, stages=stages, staging_cols=staging_cols)
+    if configuration.splits_key_gradients:
+        stages = {"q_stages": 3, "grad_stages": 2} if configuration.qk_dim == 256 else {"q_stages": 4, "grad_stages": 4}
+        one_team = configuration._replace(tile_rows=64)
+        return _persistent("wide_key_gradients", one_team, teams=1, bias_gradient=bias_gradient, **stages)
+    sizes = {"stages": configuration.key_tile_stages(fused), "staging_cols": configuration.staging_cols(fused)}
+    return _persistent("key_gradients", configuration, fused=fused, bias_gradient=bias_gradient, **sizes)
+
+
+@functools.cache
+def survey_bias_kernel(dtype: torch.dtype) -> Kernel:
+    """Writes a state for each group of a bias of this type, and a bool one's bits. A warp takes one group."""
+    bias = 0 if dtype == torch.bool else dtype.itemsize
+    program = _program("survey_bias.cu", Configuration(dtype, 128, 128, 128, bias=bias))
+    return Kernel(program, "sparsetile_attention_survey_bias", 128)
 
 
 @functools.cache
 def dq_sums_kernel(configuration: Configuration, job: Literal["clear_dq", "round_dq"]) -> Kernel:
     """The pass before the fused kernel, which also writes delta, or the pass after it, which writes dq."""
-    plain = configuration._replace(softcap=False, alibi=False, dropout=False)
+    plain = configuration._replace(softcap=False, alibi=False, dropout=False, cuts=False)
     return Kernel(_program("dq_sums.cu", plain), f"sparsetile_attention_{job}", 256)
 
 
@@ -144,7 +213,10 @@ def choose_backward_kernel() -> Kernel:
 @functools.cache
 def quantize_kernel(configuration: Configuration, key_bias: bool) -> Kernel:
     """Writes one group in each thread block, and loads K and V in boxes of `key_step`. `key_bias` means a float one."""
-    plain, group_bytes = configuration._replace(softcap=False, alibi=False), configuration.group_bytes(key_bias)
+    plain, group_bytes = (
+        configuration._replace(softcap=False, alibi=False, cuts=False),
+        configuration.group_bytes(key_bias),
+    )
     shared_bytes = _tile_bytes(plain.key_step, plain.qk_dim + plain.v_dim) + group_bytes + 32 * plain.key_step + 4096
     program = _program("quantize.cu", plain, key_bias=key_bias, group_bytes=group_bytes, quantize_bytes=shared_bytes)
     return Kernel(program, "sparsetile_attention_quantize", 2 * plain.key_step, shared_bytes)

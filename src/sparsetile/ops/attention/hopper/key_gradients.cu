@@ -3,86 +3,10 @@
 // docs/design/hopper-kernels.md derives the schedule.
 //
 // Scores are computed transposed, so that P^T and dS^T feed the GEMMs for dV and dK straight from registers.
-#include "gradients.cuh"
+#include "step_terms.cuh"
 #include "tile_scheduler.cuh"
 
 enum NamedBarrier { PING_PONG_BARRIER = 1 };  // and the next
-
-// Each query's lse and delta are its terms. Queries are columns here, so a thread would read half as many terms from
-// shared memory as it has scores. Instead, one more instruction at the end of a GEMM adds them on the tensor cores.
-// Softcap and dropout act on a GEMM's result before its term is subtracted, and so keep the plain form.
-#define TERMS_IN_GEMMS (!SOFTCAP && !DROPOUT)
-
-#if TERMS_IN_GEMMS
-
-// The left operand of that instruction. Its right one repeats its 8 values to fill 16, so every entry here is a half.
-struct alignas(16) Halves {
-  u32 pairs[32];
-
-  DEV void init() {
-    for (u32& pair : pairs) pair = 0x3f003f00;
-  }
-};
-
-// A value for each query, as three bf16 whose sum is exact, and five zeros.
-struct Term {
-  uint4 parts[QUERY_STEP];
-
-  DEV void set(int query, float value) {
-    const auto below_top = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffff0000); };
-    const float rest = fabsf(value) < INF ? below_top(value) : 0.f;
-    parts[query] = {__byte_perm(__float_as_uint(value), __float_as_uint(rest), 0x7632), __float_as_uint(below_top(rest)) >> 16, 0, 0};
-  }
-
-  // Both operands are unswizzled, and their descriptors repeat one block of 8 x 8 wherever a stride is zero.
-  template <int N> DEV void add_to(float (&d)[N], const Halves& halves) const {
-    const u64 left = shared_address(&halves) >> 4, right = shared_address(parts) >> 4 | (u64)(128 >> 4) << 32;
-    Wgmma<2 * N>::template ss<bf16, false>(d, left, right, true);
-  }
-};
-
-struct StepTerms {
-  Term minus_lse, minus_delta;
-
-  DEV void set(const Params& p, int query, float lse, float delta) {
-    const bool has_keys = lse != -INF;
-    minus_lse.set(query, has_keys ? -with_margin(lse) * p.inverse_scale : -INF);
-    minus_delta.set(query, has_keys ? -delta : 0.f);
-  }
-  // What is left for `StepGradients` to subtract.
-  DEV float lse_of(int) const { return 0.f; }
-  DEV float difference(const Params&, int, float dp) const { return dp; }
-};
-
-#else
-
-struct Halves {
-  DEV void init() {}
-};
-
-struct alignas(16) Term {
-  float values[QUERY_STEP];
-
-  // For this thread's element i of an accumulator.
-  DEV float operator[](int i) const {
-    const float2 pair = ((const float2*)values)[i / 4 * 4 + lane_index() % 4];
-    return i % 2 ? pair.y : pair.x;
-  }
-  template <int N> DEV void add_to(float (&)[N], const Halves&) const {}
-};
-
-struct StepTerms {
-  Term minus_lse, minus_delta;
-
-  DEV void set(const Params&, int query, float lse, float delta) {
-    const RowTerms row = RowTerms::of(lse, delta);
-    minus_lse.values[query] = -row.lse, minus_delta.values[query] = -row.delta;
-  }
-  DEV float lse_of(int i) const { return -minus_lse[i]; }
-  DEV float difference(const Params& p, int i, float dp) const { return less_delta(p, dp, -minus_delta[i]); }
-};
-
-#endif
 
 // d = a b^T, with TERMS_IN_GEMMS plus each column's term.
 template <typename A, typename B>
@@ -97,6 +21,9 @@ static_assert(!FUSED || (TILE_ROWS == 128 && QK_DIM == V_DIM && QUERY_STEP * QK_
 static_assert(!FUSED || STAGING_COLS == 128, "a warpgroup's staging buffers hold its square of dQ in fp32");
 static_assert(STAGES >= 2, "the next step must load while this one runs");
 static_assert(StepQueue::LEAD + STAGES + 2 < StepQueue::SIZE, "the scheduler would overwrite steps that are in use");
+
+// At head dim 192, GEMMs have no registers for S and dP at once. P then moves to ordinary ones, and dP takes the place of S.
+constexpr bool LATE_DP = QK_DIM > 128;
 
 struct KeyTile {
   Buffer<Element, TILE_ROWS, QK_DIM> keys;
@@ -114,6 +41,7 @@ struct Shared {
   Buffer<Element, TILE_ROWS, QUERY_STEP> ds[2];
 #endif
   Buffer<Element, 16, STAGING_COLS> staging[TEAM_WARPS];
+  BiasStage<QUERY_STEP> bias[TEAM_WARPS];
   StepTerms terms[STAGES];
   Halves halves;
   StepQueue queue;
@@ -146,6 +74,7 @@ class Producer {
       const Step& step = queue.next();
       const int flags = step.flags;
       if (flags & Step::DONE) break;
+      prefetch_bias<QUERY_STEP, TILE_ROWS>(p, step, step.position, step.start);
       if (flags & Step::FIRST) prefetch_tile(step);
       load_step(step);
       if (flags & Step::FIRST) load_tile(step);
@@ -187,22 +116,14 @@ class Producer {
     Box box = step.query_box(p, step.position);
     // Without the shuffles ptxas works the box out only after the wait for a stage, and at head dim 64 it spills.
     box.row = uniform(box.row), box.z = uniform(box.z), box.w = uniform(box.w);
-    const i64 row = step.first_row(p) + step.position + lane_index();
-    const int remaining = step.queries - step.position - lane_index();
-    const float *lses = opaque(p.lse + row), *deltas = opaque(p.delta + row);
-    float lse[QUERY_STEP / 32], delta[QUERY_STEP / 32];
-    UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) {
-      lse[i] = 32 * i < remaining ? __ldg(lses + 32 * i) : -INF;
-      delta[i] = 32 * i < remaining ? __ldg(deltas + 32 * i) : 0.f;
-    }
+    const TermLoad terms(p, step);
     const u32 stage = steps.acquire(), barrier = steps.full(stage);
     if (elect_one()) {
       barrier_expect(barrier, sizeof(QueryStep));
       shared.steps[stage].queries.tile().load(p.q_map, box, barrier);
       shared.steps[stage].grad_out.tile().load(p.grad_out_map, box, barrier);
     }
-    UNROLL for (int i = 0; i < QUERY_STEP / 32; i++) shared.terms[stage].set(p, 32 * i + lane_index(), lse[i], delta[i]);
-    if (TERMS_IN_GEMMS) fence_async_proxy();
+    terms.write(p, shared.terms[stage]);
     steps.commit(stage);
   }
 };
@@ -288,19 +209,21 @@ class Consumer {
     const auto queries = shared.steps[stage].queries.tile();
     const auto grad_out = shared.steps[stage].grad_out.tile();
     const StepTerms& terms = shared.terms[stage];
-    const Patch<true> patch{p, shared.queue[count], warp};
+    const Patch<true, QUERY_STEP> patch{p, shared.queue[count], warp, shared_address(shared.bias + warp)};
     int flags = patch.step.flags;  // read before the GEMMs, which would hold it up
+    patch.bias().request();
     Accumulator<QUERY_STEP> scores, dp;
     // S^T = K Q^T, and dP^T = V dO^T
-    start_gemm_with_term(scores, shared.tile.keys.tile().rows<64>(warp / 4 * 64), queries, terms.minus_lse, shared.halves);
-    start_gemm_with_term(dp, shared.tile.values.tile().rows<64>(warp / 4 * 64), grad_out, terms.minus_delta, shared.halves);
+    start_gemm_with_term(scores, shared.tile.keys.tile().rows<64>(warp / 4 * 64), queries, terms.lse, shared.halves);
+    const auto start_dp = [&] { start_gemm_with_term(dp, shared.tile.values.tile().rows<64>(warp / 4 * 64), grad_out, terms.delta, shared.halves); };
+    if (!LATE_DP) start_dp();
 
     flags = uniform(flags);
-    const auto gradients = step_gradients(patch, dropout, scores, [&](int i) { return terms.lse_of(i); },
-                                          [&](int i, float x) { return terms.difference(p, i, x); });
+    StepGradients gradients{patch, dropout, scores, terms};
+    gradients.prepare(flags);
     Operand<Element, QUERY_STEP> probabilities, ds;
-    constexpr bool DV_FIRST = TERMS_IN_GEMMS || (QUERY_STEP == 64 && !SOFTCAP);  // while there are registers for it
-    wgmma_wait<1>(scores);  // S^T = K Q^T
+    constexpr bool DV_FIRST = !LATE_DP && (TERMS_IN_GEMMS || (QUERY_STEP == 64 && !SOFTCAP));  // while there are registers for it
+    wgmma_wait<!LATE_DP>(scores);  // S^T = K Q^T
     ping_pong.wait();
     gradients.begin(flags);
     // Without the fences ptxas puts off the arithmetic before them, and runs out of registers.
@@ -310,7 +233,8 @@ class Consumer {
       UNROLL for (int k = 0; k < QUERY_STEP / 16; k++) gradients.pack_probabilities(probabilities, k);
       start_gemm_nn(dv, probabilities, grad_out, !FIRST);  // dV += P^T dO
     }
-    if (!DV_FIRST) steps.keep_order();
+    if (LATE_DP) scheduling_fence(flags), start_dp();
+    else if (!DV_FIRST) steps.keep_order();
     wgmma_wait<DV_FIRST>(dp);  // dP^T = V dO^T
     gradients.finish(dp, ds, DV_FIRST ? nullptr : probabilities);
     if (TERMS_IN_GEMMS && QUERY_STEP == 128) pin(ds), scheduling_fence(p.kv_heads);

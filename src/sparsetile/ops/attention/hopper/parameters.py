@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from sparsetile.ops.attention import values as faults
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.dropout import threshold
 from sparsetile.ops.attention.hopper.kernels import STREAMS
+from sparsetile.ops.attention.mask_building.turning import lists_by_column, spans_of_keys
 from sparsetile.runtime import driver, private
 from sparsetile.runtime.form import ALIGNMENT
 from sparsetile.runtime.kernel import Kernel
@@ -23,6 +25,7 @@ _PROBLEM = Path(__file__).with_name("problem.cuh")
 _NO_BOUND = 1 << 30
 _WRAP = 1 << 30
 _TAIL_TILES = 400  # about three for each SM; see `locate` in tile_scheduler.cuh
+_SEARCHED_QUERIES = 2**16  # A tile of keys looks at the bounds of this many queries' ranges in little time.
 _NULL = Word(0)
 
 _stream_indices: dict[tuple[int, int], Word] = {}
@@ -74,6 +77,7 @@ class Parameters:
         self.values: dict[str, Any] = {
             **layout_of(_PROBLEM).zeros,
             **spec._asdict(),
+            "bias": None,
             "batch": spec.batch,
             "heads": heads,
             "kv_heads": kv_heads,
@@ -86,23 +90,47 @@ class Parameters:
             "block_q": min(spec.block_q, _NO_BOUND) or _NO_BOUND,
             "block_k": min(spec.block_k, _NO_BOUND) or _NO_BOUND,
             "right": _NO_BOUND if spec.right < 0 else spec.right,
-            "tail_tiles": 0 if spec.right < 0 else _TAIL_TILES,
+            "tail_tiles": 0 if spec.right < 0 and not spec.mask.cuts_blocks else _TAIL_TILES,
             "inverse_scale": 1 / spec.scale,
             "dropout_scale": 1 / (1 - spec.dropout),
             "dropout_threshold": threshold(spec.dropout),
             "stream_index": steps.for_stream(_stream_index),
             "tile_counter": steps.for_stream(_own_counter),  # Each launch leaves it at zero for the next.
         }
-        if spec.keep is not None:
-            (batch, planes, rows, columns), strides = spec.keep.shape, spec.keep.stride()
-            self.values.update(
-                keep_rows=rows,
-                keep_columns=columns,
-                keep_batch_stride=strides[0] if batch > 1 else 0,
-                keep_head_stride=strides[1] if planes > 1 else 0,
-            )
+        if spec.masked:
+            self._describe_mask()
         if spec.alibi_slopes is not None and spec.alibi_slopes.shape[0] > 1:
             self.values["slopes_batch_stride"] = heads
+
+    def strides(self, form: Any, unit: int = 1) -> bytes:
+        """A `longlong3` for `Step::plane`, from a tensor's first two dimensions. It counts `unit` elements as one."""
+        batch, head = (form.stride(dim) // unit if form.shape[dim] > 1 else 0 for dim in (0, 1))
+        return struct.pack("<3q", batch, *((head, 0) if form.shape[1] == self.values["heads"] else (0, head)))
+
+    def _describe_mask(self) -> None:
+        mask, values = self._spec.mask, self.values
+        if (keep := mask.keep) is not None:
+            values.update(keep_rows=keep.shape[2], keep_columns=keep.shape[3])
+            values["keep_strides"] = self.strides(keep)
+        if mask.listed:
+            values.update(keep=None, lists=keep)
+        if mask.row_starts is not None:
+            values["row_starts_stride"] = int(mask.row_starts.shape[0] > 2)
+        if mask.cuts is not None:
+            values.update(cut_columns=mask.cuts.shape[3], cut_strides=self.strides(mask.cuts))
+        if (bounds := mask.range_bounds) is not None:
+            values.update(range_count=bounds.shape[2], range_groups=bounds.shape[3])
+            values["range_strides"] = self.strides(bounds, 4)
+
+    def turn_mask_around(self) -> None:
+        """For the kernels that keep tiles of keys."""
+        mask, steps, values = self._spec.mask, self._steps, self.values
+        if mask.listed:
+            lists = lists_by_column(steps, mask.keep, mask.shape[3])
+            values.update(lists=lists, keep_columns=mask.shape[3], keep_strides=self.strides(lists))
+        elif mask.keep is None and mask.mask_q > _SEARCHED_QUERIES:
+            spans = spans_of_keys(steps, mask)
+            values.update(spans=spans, span_strides=self.strides(spans, 2), strips=spans.shape[3])
 
     def report_faults(self) -> None:
         device = self._spec.q.device

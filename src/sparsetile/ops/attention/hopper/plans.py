@@ -1,17 +1,13 @@
 """What the Hopper kernels take, and which of them run a call."""
 
-from typing import cast
-
 import torch
-from torch import Tensor
 
 from sparsetile.ops.attention import portable
 from sparsetile.ops.attention import torch as torch_backend
 from sparsetile.ops.attention.call import Call, laid_out
-from sparsetile.ops.attention.hopper import kernels
-from sparsetile.ops.attention.hopper.kernels import STORE_ROWS, Configuration
+from sparsetile.ops.attention.hopper import bias, kernels
+from sparsetile.ops.attention.hopper.kernels import HEAD_DIMS, STORE_ROWS, Configuration
 from sparsetile.ops.attention.hopper.parameters import Parameters, count_tiles
-from sparsetile.ops.attention.int8 import with_padding_hidden
 from sparsetile.ops.attention.portable.tiling import has_few_queries
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.form import Form
@@ -31,24 +27,28 @@ def _unsupported(spec: Call) -> str | None:
         return f"{q.dtype} inputs"
     if spec.precision not in (_PRECISIONS[q.dtype], "int8"):
         return f"precision {spec.precision!r} for {q.dtype} inputs"
+    widest = 128 if spec.precision == "int8" else 256
     for dim in (q.shape[-1], spec.v.shape[-1]):
-        if dim > 128 or dim % 8:
-            return f"head dim {dim} (it takes multiples of 8 up to 128)"
+        if dim > widest or dim % 8:
+            return f"head dim {dim} (it takes multiples of 8 up to 256, or in 8 bits up to 128)"
     if spec.block_q % 64 or spec.block_k % 64:
         return f"blocks of {spec.block_q} x {spec.block_k} (it takes multiples of 64)"
-    if spec.masked and (spec.mask.cuts_blocks or spec.mask.listed or spec.keep.shape[1] not in (1, spec.q.shape[-2])):
-        return "this kind of mask"
-    if spec.bias is not None and spec.precision != "int8":  # In 8 bits it is one for each key.
-        return "bias"
+    if spec.bits is not None and spec.bits.numel() >= 2**31:
+        return "a mask with 8 GiB of bits or more"
+    if feature := bias.unsupported(spec):
+        return feature
     problem = compiler.unavailable()
     return problem and f"this installation: {problem}"
 
 
 def _configuration(spec: Call) -> Configuration:
-    dim = 64 if spec.q.shape[-1] <= 64 and spec.v.shape[-1] <= 64 else 128
+    qk_dim, v_dim = next(dims for dims in HEAD_DIMS if spec.q.shape[-1] <= dims[0] and spec.v.shape[-1] <= dims[1])
     rows = 64 if spec.block_q % 128 or spec.block_k % 128 else 128
+    options = spec.softcap > 0, spec.alibi_slopes is not None, spec.dropout > 0
+    dtype = bias.kernel_dtype(spec)
+    float_bytes = 0 if dtype is None or dtype == torch.bool else dtype.itemsize
     return Configuration(
-        spec.q.dtype, dim, dim, rows, spec.softcap > 0, spec.alibi_slopes is not None, spec.dropout > 0
+        spec.q.dtype, qk_dim, v_dim, rows, *options, spec.mask.cuts_blocks or dtype == torch.bool, float_bytes
     )
 
 
@@ -56,7 +56,7 @@ def _forward_configuration(spec: Call) -> Configuration:
     """At head dim 64 a third warpgroup hides the softmax better, once sequences are long enough for its tiles."""
     configuration = _configuration(spec)
     plain = configuration == Configuration(spec.q.dtype, 64, 64, 128)
-    plain = plain and spec.keep is None and spec.left < 0 and spec.lefts is None
+    plain = plain and not spec.masked and spec.left < 0 and spec.lefts is None
     queries = spec.q.shape[-3] // (spec.batch if spec.packed else 1)
     # Under a causal mask the wider tiles also waste more on the diagonal.
     long = queries >= _THREE_WARPGROUPS_FROM * (1 if spec.right < 0 else 2)
@@ -87,6 +87,7 @@ def forward(spec: Call) -> Plan | str:
     out, lse = steps.empty(spec.out_shape, spec.q.dtype), steps.empty(spec.lse_shape, torch.float32)
     parameters = Parameters(steps, spec)
     parameters.values["lse"] = lse
+    bias.describe(steps, spec, parameters)
     parameters.map("q_map", spec.q, configuration.tile_rows)
     parameters.map("k_map", spec.k, configuration.key_step)
     parameters.map("v_map", spec.v, configuration.key_step)
@@ -99,24 +100,13 @@ def forward(spec: Call) -> Plan | str:
 
 def _quantize(steps: Steps, spec: Call, parameters: Parameters, configuration: Configuration) -> Kernel:
     """Quantises the keys and values, and returns the kernel that attends to them."""
-    bias, groups = with_padding_hidden(steps, spec).bias, count_tiles(spec, spec.k, configuration.key_step)
-    is_float = bias is not None and bias.dtype != torch.bool
-    if bias is not None:
-        if is_float and bias.dtype != torch.float32:
-            shape = (bias.shape[0], 1, 1, bias.shape[3])
-            bias = cast(Tensor, steps.make(shape, torch.float32, _first_row_in_fp32, bias))
-        parameters.values["key_bias" if is_float else "key_mask"] = bias
-        parameters.values.update(
-            bias_batch_stride=bias.stride(0) if bias.shape[0] > 1 else 0,
-            bias_key_stride=bias.stride(3) if bias.shape[3] > 1 else 0,
-        )
+    groups, is_float = (
+        count_tiles(spec, spec.k, configuration.key_step),
+        spec.bias is not None and spec.bias.dtype != torch.bool,
+    )
     parameters.values["groups"] = steps.empty((groups, configuration.group_bytes(is_float)), torch.uint8)
     parameters.launch(kernels.quantize_kernel(configuration, is_float), groups)
     return kernels.forward_int8_kernel(configuration, is_float)
-
-
-def _first_row_in_fp32(bias: Tensor) -> Tensor:
-    return bias[:, :1, :1].to(torch.float32, memory_format=torch.contiguous_format)
 
 
 def _fusing_keys(configuration: Configuration) -> int:
@@ -129,7 +119,7 @@ def _fusing_keys(configuration: Configuration) -> int:
 
 
 def _may_fuse(spec: Call, configuration: Configuration) -> bool:
-    """Whether the fused backward pass can be the faster one. With a block mask, the GPU has the last word."""
+    """Whether the fused backward pass can be the faster one. With bytes or ranges, the GPU has the last word."""
     if spec.deterministic or not configuration.can_fuse or not spec.longest_q:
         return False
     if spec.packed and spec.q.shape[0] < spec.batch * configuration.query_step:
@@ -153,12 +143,14 @@ def backward(spec: Call) -> Plan | str:
     parameters.values["delta"] = delta
     for field, grad in (("dq_map", dq), ("dk_map", dk), ("dv_map", dv)):
         parameters.map(field, grad, STORE_ROWS)
-    q, _, _, out, grad_out = (
-        parameters.map(f"{name}_map", getattr(spec, name), rows) for name in ("q", "k", "v", "out", "grad_out")
-    )
+    bias.describe(steps, spec, parameters)
+    if configuration.bias:
+        parameters.values["gains"] = steps.empty(spec.lse_shape, torch.float32)
+    q, out, grad_out = (parameters.map(f"{name}_map", getattr(spec, name), rows) for name in ("q", "out", "grad_out"))
+    k, v = (parameters.map(f"{name}_map", getattr(spec, name), configuration.dq_key_step) for name in "kv")
 
     fused = _may_fuse(spec, configuration)
-    separate = not fused or spec.keep is not None
+    separate = not fused or (spec.masked and not spec.mask.listed)
     if fused and separate:
         parameters.values.update(fuse=steps.empty((1,), torch.int32), fusing_keys=_fusing_keys(configuration))
         parameters.launch(kernels.choose_backward_kernel(), 1)
@@ -166,14 +158,18 @@ def backward(spec: Call) -> Plan | str:
         parameters.launch_persistent(kernels.query_gradients_kernel(configuration), count_tiles(spec, q, rows))
     parameters.map("q_map", q, configuration.query_step)
     parameters.map("grad_out_map", grad_out, configuration.query_step)
+    parameters.map("k_map", k, configuration.key_tile_rows)
+    parameters.map("v_map", v, configuration.key_tile_rows)
+    parameters.turn_mask_around()
+    sums = bias.gradient_sums(steps, spec, parameters)
     if separate:
-        kernel = kernels.key_gradients_kernel(configuration, False)
-        parameters.launch_persistent(kernel, count_tiles(spec, spec.k, rows))
+        kernel = kernels.key_gradients_kernel(configuration, False, sums is not None)
+        parameters.launch_persistent(kernel, count_tiles(spec, k, configuration.key_tile_rows))
     if fused:
         _launch_fused(steps, spec, parameters, configuration, out, grad_out)
     if q_factor != 1:
         steps.do(lambda tensor: tensor.mul_(q_factor), dq)
-    return steps.returning(dq, dk, dv, delta, steps.empty((0,), spec.q.dtype))
+    return steps.returning(dq, dk, dv, delta, bias.gradient(steps, spec, sums))
 
 
 def _launch_fused(

@@ -10,7 +10,6 @@ struct Params {
   // Each map is (head dim, token, head, outer, wrap). See `Step::query_box`.
   TensorMap q_map, k_map, v_map, out_map, grad_out_map, dq_map, dk_map, dv_map;
   const int *cu_seqlens_q, *cu_seqlens_k;  // null unless packed
-  const u8* keep;                          // the block mask, or null: 0, 1, or 2 throughout a row of bad values
   const int *lefts, *sinks;                // for each head; if null, `left` and `sink_tokens` hold
   const float *alibi_slopes, *sink_logits, *grad_lse;
   const u64* seed_offset;
@@ -20,30 +19,47 @@ struct Params {
   u32* tile_counter;  // zero at the start; if null, the stream's own counter is used
   // Bytes of mapped host memory, or null. A kernel sets one to 1 if it finds a bad value in that argument.
   u8 *bad_cu_seqlens_q, *bad_cu_seqlens_k, *bad_max_seqlen_q, *bad_max_seqlen_k, *bad_sink_tokens;
-  i64 keep_batch_stride, keep_head_stride, grad_batch_stride, grad_token_stride, grad_head_stride;
-  int keep_rows, keep_columns, block_q, block_k;
+  i64 grad_batch_stride, grad_token_stride, grad_head_stride;
   int batch, heads, kv_heads, value_dim;
   int tokens_q, tokens_k;  // of each sequence, or of all together when packed
-  int max_seqlen_q, max_seqlen_k;  // read only when packed
+  int max_seqlen_q, max_seqlen_k;  // of a sound sequence
   int left, right, sink_tokens, slopes_batch_stride;
   int stream_index, fusing_keys, tail_tiles;
   int wrap;  // 2^30 when packed, else 0
   float scale, inverse_scale, softcap, dropout_scale;  // scale is positive, and softcap is below 2^64
   u32 dropout_threshold;
-  // Only in 8 bits: the quantised keys and values, and a bias for each key as bools or as floats, or null.
+
+  // The parts of the mask, each of which may be null. A `longlong3` holds the strides of the batch, the head and the KV head.
+  const u8* keep;
+  const int *lists, *row_starts, *cuts;  // For tiles of keys, `lists` is `lists_by_column`.
+  const u32* bits;
+  const int2 *ranges, *spans;  // The second is `spans_of_keys`, for tiles of keys.
+  const int4* range_bounds;
+  longlong3 keep_strides, cut_strides, range_strides, span_strides;  // The ranges' count groups.
+  int keep_rows, keep_columns, cut_columns, block_q, block_k, row_starts_stride, range_count, range_groups, strips;
+
+  // A bias, and what survey_bias.cu writes of it. The survey's strides count groups.
+  const char* bias;
+  u8* bias_states;
+  u32* bias_bits;
+  float *gains, *grad_bias;  // A gain is the power of two that makes a row's probabilities add up to 1.
+  longlong3 bias_strides, survey_strides, grad_bias_strides;
+  i64 survey_groups;
+  int bias_query_stride, bias_key_stride, grad_bias_query_stride, grad_bias_key_stride;
+  int survey_row_stride, survey_column_stride, bias_aligned;
+
+  // Only in 8 bits: the quantised keys and values, and the bias, which is one for each key, as bools or as floats.
   char* groups;
   const u8* key_mask;
   const float* key_bias;
-  i64 bias_batch_stride, bias_key_stride;
 };
 
 using Element = Half<BF16>;
 
 // A thread block has one warpgroup of tile schedulers and producers, and two or three consumer warpgroups of 64 rows
 // each. The consumers of a team share a tile and all that is loaded for it.
-constexpr int TEAM_WARPS = TILE_ROWS / 16;
+constexpr int TEAM_WARPS = (THREADS - 128) / 32 / TEAMS;
 static_assert(TILE_ROWS % 64 == 0 && QK_DIM % 64 == 0 && V_DIM % 64 == 0, "tiles are made of 64 x 64 squares");
-static_assert(THREADS == 128 + 32 * TEAMS * TEAM_WARPS, "each warp needs exactly one role");
 static_assert(TEAMS == 1 || (TEAMS == 2 && TILE_ROWS == 64), "two teams have one consumer warpgroup each");
 
 constexpr int NO_BOUND = 1 << 30;
@@ -94,13 +110,15 @@ DEV void check_values(const Params& p, Suspects& suspects) {
 }
 
 // A team keeps a tile of one side (queries, or keys) and steps through the visible tiles of the other.
-struct alignas(16) Step {
+struct alignas(CUTS ? 4 : 16) Step {
   static constexpr int FIRST = 1, LAST = 2;      // of its tile
   static constexpr int CUT_RIGHT = 4;            // `right`, or the end of the keys, hides some of its pairs
   static constexpr int CUT_LEFT = 8;             // `left` does
   static constexpr int EMPTY = 16;               // the only step of a tile that sees nothing; it reads zeros
   static constexpr int DONE = 32;                // no work is left
   static constexpr int BAD = 64;                 // with LAST: a bad value affects the tile, so its results are NaN
+  static constexpr int CUT_RANGES = 128, CUT_BITS = 256, CUT_BIAS = 512;  // these hide some of its pairs; the last is bool
+  static constexpr int CUT_PAIRS = CUTS ? CUT_RANGES | CUT_BITS | CUT_BIAS : 0;
 
   int flags;
   int position;  // the step's first token, and
@@ -110,6 +128,9 @@ struct alignas(16) Step {
   int queries, keys;
   int outer_q, outer_k;  // the batch index, or when packed the index of the token after the sequence
   int left, sink_tokens;
+#if CUTS
+  u32 first_word;  // of `bits`
+#endif
 
   // A packed tensor's map has 2^30 tokens, an outer stride of one token, and a wrap stride that takes 2^30 tokens off
   // the address again. So a sequence ends where the token dimension does, and TMA stops there. (Moving the map's
@@ -122,6 +143,7 @@ struct alignas(16) Step {
     const i64 before = p.cu_seqlens_q ? outer_q - queries : (i64)outer_q * p.heads * p.tokens_q;
     return before + (i64)head * p.tokens_q;
   }
+  DEV i64 plane(const longlong3& strides) const { return sequence * strides.x + head * strides.y + kv_head * strides.z; }
   DEV bool in_sequence(const Params& p) const { return (u32)sequence < (u32)p.batch; }
   DEV bool too_long(const Params& p) const { return p.cu_seqlens_q && (queries > p.max_seqlen_q || keys > p.max_seqlen_k); }
 };

@@ -30,7 +30,7 @@ DEV bool find_group(const Params& p, const Suspects& suspects, Step& step) {
 // Returns a bit for each of the warp's keys that is inside the sequence and no padding.
 DEV u32 find_valid_keys(const Params& p, const Step& step, Shared& shared, int warp) {
   const int key = 16 * warp + lane_index() % 16;
-  const i64 at = step.sequence * p.bias_batch_stride + (step.position + key) * p.bias_key_stride;
+  const i64 at = step.sequence * p.bias_strides.x + (i64)(step.position + key) * p.bias_key_stride;
   const bool inside = step.position + key < step.keys;
   const float bias = inside && p.key_bias ? __ldg(p.key_bias + at) : 0.f;
   const bool visible = inside && bias != -INF && (!p.key_mask || __ldg(p.key_mask + at));

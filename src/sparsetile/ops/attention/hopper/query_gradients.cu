@@ -4,7 +4,29 @@
 
 enum NamedBarrier { PING_PONG_BARRIER = 1 };  // and the next
 
-using Shared = QueryTileMemory<QK_DIM>;
+constexpr int WIDTH = DROPOUT || KEY_STEP < QUERY_STEP ? (KEY_STEP < 64 ? KEY_STEP : 64) : QUERY_STEP;  // of the scores held at once
+
+// With three stages, the next K must take the place of this V. So dP comes first, which frees that place early.
+constexpr bool VALUES_FIRST = STAGES == 3;
+static_assert(STAGES > 3 || (VALUES_FIRST && WIDTH == KEY_STEP), "the next step must load while this one runs");
+
+struct Buffers {
+#if HELD_Q_COLS == QK_DIM
+  Buffer<Element, 16, QK_DIM> staging[TEAM_WARPS];
+#else
+  OwnBuffer<QK_DIM - HELD_Q_COLS> queries[TILE_ROWS / 64];
+#endif
+#if HELD_GRAD_COLS < V_DIM
+  OwnBuffer<V_DIM - HELD_GRAD_COLS> grad_out[TILE_ROWS / 64];
+#endif
+};
+using Shared = QueryTileMemory<Buffers, WIDTH>;
+
+struct TwoRows {
+  RowTerms rows[2];
+
+  DEV const RowTerms& operator[](int element) const { return rows[row_half(element)]; }
+};
 
 class Consumer {
  public:
@@ -12,12 +34,19 @@ class Consumer {
       : p(params), shared(team), warp(warp_in_team), pipeline(team.barriers), ping_pong(warp / 4), dropout(params) {}
 
   DEV void run() {
+#if HELD_Q_COLS < QK_DIM
+    queries.rest = {shared.own.queries[warp / 4].address()};
+#endif
+#if HELD_GRAD_COLS < V_DIM
+    grad_out.rest = {shared.own.grad_out[warp / 4].address()};
+#endif
     fill(dq, 0.f);
     while (begin_tile()) {
       accumulate = false;
       while (!(next_step() & Step::LAST)) {}
       const Step& step = shared.queue[count - 1];
-      store_rows(p.dq_map, step.query_box(p, step.start + 16 * warp), dq, {p.scale, p.scale}, shared.staging[warp]);
+      const float2 factors = {p.scale * find_gain(step, 0), p.scale * find_gain(step, 1)};
+      store_rows(p.dq_map, step.query_box(p, step.start + 16 * warp), dq, factors, staging());
     }
   }
 
@@ -26,18 +55,27 @@ class Consumer {
   Shared& shared;
   const int warp;
   Pipeline<STAGES> pipeline;
-  const PingPong<QK_DIM >= 128 && TEAMS == 1, PING_PONG_BARRIER> ping_pong;
+  const PingPong<QK_DIM % 128 == 0 && TEAMS == 1, PING_PONG_BARRIER> ping_pong;
   const Dropout dropout;
 
   u32 count = 0;  // numbers the current step in the queue
   bool accumulate;  // whether `dq` holds a part of this tile yet
-  Operand<Element, QK_DIM> queries;
-  Operand<Element, V_DIM> grad_out;
+  KeptRows<QK_DIM, HELD_Q_COLS> queries;
+  KeptRows<V_DIM, HELD_GRAD_COLS> grad_out;
   Accumulator<QK_DIM> dq;
-  RowTerms rows[2];
+  TwoRows terms;
+  float totals[2];  // with a bias, this thread's part of the sums of P
 
-  template <int DIM> DEV void read(Operand<Element, DIM>& operand, u32 stage) {
-    load_operand(operand, shared.tile<16, DIM>(stage, 16 * warp));
+  DEV Buffer<Element, 16, QK_DIM>& staging() const {
+#if HELD_Q_COLS == QK_DIM
+    return shared.own.staging[warp];
+#else
+    return shared.own.queries[warp / 4].staging();
+#endif
+  }
+
+  DEV void read(Operand<Element, PART_COLS>& part, u32 stage) {
+    shared.read_part(part, stage, warp);
     fence_async_proxy();  // These reads come before TMA's next write to the stage.
     pipeline.release(stage);
   }
@@ -55,52 +93,70 @@ class Consumer {
       delta[r] = exists && p.grad_lse ? -__ldg(p.grad_lse + row + 8 * r) : 0.f;
     }
 
-    Operand<Element, V_DIM> out;
-    read<V_DIM>(grad_out, stage), read<V_DIM>(out, pipeline.wait());
+    Operand<Element, PART_COLS> part, out;
     float dots[2] = {};
-    UNROLL for (int i = 0; i < V_DIM / 4; i++) dots[i % 2] = dot_pairs<Element>(grad_out[i], out[i], dots[i % 2]);
-    read<QK_DIM>(queries, pipeline.wait());
+    UNROLL for (int first = 0; first < V_DIM; first += PART_COLS) {
+      read(part, first ? pipeline.wait() : stage), read(out, pipeline.wait());
+      UNROLL for (int i = 0; i < PART_COLS / 4; i++) dots[i % 2] = dot_pairs<Element>(part[i], out[i], dots[i % 2]);
+      grad_out.take<PART_COLS>(part, first);
+    }
+    queries.begin();  // `staging` has waited for the GEMMs that read dO, and `end` covers it too.
+    UNROLL for (int first = 0; first < QK_DIM; first += PART_COLS) read(part, pipeline.wait()), queries.take<PART_COLS>(part, first);
+    queries.end();
     UNROLL for (int r = 0; r < 2; r++) {
       delta[r] += quad_sum(dots[r]);
       if (lane_index() % 4 == 0 && query + 8 * r < step.queries) p.delta[row + 8 * r] = delta[r];
-      rows[r] = RowTerms::of(lse[r], delta[r]);
+      terms.rows[r] = RowTerms::of(lse[r], delta[r], 0.f), totals[r] = 0.f;
     }
     return true;
   }
 
+  // A bias can make lse so large that rounding takes the logarithm of the sum out of it. Such a row's probabilities
+  // are divided by their sum, here and in the kernel that follows.
+  DEV float find_gain(const Step& step, int r) const {
+    if (!BIAS) return 1.f;
+    const float sum = quad_sum(totals[r]) + terms.rows[r].probability(p, sink_of(p, step));
+    const float total = fabsf(terms.rows[r].lse) > LARGEST_EXACT_LSE && sum > 0.f ? sum : 1.f;
+    const int query = step.start + 16 * warp + lane_index() / 4 + 8 * r;
+    if (lane_index() % 4 == 0 && query < step.queries) p.gains[step.first_row(p) + query] = -__log2f(total);
+    __syncwarp();
+    return 1.f / total;
+  }
+
   // Returns the step's flags.
   DEV int next_step() {
-    constexpr int WIDTH = DROPOUT ? 64 : QUERY_STEP;
-    const u32 k_stage = pipeline.wait(), v_stage = pipeline.wait();
+    const u32 first_stage = pipeline.wait();
+    u32 k_stage = first_stage, v_stage = VALUES_FIRST ? first_stage : pipeline.wait();
     const Step& step = shared.queue[count++];
     const int flags = uniform(step.flags);
     NO_UNROLL for (int skipped = 0; skipped < KEY_STEP; skipped += WIDTH) {
-      const auto keys = shared.tile<WIDTH, QK_DIM>(k_stage, skipped);
+      const Patch<false, WIDTH> patch{p, step, warp, shared_address(shared.bias + warp), skipped};
+      const auto keys = [&] { return shared.tile<KEY_STEP, QK_DIM>(k_stage).rows<WIDTH>(skipped); };
+      const auto values = shared.tile<KEY_STEP, V_DIM>(v_stage).rows<WIDTH>(skipped);
       Accumulator<WIDTH> scores, dp;
       Operand<Element, WIDTH> ds;
-      // ptxas before 13.3 can put dS in the registers of an operand of the same size that the loop never writes.
-      // DONE is not set here, so this write changes nothing. The tests look for the fault in the machine code.
-      UNROLL for (int i = 0; i < WIDTH / 4; i++) {
-        if (WIDTH == QK_DIM) queries[i] ^= flags & Step::DONE;
-        if (WIDTH == V_DIM) grad_out[i] ^= flags & Step::DONE;
-      }
-      start_gemm_nt(scores, queries, keys);  // S = Q K^T
-      start_gemm_nt(dp, grad_out, shared.tile<WIDTH, V_DIM>(v_stage, skipped));  // dP = dO V^T
-      const Patch<false> patch{p, step, warp, skipped};
-      const auto gradients = step_gradients(patch, dropout, scores, [&](int i) { return rows[row_half(i)].lse; },
-                                            [&](int i, float x) { return less_delta(p, x, rows[row_half(i)].delta); });
-      wgmma_wait<1>(scores);  // S = Q K^T
+      patch.bias().request();
+      queries.protect<WIDTH>(flags), grad_out.protect<WIDTH>(flags);
+      if (VALUES_FIRST) grad_out.start_gemm_nt(dp, values), k_stage = pipeline.wait();
+      queries.start_gemm_nt(scores, keys());                  // S = Q K^T
+      if (!VALUES_FIRST) grad_out.start_gemm_nt(dp, values);  // dP = dO V^T
+      StepGradients gradients{patch, dropout, scores, terms};
+      gradients.prepare(flags);
+      if (VALUES_FIRST) wgmma_wait<1>(dp), pipeline.release(v_stage);
+      wgmma_wait<!VALUES_FIRST>(scores);  // S = Q K^T
       ping_pong.wait();
       gradients.begin(flags);
-      pipeline.keep_order();
-      wgmma_wait<0>(dp);  // dP = dO V^T
+      if (!VALUES_FIRST) pipeline.keep_order(), wgmma_wait<0>(dp);  // dP = dO V^T
       gradients.finish(dp, ds);
-      start_gemm_nn(dq, ds, keys, accumulate);  // dQ += dS K
+      UNROLL for (int i = 0; i < WIDTH / 2; i++)
+        if (BIAS) totals[row_half(i)] += fabsf(scores[i]);
+      start_gemm_nn(dq, ds, keys(), accumulate);  // dQ += dS K
       ping_pong.pass();
       wgmma_wait<0>(dq);  // dQ += dS K
       accumulate = true;
     }
-    pipeline.release(k_stage), pipeline.release(v_stage);
+    pipeline.release(k_stage);
+    if (!VALUES_FIRST) pipeline.release(v_stage);
     return flags;
   }
 };
@@ -108,5 +164,5 @@ class Consumer {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_query_gradients(
     const __grid_constant__ Params p) {
   if (uniform(other_backward_chosen(p, false))) return;
-  run_roles<Shared, TileScheduler<false, KEY_STEP>, QueryTileProducer<Shared, true>, Consumer>(p);
+  run_roles<Shared, TileScheduler<false, KEY_STEP>, QueryTileProducer<Shared, true, VALUES_FIRST>, Consumer>(p);
 }

@@ -1,13 +1,18 @@
-// What happens to a step's scores S = Q K^T besides the softmax: softcap, ALiBi, the masks within a step, and dropout.
+// What happens to a step's scores S = Q K^T besides the softmax: softcap, a bias, ALiBi, the masks within a step, and dropout.
 //
 // Scores stay in the GEMM's unit (in that of tanh, under softcap), and `to_exponent` turns them into powers of two.
+// A float bias may be near the end of fp32, so with one they become natural logarithms, as it is.
 #pragma once
-#include "problem.cuh"
-#include "tile.cuh"
+#include "bias.cuh"
+#include "masks.cuh"
 
 // Any cap below this bound makes all scores equal in fp32, as the bound does, but dividing by it could overflow.
 DEV float softcap(const Params& p) { return fmaxf(p.softcap, 0x1p-60f); }
-DEV float to_exponent(const Params& p) { return (SOFTCAP ? softcap(p) : p.scale) * LOG2_E; }
+DEV float to_natural(const Params& p) { return SOFTCAP ? softcap(p) : p.scale; }
+DEV float to_exponent(const Params& p) { return BIAS ? LOG2_E : to_natural(p) * LOG2_E; }
+
+// A row's maximum is a power of two, or with a bias a natural logarithm. This raises the base to a difference of two.
+DEV float exp_of(float difference) { return exp2f(BIAS ? difference * LOG2_E : difference); }
 
 template <class Score> DEV Score hidden_score() {
   if constexpr (SAME<Score, int>) return 0x3fff00;  // Integer scores are negated, and stay below half of this.
@@ -16,7 +21,7 @@ template <class Score> DEV Score hidden_score() {
 
 // One more exponent in the denominator of each of a tile's rows, or -inf. For a bad tile it is NaN, which spoils them.
 DEV float sink_of(const Params& p, const Step& step) {
-  const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * LOG2_E : -INF;
+  const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * (BIAS ? 1.f : LOG2_E) : -INF;
   return step.flags & Step::BAD ? NOT_A_NUMBER : sink;
 }
 
@@ -24,12 +29,13 @@ struct Row {
   float factor;  // normalises O
   float lse;     // natural
 };
-// Of a row whose weights add up to `total` times 2^exponent.
+// Of a row whose weights add up to `total` times `exp_of(exponent)`.
 DEV Row finish_row(float total, float exponent, float sink) {
-  if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, (exponent + __log2f(total)) * LN_2};
-  const float top = fmaxf(exponent, sink), share = exp2f(exponent - top);
-  const float whole = fmaf(total, share, exp2f(sink - top));
-  return {share / whole, (top + __log2f(whole)) * LN_2};
+  const auto lse = [](float top, float sum) { return BIAS ? fmaf(__log2f(sum), LN_2, top) : (top + __log2f(sum)) * LN_2; };
+  if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, lse(exponent, total)};
+  const float top = fmaxf(exponent, sink), share = exp_of(exponent - top);
+  const float whole = fmaf(total, share, exp_of(sink - top));
+  return {share / whole, lse(top, whole)};
 }
 
 DEV float fast_tanh(float x) {
@@ -79,11 +85,12 @@ struct Dropout {
   }
 };
 
-// A warp's 16 rows of one step's scores. With KEY_ROWS, rows are keys and columns are queries, in place of the reverse.
-template <bool KEY_ROWS> struct Patch {
+// A warp's 16 rows and COLS columns of one step's scores. With KEY_ROWS, rows are keys and columns are queries.
+template <bool KEY_ROWS, int COLS> struct Patch {
   const Params& p;
   const Step& step;
   int warp;
+  u32 bias_stage = 0;
   int skipped = 0;  // columns of the step before this patch
 
   DEV int first_row() const { return step.start + 16 * warp; }
@@ -100,6 +107,18 @@ template <bool KEY_ROWS> struct Patch {
     UNROLL for (int i = 0; i < N; i++) s[i] = fast_tanh(s[i] * factor);
   }
 
+  DEV BiasPatch<KEY_ROWS, COLS> bias() const { return {p, step, first_row(), first_column(), bias_stage}; }
+
+  using BiasPairs = typename BiasPatch<KEY_ROWS, COLS>::Pairs;
+
+  // To COUNT pieces of 16 columns. If they are MASKED already, a hidden score stays hidden whatever its bias.
+  template <int COUNT, bool MASKED> DEV void add_bias(float (&s)[COLS / 2], const BiasPairs& pairs, int first_piece) const {
+    if (!BIAS) return;
+    const float factor = to_natural(p);
+    const auto add = [&](float score, float bias) { return MASKED && score == -INF ? score : fmaf(score, factor, bias); };
+    bias().template add_to<COUNT>(s, pairs, first_piece, add);
+  }
+
   struct Alibi {
     float slope, distance;
 
@@ -114,7 +133,45 @@ template <bool KEY_ROWS> struct Patch {
     return {slope * LOG2_E / to_exponent(p), (float)(column() - diagonal())};
   }
 
-  template <class Score, int N> DEV void mask(Score (&s)[N], int flags) const {
+  // A bit for each of this thread's scores, which says whether the mask's ranges and bits and a bool bias keep it.
+  struct Visible {
+    u32 words[2];
+
+    DEV bool has(int i) const {
+      const int column = column_offset(i);
+      if (KEY_ROWS) return words[column / 64] >> (column / 8 % 8 + 8 * row_half(i) + 16 * (i % 2)) & 1;
+      return words[row_half(i)] >> (column % 32 + column / 32 * 2) & 1;
+    }
+  };
+
+  // It is best called while the scores' GEMM runs. Bits lie along the keys, so with KEY_ROWS the lanes transpose them.
+  DEV Visible look(int flags) const {
+    Visible visible = {};
+#if CUTS
+    if (!(flags & Step::CUT_PAIRS)) return visible;
+    const int lane = lane_index();
+    if constexpr (KEY_ROWS) {
+      UNROLL for (int part = 0; part < COLS / 64; part++) {
+        KeyBits<32> two[2];
+        find_visible<true>(two, p, step, flags, first_column() + 64 * part + 2 * lane, 1, first_row() & -32);
+        const u32 own = __byte_perm(two[0].words[0], two[1].words[0], warp % 2 ? 0x7632 : 0x5410);
+        UNROLL for (int k = 0; k < 8; k++)
+          visible.words[part] |= (__shfl_sync(ALL_LANES, own, 4 * k + lane % 4) >> lane / 4 & 0x01010101) << k;
+      }
+    } else {
+      KeyBits<COLS> two[2];
+      find_visible<false>(two, p, step, flags, row(), 8, first_column());
+      UNROLL for (int i = 0; i < COLS / 16; i++) visible.words[i % 2] |= (two[i % 2].words[i / 2] >> lane % 4 * 2 & 0x03030303) << i / 2 * 2;
+    }
+#endif
+    return visible;
+  }
+
+  template <class Score, int N> DEV void mask(Score (&s)[N], int flags, const Visible& visible) const {
+    if (flags & Step::CUT_PAIRS) {
+      UNROLL for (int i = 0; i < COLS / 2; i++)
+        if (!visible.has(i)) s[i] = hidden_score<Score>();
+    }
     if (flags & Step::CUT_RIGHT) {
       UNROLL for (int half = 0; half < 2; half++) {
         const int center = diagonal() + 8 * half;

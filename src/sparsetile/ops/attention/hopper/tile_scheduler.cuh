@@ -1,10 +1,10 @@
 // The tile scheduler, and the frame of a persistent kernel, which gives each warp its role.
 //
-// The scheduler's warp draws tiles, and turns masks, windows and lengths into a stream of steps. It reads the block mask
-// itself, a row of it for a tile of queries and a column for a tile of keys, so there are no block lists to build. It runs
-// a few steps ahead of the producer, which hides the latency of all that it reads.
+// The scheduler's warp draws tiles, and turns masks, windows and lengths into a stream of steps. It reads a row of the
+// mask for a tile of queries, and a column for a tile of keys. It runs a few steps ahead of the producer, which hides the
+// latency of all that it reads.
 #pragma once
-#include "problem.cuh"
+#include "masks.cuh"
 
 struct Place {
   int sequence, head;
@@ -88,7 +88,7 @@ template <bool KEY_TILES, int STEP, class Filter = EveryStep> class TileSchedule
       if (step.sink_tokens < 0) bad = true;  // A tile of keys goes on with its other heads, whose dQ it adds to.
       else if (KEY_TILES) walk_queries();
       else walk_keys();
-      if (!KEY_TILES && !holding) read_mask<1>(0, 0);  // The mask's row may be bad even if none of it is in sight.
+      if (!KEY_TILES && !holding && p.keep) read_mask<1>(0, 0);  // The mask's row may be bad even if none of it is in sight.
     }
     if (!holding) write(Step::FIRST | Step::EMPTY | Step::CUT_RIGHT, KEY_TILES ? step.queries : step.keys);
     send(bad ? Step::LAST | Step::BAD : Step::LAST);
@@ -120,44 +120,127 @@ template <bool KEY_TILES, int STEP, class Filter = EveryStep> class TileSchedule
     walk(max(step.start - diagonal(0) - p.right, 0), last);
   }
 
-  // Adds the steps that hold tokens `first` to `last` and that the block mask keeps, from the last one down.
+  DEV u32 tile_block() const { return (u32)step.start / (KEY_TILES ? p.block_k : p.block_q); }
+  DEV u32 steps_in_block() const { return (u32)(KEY_TILES ? p.block_q : p.block_k) / STEP; }
+
+  // Adds the steps that hold tokens `first` to `last` and that the mask keeps, from the last one down.
   DEV void walk(int first, int last) {
+    if (p.lists) return walk_list(first, last);
+    if (CUTS && p.ranges && !p.keep) narrow_to_ranges(first, last);
     if (last < first) return;
     constexpr int READS = 4;  // in flight for each lane
     const int lowest = (u32)first / STEP;
     NO_UNROLL for (int top = (u32)last / STEP; top >= lowest; top -= 32 * READS) {
       const u32 kept = read_mask<READS>(top - lane_index(), lowest);
-      NO_UNROLL for (int read = 0; read < READS; read++)
-        for (u32 lanes = __ballot_sync(ALL_LANES, kept >> 8 * read & 0xff); lanes; lanes &= lanes - 1)
-          add((top - 32 * read - (__ffs(lanes) - 1)) * STEP);
+      NO_UNROLL for (int read = 0; read < READS; read++) offer(top - 32 * read - lane_index(), kept >> 8 * read & 0xff);
     }
   }
 
-  // Byte r is not zero if step `index - 32 r` is kept. Blocks beyond the mask are not kept.
+  // Byte r is the mask's for step `index - 32 r`. Blocks beyond the mask are not kept.
   template <int READS> DEV u32 read_mask(int index, int lowest) {
-    const u32 tile_block = (u32)step.start / (KEY_TILES ? p.block_k : p.block_q);
-    const u32 steps_in_block = (u32)(KEY_TILES ? p.block_q : p.block_k) / STEP;
-    const bool inside = tile_block < (KEY_TILES ? p.keep_columns : p.keep_rows);
-    const u8* line = p.keep + step.sequence * p.keep_batch_stride + step.head * p.keep_head_stride
-                     + (u64)tile_block * (KEY_TILES ? 1 : p.keep_columns);
+    const MaskRows rows(p, step.sequence);
+    const u32 own = tile_block(), per_block = steps_in_block();
+    const int blocks = (int)own >= (KEY_TILES ? p.keep_columns : rows.count) ? 0 : KEY_TILES ? rows.count : p.keep_columns;
+    const u8* line = p.keep + step.plane(p.keep_strides) + (KEY_TILES ? own : 0) + (u64)(rows.first + (KEY_TILES ? 0 : own)) * p.keep_columns;
     u32 kept = 0;
     UNROLL for (int read = 0; read < READS; read++, index -= 32) {
-      const u32 block = (u32)index / steps_in_block;
+      const int block = (u32)index / per_block;
       u32 flag = index >= lowest && !p.keep;
-      if (index >= lowest && p.keep && inside && block < (KEY_TILES ? p.keep_rows : p.keep_columns))
-        flag = __ldg(line + (u64)block * (KEY_TILES ? p.keep_columns : 1));
+      if (index >= lowest && p.keep && block < blocks) flag = __ldg(line + (u64)(u32)block * (KEY_TILES ? p.keep_columns : 1));
       kept |= flag << 8 * read;
     }
-    if (!KEY_TILES) bad |= (kept & 0xff) == 2;  // A tile of keys learns of such rows through their lse, which is NaN.
+    if (!KEY_TILES) bad |= (kept & 0xff) == BAD_ROW;  // A tile of keys learns of such rows through their lse, which is NaN.
     return kept;
   }
 
-  DEV void add(int position) {
+  // For a tile of queries, `keep_columns` is the length of a list.
+  DEV void walk_list(int first, int last) {
+    const MaskRows rows(p, step.sequence);
+    const int own = tile_block(), per_block = steps_in_block(), base = KEY_TILES ? rows.first : 0;
+    if (own >= (KEY_TILES ? p.keep_columns : rows.count)) return;
+    const int* list = p.lists + step.plane(p.keep_strides);
+    int count = p.keep_columns;
+    if (KEY_TILES) {
+      const int start = __ldg(list + own);
+      count = __ldg(list + own + 1) - start, list += p.keep_columns + 1 + (i64)start;
+      last = min((i64)last, (i64)rows.count * p.block_q - 1);
+    } else {
+      list += (i64)(rows.first + own) * p.keep_columns;
+      bad |= __ldg(list) < 0;
+    }
+    if (last < first) return;
+    const int lowest = (u32)first / STEP, highest = (u32)last / STEP, last_block = (u32)highest / per_block;
+    // A search, 32 ways at a time, leaves fewer than 32 of the entries that lie above the last block.
+    int below = 0;
+    NO_UNROLL while (count > 32) {
+      const int stride = ceil_div(count, 32), ahead = lane_index() * stride;
+      const int reached = __popc(__ballot_sync(ALL_LANES, ahead < count && __ldg(list + below + ahead) - base <= last_block));
+      const int skipped = max(reached - 1, 0) * stride;
+      below += skipped, count = min(stride, count - skipped);
+    }
+    NO_UNROLL for (int top = (below + count) * per_block - 1; top >= 0; top -= 32) {
+      const int place = top - lane_index(), block = place < 0 ? -1 : __ldg(list + (u32)place / per_block) - base;
+      const int index = block < 0 ? -1 : min(block, last_block + 1) * per_block + (int)((u32)place % per_block);
+      if (__any_sync(ALL_LANES, index < lowest)) top = 0;
+      offer(index, index >= lowest && index <= highest);
+    }
+  }
+
+  DEV void narrow_to_ranges(int& first, int& last) const {
+    if (KEY_TILES && !p.spans) return;
+    int2 reach = {NO_BOUND, 0};
+    const auto include = [&](int2 own) {
+      if (own.x < own.y) reach = {min(reach.x, own.x), max(reach.y, own.y)};
+    };
+    NO_UNROLL for (int range = 0; range < p.range_count; range++) {
+      if constexpr (KEY_TILES) {
+        include(__ldg(p.spans + step.plane(p.span_strides) + (i64)range * p.strips + (u32)step.start / STRIP));
+      } else {
+        const int4* bounds = p.range_bounds + step.plane(p.range_strides) + (i64)range * p.range_groups;
+        NO_UNROLL for (u32 group = step.start / GROUP; group <= area(0).last_query / GROUP; group++) include(__ldg((const int2*)(bounds + group)));
+      }
+    }
+    first = max(first, reach.x), last = min(last, reach.y - 1);
+  }
+
+  DEV Area area(int position) const {
+    const int query = KEY_TILES ? position : step.start, key = KEY_TILES ? step.start : position;
+    return {(u32)query, (u32)min(query + (KEY_TILES ? STEP : TILE_ROWS), step.queries) - 1,
+            (u32)key, (u32)min(key + (KEY_TILES ? TILE_ROWS : STEP), step.keys) - 1};
+  }
+
+  // Each lane brings a step and its block's byte. The lanes look at all their steps at once, and then add them in turn.
+  DEV void offer(int index, u32 kept) {
+    int flags = kept ? 0 : Area::HIDDEN, cut = -1;
+    if ((CUTS || BIAS) && kept) {
+      const Area own = area(index * STEP);
+      if (CUTS && p.cuts) {
+        cut = __ldg(p.cuts + step.plane(p.cut_strides) + (u64)(own.query / p.block_q) * p.cut_columns + own.key / p.block_k);
+      }
+      if (CUTS && p.ranges && kept != WHOLE) flags |= own.in_ranges(p, step);
+      if (p.bias_states) flags |= own.in_bias(p, step);
+      if (cut >= 0) flags |= Step::CUT_BITS;
+    }
+    for (u32 lanes = __ballot_sync(ALL_LANES, flags != Area::HIDDEN); lanes; lanes &= lanes - 1) {
+      const auto from_lane = [&](int value) { return __shfl_sync(ALL_LANES, value, __ffs(lanes) - 1); };
+      add(from_lane(index) * STEP, CUTS ? from_lane(flags) : 0, CUTS ? from_lane(cut) : 0);
+    }
+  }
+
+  DEV void add(int position, int flags, int cut) {
     step.position = position;
     if (!Filter::wanted(p, step)) return;
     const int query = KEY_TILES ? position : step.start, key = KEY_TILES ? step.start : position;
+#if CUTS
+    if (flags & Step::CUT_RANGES && !area(position).meets_ranges(p, step)) return;
+    if (flags & Step::CUT_BITS) {
+      const u32 row_words = (u32)p.block_k / 32;
+      step.first_word = (cut * p.block_q + (u32)query % p.block_q) * row_words + (u32)key % p.block_k / 32;
+      if (!some_bit_set<KEY_TILES ? STEP : TILE_ROWS, KEY_TILES ? TILE_ROWS : STEP>(p, step)) return;
+    }
+#endif
     const int last_query = query + (KEY_TILES ? STEP : TILE_ROWS) - 1, last_key = key + (KEY_TILES ? TILE_ROWS : STEP) - 1;
-    int flags = holding ? 0 : Step::FIRST;
+    if (!holding) flags |= Step::FIRST;
     if (last_key > min(diagonal(query) + p.right, step.keys - 1)) flags |= Step::CUT_RIGHT;
     if (key < diagonal(last_query) - step.left && last_key >= step.sink_tokens) flags |= Step::CUT_LEFT;
     if (holding) send(0);

@@ -1,14 +1,13 @@
 """A mask's ranges and bits: which tiles they cut through, and which pairs they leave visible in such a tile."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from sparsetile.ops.attention.call import Call
+from sparsetile.ops.attention.mask_building.turning import STRIP, spans_of_keys
 from sparsetile.ops.attention.mask_parts import RANGE_GROUP, WHOLE
 from sparsetile.ops.attention.portable.lists import make_part, plane_of
 from sparsetile.ops.attention.portable.tiles import clamp
@@ -17,7 +16,7 @@ from sparsetile.runtime.triton_launch import unspecialized, values_of
 
 _GROUP = tl.constexpr(RANGE_GROUP)
 _WHOLE = tl.constexpr(WHOLE)
-_STRIP = tl.constexpr(128)  # keys that share their spans; no tile is wider
+_STRIP = tl.constexpr(STRIP)
 
 
 class Cuts(NamedTuple):
@@ -27,25 +26,11 @@ class Cuts(NamedTuple):
     places: Any
     ranges: Any
     bounds: Any
-    spans: Any  # what `_spans_of_keys` gives, where programs own keys and the mask has no `keep`
+    spans: Any  # what `spans_of_keys` gives, where programs own keys and the mask has no `keep`
     bits: Any
     blocks: Any  # unspecialized: the queries and the keys of a block, and the mask's columns
     lengths: Any  # unspecialized: the groups of queries, and the keys
     counts: Any  # unspecialized: the ranges, the blocks of bits, and whether a byte can be WHOLE
-
-
-def _spans_of_keys(strips: int, bounds: Tensor) -> Tensor:
-    """int32 `(B, H, R, strips, 2)`: no query before the first, or from the second on, has a key of the strip."""
-    first, end = bounds[..., 0], bounds[..., 1]
-    empty, strip = first >= end, _STRIP.value
-    latest = end.masked_fill(empty, 0).cummax(3).values
-    earliest = first.masked_fill(empty, strips * strip).flip(3).cummin(3).values.flip(3)
-    low = torch.arange(0, strips * strip, strip, dtype=torch.int32, device=bounds.device).repeat(*bounds.shape[:3], 1)
-    groups = (
-        torch.searchsorted(latest.contiguous(), low, right=True, out_int32=True),
-        torch.searchsorted(earliest.contiguous(), low + strip, out_int32=True),
-    )
-    return torch.stack(groups, 4).mul_(RANGE_GROUP).contiguous()
 
 
 def describe_cuts(steps: Steps, spec: Call, transposed: bool = False) -> Cuts | None:
@@ -55,9 +40,7 @@ def describe_cuts(steps: Steps, spec: Call, transposed: bool = False) -> Cuts | 
     absent = steps.empty((1, 1), torch.int32)
     spans, (count, groups) = None, (0, 0) if mask.ranges is None else mask.range_bounds.shape[2:4]
     if transposed and mask.keep is None:
-        strips = -(-mask.mask_k // _STRIP.value)
-        shape = (*mask.ranges.shape[:3], strips, 2)
-        spans = steps.make(shape, torch.int32, functools.partial(_spans_of_keys, strips), mask.range_bounds)
+        spans = spans_of_keys(steps, mask)
     exempts = count > 0 and mask.keep is not None and mask.keep.dtype == torch.uint8
     tensors = mask.keep if exempts else absent.seen_as(dtype=torch.uint8), mask.cuts, mask.ranges, mask.range_bounds
     parts = [make_part(absent if x is None else x, spec.q.shape[-2]) for x in (*tensors, spans)]

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.call import Call
-from sparsetile.ops.attention.mask_building.algebra import distinct_planes
-from sparsetile.ops.attention.mask_building.lists import by_column
+from sparsetile.ops.attention.mask_building.turning import distinct_sizes, lists_by_column
 from sparsetile.ops.attention.mask_parts import BAD_ROW
 from sparsetile.ops.attention.portable.tiles import broadcast_strides, clamp
 from sparsetile.runtime.plan import Steps
@@ -23,7 +22,7 @@ COUNTED = tl.constexpr(0)
 Those are the number of kept blocks before them, and a bit for each."""
 
 SEARCHED = tl.constexpr(1)
-"""The mask's own lists of `n` entries, or what `by_column` makes of them for `n` columns."""
+"""The mask's own lists of `n` entries, or what `lists_by_column` makes of them for `n` columns."""
 
 EVERY_BLOCK = tl.constexpr(2)
 """There is no `keep`."""
@@ -81,12 +80,8 @@ def sparsetile_attention_list_blocks(keep: tl.tensor, lists: tl.tensor, sizes: t
     tl.store(lists, -(tl.load(keep, columns > 0, 0) == _BAD_ROW).to(tl.int32))
 
 
-def _distinct_sizes(keep: Any) -> tuple[int, ...]:
-    return tuple(size if stride else min(size, 1) for size, stride in zip(keep.shape[:2], keep.stride(), strict=False))
-
-
 def _count_bytes(steps: Steps, keep: Any, transposed: bool) -> tuple[Any, int]:
-    strides, (rows, columns), (batch, heads) = broadcast_strides(keep), keep.shape[2:], _distinct_sizes(keep)
+    strides, (rows, columns), (batch, heads) = broadcast_strides(keep), keep.shape[2:], distinct_sizes(keep)
     if transposed:
         strides[2:], rows, columns = strides[:1:-1], columns, rows
     lists = steps.empty((batch, heads, rows, _counted_size.fn(columns)), torch.int32)
@@ -104,9 +99,7 @@ def list_blocks(steps: Steps, spec: Call, transposed: bool = False) -> Lists:
     elif not spec.mask.listed:
         form, (lists, size) = COUNTED, _count_bytes(steps, keep, transposed)
     elif transposed:
-        shape = (*_distinct_sizes(keep), columns + 1 + keep.shape[2] * keep.shape[3])
-        lists = steps.make(shape, torch.int32, lambda x: by_column(distinct_planes(x), columns), keep)
-        form, size = SEARCHED, columns
+        form, lists, size = SEARCHED, lists_by_column(steps, keep, columns), columns
     else:
         form, lists, size = SEARCHED, keep, keep.shape[3]
     sizes = form.value, size, rows if keep is None else keep.shape[2], 0 if starts is None else starts.shape[0]
