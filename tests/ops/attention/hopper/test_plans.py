@@ -63,3 +63,18 @@ def test_a_tile_of_keys_searches_only_short_ranges_for_its_queries(launches, tok
 def test_a_bias_is_surveyed_where_that_is_cheap(launches, shape, dtype, expected):
     bias = torch.empty(shape, dtype=dtype, requires_grad=dtype != torch.bool)
     assert launched(launches, bias=bias) == expected
+
+
+@pytest.mark.parametrize("longest", [(0, 8), (8, 0)])
+def test_a_bias_without_entries_is_not_read(launches, longest):
+    q = torch.empty(8, 2, 64, dtype=torch.bfloat16)
+    starts = [torch.tensor([0, length], dtype=torch.int32) for length in longest]
+    sparsetile.attention_varlen(q, q, q, *starts, *longest, bias=torch.ones(1, 2, *longest, dtype=torch.bool))
+    assert not any("survey" in launch.kernel.name for launch in launches) and launches
+
+
+def test_a_mask_that_is_a_view_at_any_address_is_aligned(launches):
+    parts = BlockMask.from_ranges(0, torch.arange(256), 256).parts
+    shifted = torch.cat((parts.ranges.new_zeros(1), parts.ranges.flatten()))[1:].view_as(parts.ranges)
+    launched(launches, 256, block_mask=BlockMask.of(parts._replace(ranges=shifted)))
+    assert all(launch.arguments["ranges"].data_ptr() % 16 == 0 for launch in launches)

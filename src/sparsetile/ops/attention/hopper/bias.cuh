@@ -41,7 +41,7 @@ template <bool KEY_ROWS, int COLS> struct BiasPatch {
     const int chunk = lane_index() % CHUNKS, own = lane_index() / CHUNKS;
     const int query = (KEY_ROWS ? first_column : first_row) + own, key = (KEY_ROWS ? first_row : first_column) + 8 * chunk;
     const int bytes = min(max(2 * (step.keys - key), 0), 16), queries = step.queries - query;
-    const char* from = bias_at(p, step, query, key);
+    const char* from = bias_at(p, step, query, key & -8);  // An EMPTY step may start anywhere, and reads nothing.
     __syncwarp();  // All lanes have read the patch before.
     UNROLL for (int i = 0; i < QUERIES; i += 32 / CHUNKS, from += 32ll / CHUNKS * BIAS * p.bias_query_stride) {
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

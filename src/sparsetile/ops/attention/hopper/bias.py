@@ -73,7 +73,7 @@ def _survey(steps: Steps, spec: Call, parameters: Parameters, bias: Any) -> None
     scores = spec.batch, spec.q.shape[-2], -(-spec.longest_q // _GROUP), -(-spec.longest_k // _GROUP)
     shape = tuple(size if stride else 1 for size, stride in zip(scores, _strides(bias), strict=True))
     groups, is_bool = math.prod(shape), bias.dtype == torch.bool
-    if not is_bool and _SURVEYED_FROM * groups > math.prod(scores):
+    if 0 in scores or (not is_bool and _SURVEYED_FROM * groups > math.prod(scores)):
         return
     states = steps.empty(shape, torch.uint8)
     _, _, row_stride, column_stride = _strides(states)

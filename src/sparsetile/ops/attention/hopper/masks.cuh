@@ -14,7 +14,7 @@ struct MaskRows {
   DEV MaskRows(const Params& p, int sequence) : first(0), count(p.keep_rows) {
     if (!p.row_starts) return;
     const int* starts = p.row_starts + sequence * p.row_starts_stride;
-    first = __ldg(starts), count = min(__ldg(starts + 1), p.keep_rows) - first;
+    first = min(max(__ldg(starts), 0), p.keep_rows), count = min(max(__ldg(starts + 1), first), p.keep_rows) - first;
   }
 };
 

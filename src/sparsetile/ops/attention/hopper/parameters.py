@@ -112,11 +112,15 @@ class Parameters:
         if (keep := mask.keep) is not None:
             values.update(keep_rows=keep.shape[2], keep_columns=keep.shape[3])
             values["keep_strides"] = self.strides(keep)
+        for name in ("bits", "ranges", "range_bounds"):  # They are read 16 bytes at a time.
+            if values[name] is not None and values[name].data_ptr() % ALIGNMENT:
+                values[name] = self._steps.copy(values[name])
         if mask.listed:
             values.update(keep=None, lists=keep)
         if mask.row_starts is not None:
             values["row_starts_stride"] = int(mask.row_starts.shape[0] > 2)
-        if mask.cuts is not None:
+        if mask.cuts is not None and mask.bits is not None:
+            values["last_cut"] = mask.bits.shape[0] - 1
             values.update(cut_columns=mask.cuts.shape[3], cut_strides=self.strides(mask.cuts))
         if (bounds := mask.range_bounds) is not None:
             values.update(range_count=bounds.shape[2], range_groups=bounds.shape[3])

@@ -36,7 +36,7 @@ struct Params {
   const int2 *ranges, *spans;  // The second is `spans_of_keys`, for tiles of keys.
   const int4* range_bounds;
   longlong3 keep_strides, cut_strides, range_strides, span_strides;  // The ranges' count groups.
-  int keep_rows, keep_columns, cut_columns, block_q, block_k, row_starts_stride, range_count, range_groups, strips;
+  int keep_rows, keep_columns, cut_columns, last_cut, block_q, block_k, row_starts_stride, range_count, range_groups, strips;
 
   // A bias, and what survey_bias.cu writes of it. The survey's strides count groups.
   const char* bias;

@@ -215,7 +215,8 @@ template <bool KEY_TILES, int STEP, class Filter = EveryStep> class TileSchedule
     if ((CUTS || BIAS) && kept) {
       const Area own = area(index * STEP);
       if (CUTS && p.cuts) {
-        cut = __ldg(p.cuts + step.plane(p.cut_strides) + (u64)(own.query / p.block_q) * p.cut_columns + own.key / p.block_k);
+        const int* row = p.cuts + step.plane(p.cut_strides) + (u64)(own.query / p.block_q) * p.cut_columns;
+        cut = min(__ldg(row + own.key / p.block_k), p.last_cut);
       }
       if (CUTS && p.ranges && kept != WHOLE) flags |= own.in_ranges(p, step);
       if (p.bias_states) flags |= own.in_bias(p, step);
