@@ -12,6 +12,7 @@ from sparsetile.integrations._setting import Tally
 from sparsetile.integrations.transformers.architectures import logger
 from sparsetile.integrations.transformers.rules import Rule
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
+from sparsetile.ops.attention.mask_building import editing
 
 ATTRIBUTE = "_sparsetile_patterns"
 """Of an attention module: the patterns of its settings, oldest first. The last one applies."""
@@ -161,27 +162,32 @@ class Selected(Pattern):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], rows: Rows
     ) -> tuple[Tensor, Tensor]:
-        out, keep = self._select_and_attend(q, k, v, packing, options, rows)
-        return out, keep.sum((1, 2, 3))
+        out, kept = self._select_and_attend(q, k, v, packing, options, rows)
+        return out, kept.sum(1)
 
     def _select_and_attend(
         self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any], rows: Rows
     ) -> tuple[Tensor, Tensor]:
-        """The result, and the blocks that it kept."""
+        """The result, and the number of blocks that each sequence's heads kept."""
         if isinstance(shares := self.selection.get("top_p"), Tensor) and shares.device != q.device:
             self.selection["top_p"] = shares.to(q.device)
         names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
         lengths: dict[str, Any] = {} if packing is None else dict(zip(names, packing, strict=True))
         lookahead = this_thread.forward_pass.lookahead
-        keep = sparsetile.select_blocks(
+        mask = sparsetile.select_blocks(
             q, k, causal=True, scale=options["scale"], lookahead=lookahead, **self.selection, **lengths
-        ).to_dense()
+        ).parts
         # A sequence that stays exact keeps every block from its first.
         first = torch.where(rows.is_sparse, rows.nearby if self.local > 1 else rows.visible, 0)
-        columns = torch.arange(keep.shape[3], device=q.device)
-        keep = keep | ((columns >= first[..., None]) & (columns < rows.visible[..., None]))[:, None]
-        mask = sparsetile.BlockMask.from_dense(keep, self.block_size)
-        return call_attention(q, k, v, packing, **options, block_mask=mask), keep
+        block_q, block_k = self.block_size
+        local_blocks = (self.local + block_q + block_k - 3) // block_k + 1 if self.local > 1 else 0
+        mask = editing.with_runs(mask, first, rows.visible, min(local_blocks, mask.shape[3]))
+        exact = None
+        if mask.listed and packing is not None:  # Lists have no room for that, so those sequences get their own call.
+            mask = editing.of_chosen(mask, rows.is_sparse)
+            exact = call_attention(q, k, v, _only(~rows.is_sparse[:, 0], packing), **options)
+        out = call_attention(q, k, v, packing, **options, block_mask=sparsetile.BlockMask.of(mask))
+        return out if exact is None else out + exact, editing.kept_blocks(mask)
 
 
 class Streaming(Pattern):

@@ -44,9 +44,9 @@ class Probe(Selected):
             return
         for level in LEVELS:
             self.selection["top_p"] = level
-            out, keep = self._select_and_attend(q, k, v, packing, options, rows)
+            out, blocks = self._select_and_attend(q, k, v, packing, options, rows)
             moved = ((out.float() - exact) * gradient).sum(-1).flatten(0, -2)
-            kept = (keep.sum((2, 3)) * rows.is_sparse).sum(0)
+            kept = (blocks * rows.is_sparse).sum(0)
             figures.append(torch.stack((kept.cpu().double(), moved.cpu().double().square().sum(0) / 2)))
         self.sums = torch.stack(figures, 2) + (0 if self.sums is None else self.sums)
 
