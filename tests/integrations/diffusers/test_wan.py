@@ -293,3 +293,17 @@ def test_a_refused_setting_leaves_the_earlier_one(error, message, options):
     with pytest.raises(error, match=message):
         sparse_attention(model, **options)
     assert model.attn_processors == processors
+
+
+def test_a_row_that_selection_marks_as_bad_gives_nan(device):
+    model, inputs = build(device)
+
+    def spoiling(*tensors, select=sparsetile.select_blocks, **options):
+        mask = select(*tensors, **options)
+        mask.keep[0, 0, 1] = 2
+        return mask
+
+    sparse_attention(model, block_size=BLOCK, top_k=2)
+    with mock.patch.object(sparsetile, "select_blocks", spoiling):
+        out = run(model, inputs)
+    assert out[0].isnan().any() and out[1].isfinite().all()

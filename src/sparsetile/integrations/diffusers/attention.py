@@ -10,6 +10,7 @@ from sparsetile.integrations._precision import GRADIENTS, Precision
 from sparsetile.integrations._setting import Tally
 from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.layout import Layout, Pattern
+from sparsetile.ops.attention.mask_parts import BAD_ROW, keep_as_bytes
 
 EARLY_STEP = "the timestep is above dense_above"
 OWN_ATTENTION = "the processor ran other attention than the dispatcher's"
@@ -46,17 +47,18 @@ class Layer:
     def blocks(self, module: Any, q: Tensor, k: Tensor, layout: Layout) -> sparsetile.BlockMask:
         """For q and k in the layout's order. Selection sees only the picture, so no padding can sway it."""
         assert self.pattern is not None
-        keep, selection = layout.always | ~layout.is_sparse, self.pattern.selection
+        keep, selection = (layout.always | ~layout.is_sparse).to(torch.uint8), self.pattern.selection
         if selection is not None:
             if isinstance(selection.get("top_p"), (list, tuple)):
                 top_p = parallel.own_heads(self.name, selection["top_p"], q.shape[2], module.processor)
                 selection = {**selection, "top_p": top_p}
-            chosen = sparsetile.select_blocks(q[:, : layout.picture], k[:, : layout.picture], **selection).to_dense()
-            text = keep.shape[3] - chosen.shape[3]
-            keep = keep | (nn.functional.pad(chosen, (0, text, 0, text)) if text else chosen)
-        kept = keep.sum()
+            mask = sparsetile.select_blocks(q[:, : layout.picture], k[:, : layout.picture], **selection)
+            text = keep.shape[3] - mask.shape[3]
+            chosen = nn.functional.pad(keep_as_bytes(mask.parts), (0, text, 0, text))
+            keep = torch.maximum(keep, chosen).masked_fill(chosen[..., :1] == BAD_ROW, BAD_ROW)
+        kept = (keep == 1).sum()
         self.tally.add_sparse(kept, torch.full_like(kept, keep.numel()), layout.is_sparse, EARLY_STEP)
-        return sparsetile.BlockMask.from_dense(keep, self.pattern.block_size)
+        return sparsetile.BlockMask(keep, self.pattern.block_size)
 
 
 def _without_padding(q: Tensor, k: Tensor, v: Tensor, real: Tensor, options: dict[str, Any]) -> Tensor:
