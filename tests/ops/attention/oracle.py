@@ -5,7 +5,8 @@
     check_forward(out, lse, q, k, v, **options)                  # results that came from elsewhere
 
 The rule: the largest error against the formula in float64 is at most twice that of the formula in the inputs' own
-dtype (three times for gradients), plus one rounding step.
+dtype (three times for gradients), plus one rounding step. dq and dk subtract `out . grad` with a rounded `out`, which
+the formula does not, and that error grows with the root of the values' head dim. So past 128, their allowance does too.
 """
 
 import math
@@ -153,7 +154,7 @@ def _errors(values, exact):
     return (values - exact).abs().masked_fill(values == exact, 0).nan_to_num(math.inf, math.inf)
 
 
-def violation(name, actual, exact, plain, dtype, terms=1.0):
+def violation(name, actual, exact, plain, dtype, terms=1.0, slack=1.0):
     """How `actual` breaks the rule, or None. `exact` is the formula in float64, and `plain` the formula in `dtype`.
 
     Where terms cancel, as in the gradients of a row with one key, plain PyTorch can be exact by luck of its order.
@@ -168,7 +169,7 @@ def violation(name, actual, exact, plain, dtype, terms=1.0):
     size = exact.nan_to_num(0, 0, 0).abs().max().item()
     sums = 1e-12 if dtype == torch.float64 else 16 * torch.finfo(torch.float32).eps
     step = max(0 if name == "lse" else torch.finfo(dtype).eps * size, sums * max(size, terms))
-    allowed = (2 if name in ("out", "lse") else 3) * plain_error + step
+    allowed = ((2 if name in ("out", "lse") else 3) * plain_error + step) * slack
     bad = errors > allowed
     if not bad.any():
         return None
@@ -203,7 +204,8 @@ def check_results(results, q, k, v, *packing, **options):
     terms = {name: 1.0 if name in ("out", "lse") else max(dv_size, 1.0) for name in results}
     if "dsink_logits" in results:
         terms["dsink_logits"] = max(terms["dsink_logits"], _sink_terms(exact, options["sink_logits"], dtype))
-    faults = [violation(name, x, exact[name], plain[name], dtype, terms[name]) for name, x in results.items()]
+    slack = dict.fromkeys(results, 1.0) | dict.fromkeys(("dq", "dk"), math.sqrt(max(v.shape[-1] / 128, 1)))
+    faults = [violation(n, x, exact[n], plain[n], dtype, terms[n], slack[n]) for n, x in results.items()]
     empty = (exact["lse"] == -math.inf).transpose(-1, -2)
     if not any(faults):
         faults = [f"{n} is not 0 on empty rows" for n in ("out", "dq") if n in results and results[n][empty].any()]

@@ -78,3 +78,11 @@ def test_a_mask_that_is_a_view_at_any_address_is_aligned(launches):
     shifted = torch.cat((parts.ranges.new_zeros(1), parts.ranges.flatten()))[1:].view_as(parts.ranges)
     launched(launches, 256, block_mask=BlockMask.of(parts._replace(ranges=shifted)))
     assert all(launch.arguments["ranges"].data_ptr() % 16 == 0 for launch in launches)
+
+
+@pytest.mark.parametrize(("dtype", "field"), [(torch.uint8, "keep"), (torch.int32, "lists")])
+def test_a_mask_that_stores_no_rows_is_still_a_mask(launches, dtype, field):
+    nothing = torch.empty(1, 1, 0, 2, dtype=dtype)
+    mask = BlockMask(nothing, 128, row_starts=torch.zeros(2, dtype=torch.int32), mask_q=256, mask_k=256)
+    launched(launches, 256, block_mask=mask)
+    assert all(launch.arguments[field].data_ptr() for launch in launches)

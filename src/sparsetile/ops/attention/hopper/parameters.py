@@ -115,8 +115,10 @@ class Parameters:
         for name in ("bits", "ranges", "range_bounds"):  # They are read 16 bytes at a time.
             if values[name] is not None and values[name].data_ptr() % ALIGNMENT:
                 values[name] = self._steps.copy(values[name])
+        if keep is not None and not keep.numel():  # It would have a null address, which stands for no mask.
+            values["keep"] = self._steps.empty((1,), keep.dtype)
         if mask.listed:
-            values.update(keep=None, lists=keep)
+            values.update(keep=None, lists=values["keep"])
         if mask.row_starts is not None:
             values["row_starts_stride"] = int(mask.row_starts.shape[0] > 2)
         if mask.cuts is not None and mask.bits is not None:
