@@ -3,6 +3,7 @@
 from sparsetile.checkpoints.api import load_sparse, save_sparse
 from sparsetile.ops.attention.api import attention, attention_varlen, attention_with_cache
 from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.cache_writing.api import write_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
 from sparsetile.ops.attention.selection.api import select_blocks
@@ -47,4 +48,5 @@ __all__ = [
     "sparsify",
     "trace",
     "use_backend",
+    "write_cache",
 ]

@@ -47,7 +47,8 @@ class Operation(Generic[C]):
     """Call it with a `description`, or a tuple of its fields. It returns a tuple of tensors.
 
     Args:
-        name: Of the operator in `torch.ops.sparsetile`. Errors, traces and profiles show it without a final "_".
+        name: Of the operator in `torch.ops.sparsetile`. Errors, traces and profiles show it without a final "_",
+            and without what follows a "__", so that the forms of one function share a name.
         description: The named tuple. A scalar's type may be `Annotated` with a function `(name, value) -> value`,
             which checks it and brings it into the form that back ends expect.
         check: Checks the rest and returns the call, with scalars replaced as need be. It gets a spec in eager code, and
@@ -81,7 +82,8 @@ class Operation(Generic[C]):
         alike: Callable[[dict[int, Any]], dict[int, Any] | None] | None = None,
         substitute: Callable[[C], tuple[C, str | None] | None] | None = None,
     ) -> None:
-        self.name, self.description, self.results, self.derivative = name.rstrip("_"), description, results, derivative
+        self.name = name.partition("__")[0].rstrip("_")
+        self.description, self.results, self.derivative = description, results, derivative
         self.subclasses: dict[type, Callable[[C], tuple[Tensor, ...]]] = {}
         """What takes over the checked calls whose first tensor has a given type. Integrations add to it."""
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from sparsetile.ops.attention import arguments, int8, operation
 from sparsetile.ops.attention.arguments import UNBOUNDED, Window
 from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.cache_format import cast_for, scale_fields
 from sparsetile.ops.attention.call import OPTIONS, Call, Gradients
 from sparsetile.ops.attention.dropout import call_state
 from sparsetile.runtime import private
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
 from sparsetile.runtime.scalars import check_int
-from sparsetile.runtime.tensors import FLOATS, check_tensor
+from sparsetile.runtime.tensors import check_tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -220,6 +221,9 @@ def attention_with_cache(
     cache_starts: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    out: Tensor | None = None,
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
@@ -229,6 +233,7 @@ def attention_with_cache(
 
     Args:
         k_cache: `(B, capacity, Hkv, D)`, or `(pages, page_size, Hkv, D)` with `block_table`. Unused slots may hold NaN.
+            Its dtype is q's, or `float8_e4m3fn`.
         v_cache: The same with `Dv`.
         cache_seqlens: `(B,)` ints: the tokens already in the cache. The caller advances them.
         k: New keys `(B, new, Hkv, D)`. With packed queries they may be packed in the same way, `(total_q, Hkv, D)`.
@@ -238,6 +243,10 @@ def attention_with_cache(
         cache_starts: `(B,)` ints: each sequence's first valid position. `cache_seqlens` includes the padding before it.
         cu_seqlens_q: `(B + 1,)` ints, for packed queries `(total_q, H, D)`.
         max_seqlen_q: At least the longest count of packed queries.
+        k_scale: A value in an fp8 cache times its scale is the real one. A number, or fp32 `()` or `(Hkv,)`. The
+            default is 1. Appending divides by it, and saturates.
+        v_scale: Likewise.
+        out: Receives the result, and may have any strides.
 
     Returns:
         `out`, shaped like q with `Dv`, or `(out, lse)`.
@@ -251,22 +260,18 @@ def attention_with_cache(
         options["cu_seqlens_q"] = arguments.as_int32(cu_seqlens_q)
         options["max_seqlen_q"] = check_int("max_seqlen_q", max_seqlen_q)
     if private.is_any_autocast_enabled():
-        q, k, v = _cast_like(k_cache, q, k, v)
+        q, k, v = cast_for(k_cache, q, k, v)
     if k is not None or v is not None:
         options["new_k"], options["new_v"] = k, v
     if block_table is not None or cache_rows is not None or cache_starts is not None:
         options.update(block_table=block_table, cache_rows=cache_rows, cache_starts=cache_starts)
+    if k_scale is not None or v_scale is not None:
+        options["k_scales"], options["k_scale"] = scale_fields(k_scale)
+        options["v_scales"], options["v_scale"] = scale_fields(v_scale)
+    if out is not None:
+        options["into"] = out
     result = operation.attend_to_cache(describe(q, k_cache, v_cache, cache_seqlens=cache_seqlens, **options))
     return result if return_lse else result[0]
-
-
-def _cast_like(k_cache: Tensor, *tensors: Any) -> tuple[Any, ...]:
-    """A cache is updated in place and cannot be cast, so under autocast the other tensors take its dtype."""
-    if not isinstance(k_cache, Tensor) or k_cache.is_meta or k_cache.dtype not in FLOATS:
-        return tensors
-    if not torch.is_autocast_enabled(k_cache.device.type):
-        return tensors
-    return tuple(t.to(k_cache.dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)
 
 
 def attention_backward(

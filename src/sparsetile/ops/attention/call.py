@@ -6,13 +6,14 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import arguments, mask_parts
+from sparsetile.ops.attention import arguments, cache_format, mask_parts
 from sparsetile.ops.attention.arguments import MAX_TOKENS, UNBOUNDED, check_precision, check_softcap, sum_dtype
+from sparsetile.ops.attention.cache_format import FP8, check_scale, scales_of
 from sparsetile.ops.attention.dropout import check_probability
 from sparsetile.ops.attention.mask_parts import MaskParts
 from sparsetile.runtime.plan import Steps
 from sparsetile.runtime.scalars import check_count
-from sparsetile.runtime.tensors import INDICES, check_tensor
+from sparsetile.runtime.tensors import INDICES, check_tensor, check_writable
 
 PAGE_MULTIPLE = 16
 
@@ -57,6 +58,9 @@ class Call(NamedTuple):
     block_table: Tensor | None = None  # (B, pages of a sequence)
     cache_rows: Tensor | None = None  # (B,); never with a table
     cache_starts: Tensor | None = None  # (B,)
+    k_scales: Tensor | None = None  # (1,) or (Hkv,) fp32, only with fp8 caches; replaces `k_scale`
+    v_scales: Tensor | None = None
+    into: Tensor | None = None  # shaped and typed as the result. A plan writes to it, and returns it as its `out`
 
     # Only in a backward pass.
     out: Tensor | None = None
@@ -77,6 +81,8 @@ class Call(NamedTuple):
     sink_tokens: int = 0  # 0 to 2**29
     backend: str = ""  # the back end that the user forced, or "" for the fastest
     may_use_int8: bool = False  # the environment variable asks for it, in place of `precision`, where it is faster
+    k_scale: Annotated[float, check_scale] = 1.0  # a value in an fp8 cache times its scale is the real one
+    v_scale: Annotated[float, check_scale] = 1.0
 
     # The scalar options. Each is a keyword of the public functions, with this default and this check.
     scale: float = _NOT_GIVEN  # any finite number, 0 and negative ones too
@@ -92,6 +98,10 @@ class Call(NamedTuple):
     @property
     def cached(self) -> bool:
         return self.cache_seqlens is not None
+
+    @property
+    def fp8(self) -> bool:
+        return self.k.dtype == FP8
 
     @property
     def batch(self) -> int:
@@ -155,7 +165,7 @@ _VECTORS = tuple(
     for name in (
         *("sink_logits", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "lefts", "sinks", "seed_offset"),
         *("row_starts", "bits", "ranges", "range_bounds"),
-        *("cache_seqlens", "cache_rows", "cache_starts", "out", "lse", "grad_lse"),
+        *("cache_seqlens", "cache_rows", "cache_starts", "k_scales", "v_scales", "out", "lse", "grad_lse"),
     )
 )
 
@@ -201,7 +211,8 @@ def with_rounded_keys(forms: dict[int, Any]) -> dict[int, Any] | None:
         return None
     (batch, tokens, heads, dim), (v_batch, _, v_heads, v_dim), strides = k_shape, v_shape, k_strides[:3] + v_strides[:3]
     rounded = tokens + -tokens % _LENGTH_CLASS
-    if k_strides[3] != 1 or v_strides[3] != 1 or math.gcd(dim, v_dim, *strides) % 8 or not min(strides) > 0:
+    vector = 16 if k_rest[0] is FP8 else 8
+    if k_strides[3] != 1 or v_strides[3] != 1 or math.gcd(dim, v_dim, *strides) % vector or not min(strides) > 0:
         return None
     if max(strides) >= 2**30 or (tokens <= _LENGTH_CLASS and INPUTS not in forms):
         return None
@@ -219,6 +230,8 @@ def check(call: Call) -> Call:
         keys = _check_addressing(call, batch)
         if call.new_k is not None or call.new_v is not None:
             _check_new_tokens(call, batch)
+        if call.into is not None:
+            _check_into(call, call.into)
     elif call.packed:
         arguments.check_qkv(q, k, call.v, packed=True)
         queries, keys = arguments.check_packing(q.device, call.cu_seqlens_q, call.cu_seqlens_k, *call[_LENGTHS:][:2])
@@ -294,17 +307,17 @@ def _check_caches(call: Call) -> None:
         raise ValueError(f"q must be {layout}, got shape {tuple(q.shape)}")
     if q.shape[-3] > MAX_TOKENS:
         raise ValueError(f"q may have at most {MAX_TOKENS} tokens, got {q.shape[-3]}")
-    for name, cache in (("k_cache", call.k), ("v_cache", call.v)):
-        check_tensor(name, cache, (q.dtype,), q.device)
-        if len(cache.shape) != 4:
-            raise ValueError(f"{name} must be (rows or pages, tokens, heads, dim), got shape {tuple(cache.shape)}")
-        arguments.check_head_dim(name, cache.shape[3])
-    (pages, page_size, heads, dim), v_shape = call.k.shape, call.v.shape
-    if dim != q.shape[-1]:
-        raise ValueError(f"k_cache must have q's head dim {q.shape[-1]}, got {dim}")
-    if pages != v_shape[0] or page_size != v_shape[1] or heads != v_shape[2]:
-        raise ValueError(f"v_cache must start with k_cache's sizes {(pages, page_size, heads)}, got {tuple(v_shape)}")
-    arguments.check_heads(q.shape[-2], heads)
+    cache_format.check_caches(call.k, call.v, scales_of(call), q)
+    if call.k.shape[3] != q.shape[-1]:
+        raise ValueError(f"k_cache must have q's head dim {q.shape[-1]}, got {call.k.shape[3]}")
+    arguments.check_heads(q.shape[-2], call.k.shape[2])
+
+
+def _check_into(call: Call, into: Tensor) -> None:
+    check_tensor("out", into, (call.q.dtype,), call.q.device)
+    if into.shape != call.out_shape:
+        raise ValueError(f"out must have shape {call.out_shape}, got {tuple(into.shape)}")
+    check_writable("out", into)
 
 
 def _count_queries(call: Call) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Attention's four operations: forward, backward, and forward over a KV cache that is only read or also appended to."""
+"""Attention's operations: forward, backward, and forward over a KV cache, once for each set of tensors it writes."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -114,27 +114,39 @@ BACKWARD = Operation(
     flops=_backward_flops,
 )
 
-_READING, _APPENDING = (
-    Operation(
-        name,
+
+class _Into(Operation[Call]):
+    def run_operator(self, call: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """An operator may not return one of its inputs, so these return only the log-sum-exp."""
+        return super().run_operator(call)[-1:]
+
+
+def _with_cache(suffix: str, *writes: str) -> Operation[Call]:
+    into = "into" in writes
+    return (_Into if into else Operation)(
+        "attention_with_cache" + suffix,
         Call,
         check=check,
         backends={"portable": portable.forward, "torch": torch_backend.forward},
-        results=2,
-        shapes=_results,
+        results=1 if into else 2,
+        shapes=(lambda call: _results(call)[1:]) if into else _results,
         writes=writes,
         check_values=check_values,
         flops=_forward_flops,
         alike=with_rounded_keys,
     )
-    for name, writes in (("attention_with_cache", ()), ("attention_with_cache_", ("k", "v")))
-)
+
+
+_READING, _APPENDING = _with_cache(""), _with_cache("_", "k", "v")
+_READING_INTO, _APPENDING_INTO = _with_cache("__into", "into"), _with_cache("__into_", "k", "v", "into")
 
 
 def attend_to_cache(call: Call) -> tuple[Tensor, ...]:
     floats: Any = call.q, call.k, call.v, call.new_k, call.new_v, call.sink_logits
     if forward_mode := private.in_forward_mode():
         refuse_tangents("attention_with_cache", *floats)
+    if call.into is not None:
+        return _attend_into(call, call.into, floats, forward_mode)
     results = (_READING if floats[3] is None else _APPENDING)(call)
     if forward_mode and is_eager_transform():
         return _WithoutDerivatives.apply(*results, *[x for x in floats if x is not None])
@@ -142,6 +154,15 @@ def attend_to_cache(call: Call) -> tuple[Tensor, ...]:
         return results
     # torch.compile refuses a tensor that is passed twice, as one may be for both caches.
     return _WithoutBackward.apply(*results, *[x.view_as(x) for x in floats if needs_gradient(x)])
+
+
+def _attend_into(call: Call, into: Tensor, floats: tuple[Any, ...], forward_mode: bool) -> tuple[Tensor, Tensor]:
+    """The caller's own tensor cannot carry the node that refuses a derivative later, so that is refused now."""
+    if forward_mode and is_eager_transform():
+        raise no_tangents("attention_with_cache")
+    if torch.is_grad_enabled() and needs_gradient(*[x for x in (into, *floats) if isinstance(x, Tensor)]):
+        raise RuntimeError(f"out cannot be given while a tensor requires a gradient: {_NO_BACKWARD}")
+    return into, (_READING_INTO if call.new_k is None else _APPENDING_INTO)(call)[-1]
 
 
 def _refuse(grad: Tensor, message: str) -> NoReturn:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import check_sequence_starts
+from sparsetile.ops.attention.cache_format import check_scale_values, scale_faults, scales_of
 from sparsetile.ops.attention.call import SINKS_ONLY, Call
 from sparsetile.runtime.faults import Fault
 
@@ -30,6 +31,7 @@ BLOCK_TABLE = Fault("attention_with_cache", "a block_table", "with a page in use
 CACHE_ROWS = Fault("attention_with_cache", "cache_rows", "that the cache does not have")
 SHARED_PAGE = Fault("attention_with_cache", "a block_table", "that sends two new tokens to one slot")
 SHARED_ROW = Fault("attention_with_cache", "cache_rows", "that send two new tokens to one slot")
+CACHE_SCALES = scale_faults("attention_with_cache")
 
 
 class Soundness(NamedTuple):
@@ -141,6 +143,7 @@ def check_values(call: Call) -> None:
     if call.sinks is not None and (call.sinks < 0).any():
         raise ValueError(f"sink_tokens must be at least 0, got {call.sinks.tolist()}")
     if call.cached:
+        check_scale_values(scales_of(call))
         _check_cache(call)
 
 

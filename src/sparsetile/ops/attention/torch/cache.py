@@ -1,12 +1,13 @@
 """Attention over a KV cache, one sequence at a time."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import mask_parts, values
-from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention import cache_format, mask_parts, values
+from sparsetile.ops.attention.arguments import OWN_PRECISION, sum_dtype
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.torch import passes
 from sparsetile.ops.attention.values import CacheUse
@@ -28,25 +29,25 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
         if found.any():
             fault.note()
     refused = use.bad_length | use.bad_start
-    refused[_append(call, use, firsts)] = True
+    sides = zip(cache_format.scales_of(call), values.CACHE_SCALES, strict=True)
+    scales = [cache_format.head_scales(scale, call.k, fault) for scale, fault in sides]
+    refused[_append(call, use, firsts, scales)] = True
 
     for b in use.queries.nonzero()[:, 0].tolist():
         rows = slice(int(firsts[b]), int(firsts[b] + use.queries[b])) if call.packed else b
         if refused[b]:
             out[rows], lse.mT[rows] = math.nan, math.nan
         else:
-            result, result_lse = _attend_one(
-                call, b, call.q[rows], int(use.starts[b]), int(use.lengths[b] + use.new[b])
-            )
-            out[rows], lse.mT[rows] = result[0], result_lse[0].mT
-    return out, lse
+            span = int(use.starts[b]), int(use.lengths[b] + use.new[b])
+            out[rows], lse.mT[rows] = _attend_one(call, b, call.q[rows], *span, scales)
+    return out if call.into is None else call.into.copy_(out), lse
 
 
 def _note_missing(call: Call) -> None:
     (values.CACHE_ROWS if call.block_table is None else values.BLOCK_TABLE).note()
 
 
-def _append(call: Call, use: CacheUse, firsts: Tensor) -> Tensor:
+def _append(call: Call, use: CacheUse, firsts: Tensor, scales: list[Tensor]) -> Tensor:
     """Returns the sequences that share a slot with another. They write nothing."""
     writes = values.survey_writes(call, use)
     if writes.missing.any():
@@ -56,32 +57,40 @@ def _append(call: Call, use: CacheUse, firsts: Tensor) -> Tensor:
     refused = writes.sequences[writes.clashing]
     valid = ~writes.missing & ~torch.isin(writes.sequences, refused)
     sequences, tokens, pages, slots = (x[valid].to(call.q.device) for x in writes[:4])
-    for cache, new in ((call.k, call.new_k), (call.v, call.new_v)):
+    for cache, new, scale in zip((call.k, call.v), (call.new_k, call.new_v), scales, strict=True):
         if new is not None:
             source = new[firsts.to(tokens.device)[sequences] + tokens] if new.dim() == 3 else new[sequences, tokens]
-            cache[pages, slots] = source
+            cache_format.write(cache, (pages, slots), source, scale)
     return refused
 
 
-def _attend_one(call: Call, b: int, q: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
-    """The keys and values of a contiguous cache are views. A key whose page is missing gets a bias of NaN."""
+def _attend_one(call: Call, b: int, q: Tensor, start: int, end: int, scales: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Both results have tokens first. A key whose page is missing gets a bias of NaN."""
     pages, slots = values.find_slots(call, torch.tensor(b, device="cpu"), torch.arange(start, end, device="cpu"))
     missing, bias = (pages < 0) | (pages >= len(call.k)), None
+    index: tuple[Any, ...]
     if call.block_table is None and start < end and not missing.any():
-        k, v = (cache[int(pages[0]), start:end] for cache in (call.k, call.v))
+        index = int(pages[0]), slice(start, end)  # This copies nothing.
     else:
-        k, v = (cache[pages.masked_fill(missing, 0).to(q.device), slots.to(q.device)] for cache in (call.k, call.v))
-        if missing.any():
-            missing = missing.to(q.device)
-            k[missing], v[missing] = 0, 0
-            bias = torch.where(missing, math.nan, 0.0)[None, None, None]
+        index = pages.masked_fill(missing, 0).to(q.device), slots.to(q.device)
+    k, v = (cache_format.read(cache, index, scale) for cache, scale in zip((call.k, call.v), scales, strict=True))
+    if missing.any():
+        missing = missing.to(q.device)
+        k[missing], v[missing] = 0, 0
+        bias = torch.where(missing, math.nan, 0.0)[None, None, None]
+    if call.fp8 and call.precision == OWN_PRECISION.get(q.dtype):
+        call = call._replace(precision="ieee")  # Kernels apply the scales to sums, so they round no scaled value.
     slopes = None if call.alibi_slopes is None else call.alibi_slopes[None, b % len(call.alibi_slopes)]
     mask = dict(zip(mask_parts.TENSORS, mask_parts.of_sequence(call.mask, b), strict=False))
     alone = call._replace(
-        q=q[None], k=k[None], v=v[None], bias=bias, alibi_slopes=slopes, cu_seqlens_q=None, cache_seqlens=None,
-        max_seqlen_q=len(q), max_seqlen_k=len(k), **mask,  # type: ignore[arg-type]
+        q=q[None].to(k.dtype), k=k[None], v=v[None], bias=bias, alibi_slopes=slopes, cu_seqlens_q=None,
+        cache_seqlens=None, max_seqlen_q=len(q), max_seqlen_k=len(k), **mask,  # type: ignore[arg-type]
     )  # fmt: skip
     out, lse = passes.forward(alone)
     if bias is not None and lse.isnan().any():
         _note_missing(call)
-    return out, lse
+    out, lse = out[0], lse[0].mT
+    if call.fp8:
+        spoiled = torch.cat(scales, 1).isnan().any(1).repeat_interleave(q.shape[1] // k.shape[1])
+        out[:, spoiled], lse[:, spoiled] = math.nan, math.nan
+    return out.to(q.dtype), lse
