@@ -7,6 +7,7 @@ from sparsetile.ops.attention.cache_writing.api import write_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
 from sparsetile.ops.attention.merge import merge_attention
 from sparsetile.ops.attention.selection.api import select_blocks
+from sparsetile.ops.attention.summaries.api import select_decoding_blocks, summarize_keys, update_summaries
 from sparsetile.ops.moe.api import moe_smoothquant
 from sparsetile.ops.moe.module import QuantizedExperts
 from sparsetile.ops.softmax.api import softmax, softmax_backward
@@ -41,12 +42,15 @@ __all__ = [
     "prune_2_4",
     "save_sparse",
     "select_blocks",
+    "select_decoding_blocks",
     "softmax",
     "softmax_backward",
     "sparse_linear",
     "sparse_matmul",
     "sparsify",
+    "summarize_keys",
     "trace",
+    "update_summaries",
     "use_backend",
     "write_cache",
 ]

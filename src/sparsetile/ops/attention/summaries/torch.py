@@ -1,0 +1,83 @@
+"""Summaries in PyTorch. Like attention over a cache on this back end, it reads lengths and pages on the host."""
+
+import torch
+from torch import Tensor
+
+from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention.mask_parts import LIST_END
+from sparsetile.ops.attention.selection.cache import find_slots, survey
+from sparsetile.ops.attention.summaries.call import BAD_SLOTS, CHOICE_FAULTS, SPAN, UPDATE_FAULTS, Choice, Update
+
+_CHUNK = 2**22
+"""About how many values a temporary tensor holds."""
+
+
+def update(call: Update) -> None:
+    k, summaries = call.k, call.summaries
+    if not k.numel():
+        return
+    for some in _written_spans(call).to(k.device).split(max(1, _CHUNK // (SPAN * k[0, 0].numel()))):
+        pages, spans = some // summaries.shape[1], some % summaries.shape[1]
+        slots = (spans[:, None] * SPAN + torch.arange(SPAN, device=k.device)).clamp(max=k.shape[1] - 1)
+        keys = k[pages[:, None], slots].to(sum_dtype(k))
+        summaries[pages, spans] = torch.cat((keys.amin(1), keys.amax(1)), -1).to(k.dtype)
+
+
+def _written_spans(call: Update) -> Tensor:
+    """Each as `page * spans of a page + span`."""
+    (count, size), per_page = call.k.shape[:2], call.summaries.shape[1]
+    if call.slots is not None:
+        slots = call.slots.long()
+        BAD_SLOTS.note_if((slots < -1) | (slots >= count * size))
+        slots = slots[(slots >= 0) & (slots < count * size)]
+        return (slots // size * per_page + slots % size // SPAN).unique()
+    if call.cache_seqlens is None:
+        return torch.arange(count * per_page, device="cpu")
+    reader, found = call.reader, [torch.empty(0, dtype=torch.int64, device="cpu")]
+    for b, keys in enumerate(survey(reader, UPDATE_FAULTS)):
+        if keys and call.new_tokens:
+            firsts = torch.arange(keys[-call.new_tokens :].start // SPAN * SPAN, keys.stop, SPAN, device="cpu")
+            pages, slots, missing = find_slots(reader, b, firsts, UPDATE_FAULTS)
+            found.append((pages * per_page + slots // SPAN)[~missing])
+    return torch.cat(found).unique()
+
+
+def choose(call: Choice) -> Tensor:
+    lists = call.q.new_full(call.lists_shape, LIST_END, dtype=torch.int32)
+    with torch.autocast(call.q.device.type, enabled=False):
+        for b, keys in enumerate(survey(call.reader, CHOICE_FAULTS)):
+            if keys is None:
+                lists[b] = -1
+            elif keys and call.q.numel():
+                _choose_one(call, b, keys, lists[b, :, 0])
+    return lists
+
+
+def _choose_one(call: Choice, b: int, keys: range, lists: Tensor) -> None:
+    blocks, end = -(-len(keys) // call.block_size), max((len(keys) - call.latest) // call.block_size, 1)
+    numbers, wanted = torch.arange(blocks, device=lists.device), max(call.budget(blocks) - (1 + blocks - end), 0)
+    if wanted >= end - 1:
+        lists[:, :blocks] = numbers
+        return
+    bounds = _bounds(call, b, keys.start + torch.arange(1, end, device="cpu") * call.block_size)
+    if bounds is None:
+        lists.fill_(-1)
+        return
+    gaps = (bounds.amax(2, keepdim=True) - bounds).amin(1)
+    lists[:, 0] = 0
+    lists[:, 1 : 1 + wanted] = 1 + gaps.argsort(dim=1, stable=True)[:, :wanted].sort().values
+    lists[:, 1 + wanted : 1 + wanted + blocks - end] = numbers[end:]
+    lists.masked_fill_(~bounds.isfinite().flatten(1).all(1, keepdim=True), -1)
+
+
+def _bounds(call: Choice, b: int, firsts: Tensor) -> Tensor | None:
+    """`(Hkv, queries of its heads, blocks)` for the blocks that start at `firsts`, or None if a page is missing."""
+    size, dtype = call.block_size, sum_dtype(call.q)
+    offsets = torch.arange(0, size + (0 if call.cache_starts is None else 1), SPAN, device="cpu").clamp(max=size - 1)
+    pages, slots, missing = find_slots(call.reader, b, (firsts[:, None] + offsets).flatten(), CHOICE_FAULTS)
+    if missing.any():
+        return None
+    summaries = call.summaries[pages.to(call.q.device), slots.to(call.q.device) // SPAN].to(dtype)
+    q = call.q[b].to(dtype).unflatten(1, (call.k.shape[2], -1)).transpose(0, 1).flatten(1, 2)
+    bounds = torch.cat((q.clamp(max=0), q.clamp(min=0)), -1) @ summaries.permute(1, 2, 0)
+    return bounds.unflatten(2, (len(firsts), -1)).amax(3)
