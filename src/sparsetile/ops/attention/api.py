@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparsetile.ops.attention import arguments, int8, operation
 from sparsetile.ops.attention.arguments import UNBOUNDED, Window
@@ -77,7 +78,7 @@ def describe(
         precision, values[_MAY_USE_INT8] = arguments.default_precision(q), True
     values[_PRECISION] = precision
     values[_DETERMINISTIC] = bool(values[_DETERMINISTIC]) or torch.are_deterministic_algorithms_enabled()
-    call = Call(*values)
+    call = Call(*values) if is_dynamo_compiling() else tuple.__new__(Call, values)  # It skips binding the arguments.
     if values[_MAY_USE_INT8]:
         call = int8.sparing_training(call)
     if seed_offset is None and type(call.dropout) in (float, int) and call.dropout == 0:
