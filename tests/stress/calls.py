@@ -196,13 +196,33 @@ def mask_from_numbers(make):
     return lambda: (BlockMask.from_dense(numbers).keep,)
 
 
-def paged_decoding(make):
-    """Few sequences of a large capacity, so that the keys are split."""
+def _caches(make, pages, fp8):
+    """Pages of 16 tokens, and the keywords for their scales."""
+    caches = [make.randn(pages, 16, make.copies, 64, dtype=FP8 if fp8 else torch.float16, written=True) for _ in "kv"]
+    return caches, {"k_scale": make.hold(torch.rand(make.copies) + 0.5), "v_scale": 0.25} if fp8 else {}
+
+
+def paged_decoding(make, fp8=False):
+    """Few sequences of a large capacity, so that the keys are split. The fp8 call is given its `out`."""
     heads, pages = make.copies, 64
     q, k, v = (make.randn(2, 1, count, 64) for count in (4 * heads, heads, heads))
-    caches = [make.randn(pages, 16, heads, 64, written=True) for _ in "kv"]
+    caches, options = _caches(make, pages, fp8)
     lengths, table = make.indices([500, 37], 513), make.indices(torch.randperm(pages).view(2, -1), pages)
-    return lambda: sparsetile.attention_with_cache(q, *caches, lengths, k=k, v=v, block_table=table, return_lse=True)
+    options |= {"k": k, "v": v, "block_table": table, "return_lse": True}
+    return lambda: sparsetile.attention_with_cache(
+        q, *caches, lengths, out=q.new_empty(q.shape) if fp8 else None, **options
+    )
+
+
+def cache_writing(make, fp8):
+    (caches, scales), (k, v) = _caches(make, 5, fp8), (make.randn(37, make.copies, 64) for _ in "kv")
+    slots = make.indices(torch.randperm(80)[:37], 80, torch.int64)
+
+    def write():
+        sparsetile.write_cache(*caches, k, v, slots, **scales)
+        return tuple(cache.clone() for cache in caches)
+
+    return write
 
 
 def packed_prefill(make):
@@ -297,6 +317,9 @@ WITH_INDICES = {
     "head-patterns": (HOPPER, head_patterns),
     "mask-from-numbers": (HOPPER, mask_from_numbers),
     "paged-decoding": (PORTABLE, paged_decoding),
+    "fp8-decoding": (PORTABLE, partial(paged_decoding, fp8=True)),
+    "cache-writing": (PORTABLE, partial(cache_writing, fp8=False)),
+    "fp8-cache-writing": (PORTABLE, partial(cache_writing, fp8=True)),
     "packed-prefill": (PORTABLE, packed_prefill),
     "antidiagonal-selection": (PORTABLE, partial(selection, method="antidiagonal")),
     "pooled-selection": (PORTABLE, partial(selection, method="pooled")),

@@ -15,7 +15,7 @@ from sparsetile.ops.attention.mask_building.call import Patterns
 from sparsetile.ops.attention.mask_building.operation import FROM_PATTERNS, mask_backend
 from sparsetile.ops.attention.mask_parts import keep_as_bytes
 from tests.faults import noting
-from tests.ops.attention.cache.caches import Scene
+from tests.ops.attention.cache.caches import FP8, Scene, check_writing
 from tests.ops.attention.fusing import always_fusing
 from tests.ops.attention.int8.rounding import check_int8
 from tests.ops.attention.masks import CUTTING, Known, Masks, short_lists
@@ -144,6 +144,29 @@ def int8_attention(d):
     attention(d, packed=d.flag("packed", PORTABLE), int8=True)
 
 
+def _cache_scales(d, heads):
+    """None for a cache that is not fp8."""
+    kind = d.pick("fp8 scales", (None, None, "numbers", "for each head"), PORTABLE)
+    scales = [[d.random.uniform(0.004, 2) for _ in range(heads)] for _ in "kv"]
+    return kind and d.note("scales", [own[0] if kind == "numbers" else own for own in scales])
+
+
+def write_cache(d):
+    """Some slots may be bad."""
+    pages, page_size, heads = d.length("pages", 9), d.length("page", 70), d.pick("heads", (1, 2, 3))
+    tokens, dtype, scales = d.length("tokens", pages * page_size, least=0), d.floats(), _cache_scales(d, heads)
+    dims, slots = _head_dims(d), torch.randperm(pages * page_size)[:tokens]
+    slots[torch.rand(tokens) < 0.2] = d.pick("other slot", (-1, -1, -2, pages * page_size, 2**31 - 1))
+    caches = [d.randn(pages, page_size, heads, dim, dtype=FP8 if scales else dtype) for dim in dims]
+    caches = [d.lay_out(f"{name}_cache", x, written=True) for name, x in zip("kv", caches, strict=True)]
+    new = [d.lay_out(name, d.randn(tokens, heads, dim, dtype=dtype)) for name, dim in zip("kv", dims, strict=True)]
+    scales = [d.lay_out("scale", torch.tensor(x, device=d.device)) if isinstance(x, list) else x for x in scales or ()]
+    bad = ((slots < -1) | (slots >= pages * page_size)).any()
+    slots = d.lay_out("slots", slots.to(d.device, d.pick("slot dtype", (torch.int32, torch.int64), PORTABLE)))
+    with unchecked(), noting("write_cache was given slots") if bad else nullcontext():
+        check_writing(caches, *new, slots, *scales, function=sparsetile.write_cache)
+
+
 def attention_with_cache(d):
     batch, capacity = d.pick("batch", (1, 2, 3)), d.pick("capacity", (192, 576))
     most = d.pick("most queries", (1, 4, 40), PORTABLE)
@@ -157,12 +180,17 @@ def attention_with_cache(d):
     starts = [d.random.randint(0, length) for length in lengths] if d.flag("starts", PORTABLE) else None
     queries, new = queries if d.flag("packed", PORTABLE) else most, d.pick("new", (None, 0, 3), PORTABLE)
     sizes = {"heads": heads, "dims": _head_dims(d), "dtype": d.floats(), "page_size": page_size}
-    scene = Scene(d.device, lengths, capacity, queries, new, rows=rows, starts=starts, **sizes)
+    scene = Scene(
+        d.device, lengths, capacity, queries, new, rows=rows, starts=starts, scales=_cache_scales(d, heads[1]), **sizes
+    )
     scene.q, scene.cache_seqlens = d.lay_out("q", scene.q), d.guards.place("cache_seqlens", scene.cache_seqlens)
     scene.caches = [d.lay_out(f"{name}_cache", x, written=True) for name, x in zip("kv", scene.caches, strict=True)]
     for name, value in scene.keywords.items():
         if isinstance(value, torch.Tensor):
             scene.keywords[name] = d.lay_out(name, value) if name in ("k", "v") else d.guards.place(name, value)
+    if d.flag("out"):
+        result = scene.q.new_full((*scene.q.shape[:-1], scene.caches[1].shape[-1]), torch.nan)
+        scene.keywords["out"] = d.lay_out("out", result, written=True)
     scene.check(sparsetile.attention_with_cache, **_attention_options(d, batch, *heads, most, capacity))
 
 

@@ -25,6 +25,7 @@ BACKENDS = {
     "attention_varlen": ALL,
     "int8_attention": ALL,
     "attention_with_cache": NO_HOPPER,
+    "write_cache": NO_HOPPER,
     "huge_scores": ALL,
     "bad_offsets": ALL,
     "bad_pages": NO_HOPPER,

@@ -1,28 +1,50 @@
-"""Builds caches whose unused slots hold NaN, and checks `attention_with_cache` against the oracle."""
+"""Builds caches whose unused slots hold NaN, and checks the functions that use them against their oracles."""
 
 import math
 from itertools import accumulate
 
 import torch
 
-from sparsetile import attention_with_cache
+from sparsetile import attention_with_cache, write_cache
 from tests.ops.attention.oracle import check_forward
 from tests.poison import poison_free_memory
 
+FP8 = torch.float8_e4m3fn
+
 
 def same(a, b):
-    return torch.equal(a.nan_to_num(12345.0), b.nan_to_num(12345.0))
+    return torch.equal(a.double().nan_to_num(12345.0), b.double().nan_to_num(12345.0))
+
+
+def _column(scale, device):
+    return torch.as_tensor(1.0 if scale is None else scale, dtype=torch.float32, device=device).reshape(-1, 1)
+
+
+def stored(values, scale):
+    """What an fp8 cache holds for `(..., heads, dim)` values, in fp32."""
+    return (values.float() / _column(scale, values.device)).clamp(-448, 448).to(FP8).float()
+
+
+def check_writing(caches, k, v, slots, k_scale=None, v_scale=None, function=write_cache):
+    """The slots that exist hold their tokens afterwards, and every other is as it was."""
+    expected, exists = [], (slots >= 0) & (slots < caches[0].shape[:2].numel())
+    for cache, new, scale in zip(caches, (k, v), (k_scale, v_scale), strict=True):
+        expected.append(cache.to(torch.float64, copy=True).flatten(0, 1))
+        expected[-1][slots[exists].long()] = (stored(new, scale) if cache.dtype == FP8 else new)[exists].double()
+    assert function(*caches, k, v, slots, k_scale=k_scale, v_scale=v_scale) is None
+    assert all(same(cache.flatten(0, 1), values) for cache, values in zip(caches, expected, strict=True))
 
 
 class Scene:
     """Sequences with `lengths` cached tokens each. `queries` is one count for all, or a list for packed queries.
 
-    `new` is the count of appended tokens; None appends one for each query.
+    `new` is the count of appended tokens; None appends one for each query. `scales` makes the caches fp8. It holds
+    those of k and v, each a number, a list with one for each head, or None.
     """
 
     def __init__(
         self, device, lengths, capacity, queries=1, new=None, *, heads=(4, 1), dims=(16, 16), dtype=torch.float16,
-        page_size=0, rows=None, starts=None,
+        page_size=0, rows=None, starts=None, scales=None,
     ):  # fmt: skip
         batch, packed = len(lengths), isinstance(queries, list)
         self.device, self.capacity, self.page_size = device, capacity, page_size
@@ -55,6 +77,10 @@ class Scene:
                 cache[self.slots(b, start, length)] = randn(length - start, heads[1], dim)
             if new != 0:
                 self.keywords[name] = randn(*(query_shape if new is None else (batch, new)), heads[1], dim)
+        if scales:
+            given = [torch.tensor(scale, device=device) if isinstance(scale, list) else scale for scale in scales]
+            self.keywords |= {"k_scale": given[0], "v_scale": given[1]}
+            self.caches = [stored(cache, scale).to(FP8) for cache, scale in zip(self.caches, given, strict=True)]
         self.cache_seqlens = torch.tensor(lengths, dtype=torch.int32, device=device)
 
     def bounds(self, counts):
@@ -68,11 +94,13 @@ class Scene:
         return function(self.q, *self.caches, self.cache_seqlens, return_lse=True, **(self.keywords | options))
 
     def appended_caches(self):
-        """What the caches must hold after the call."""
-        caches = [cache.clone() for cache in self.caches]
+        """What the caches must hold after the call. The values of fp8 caches come in fp32."""
+        fp8 = self.caches[0].dtype == FP8
+        caches = [cache.float() if fp8 else cache.clone() for cache in self.caches]
         for name, cache in zip("kv", caches, strict=True):
             if name in self.keywords:
-                tokens = self.keywords[name].flatten(0, -3)[: sum(self.new)].split(self.new)
+                tokens = self.keywords[name].flatten(0, -3)[: sum(self.new)]
+                tokens = (stored(tokens, self.keywords[f"{name}_scale"]) if fp8 else tokens).split(self.new)
                 for b, (length, end) in enumerate(zip(self.lengths, self.ends(), strict=True)):
                     cache[self.slots(b, length, end)] = tokens[b]
         return caches
@@ -89,6 +117,8 @@ class Scene:
         assert lse.shape == self.q[..., 0].mT.shape
         spans = list(zip(self.starts, self.ends(), strict=True))
         k, v = (torch.cat([cache[self.slots(b, *span)] for b, span in enumerate(spans)]) for cache in expected)
+        if self.caches[0].dtype == FP8:
+            k, v = (x * _column(self.keywords[name], x.device) for x, name in ((k, "k_scale"), (v, "v_scale")))
         packing = self.bounds(self.queries), self.bounds([end - start for start, end in spans])
         flat = out.flatten(0, -3), lse.movedim(-2, 0).flatten(1), self.q.flatten(0, -3)
         check_forward(*flat, k, v, *packing, max(self.queries), self.capacity, **options)

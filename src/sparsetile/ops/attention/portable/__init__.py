@@ -17,8 +17,6 @@ def _plans() -> Any:
 
 
 def unsupported(spec: Call) -> str | None:
-    if spec.fp8 or spec.into is not None:
-        return "fp8 caches or out"
     longest = spec.longest_q if spec.cached else max(spec.longest_q, spec.longest_k)
     refusal = unsupported_tensor(spec.q, spec.backend) or unsupported_width(spec)
     return refusal or unsupported_tiles(spec.batch * spec.q.shape[-2], longest)

@@ -6,11 +6,15 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.portable.cuts import Cuts, hide, visible_pairs
+from sparsetile.ops.attention.portable.fp8 import NO_SCALES, Scale, load_scale, narrow
 from sparsetile.ops.attention.portable.problem import Span, find_span, locate
 from sparsetile.ops.attention.portable.scores import visible
-from sparsetile.ops.attention.portable.tiles import Plane, View, load_rows, select_plane, store_rows
+from sparsetile.ops.attention.portable.tiles import View, load_rows, select_plane, store_rows
+from sparsetile.ops.attention.portable.tiling import Tiling
 from sparsetile.ops.attention.portable.walk import Reach, Walk, Window, count_legs, plan_leg, take_step
 from sparsetile.runtime.triton_launch import values_of
+
+COPY_TILING = Tiling(own=16, step=16, warps=4, stages=1)
 
 _CHUNK = tl.constexpr(512)  # entries that a program checks at once
 
@@ -25,6 +29,8 @@ class Cache(NamedTuple):
     new: Any = None  # the Side of the new tokens, which has length 0 if there are none
     clashes: Any = None  # a byte for each of those tiles: it shares a slot with another. None if none can
     flags: Any = None  # of the faults: a length, a start, a missing page, a shared slot
+    k_scale: Any = NO_SCALES[0]
+    v_scale: Any = NO_SCALES[1]
 
 
 @triton.jit
@@ -155,9 +161,25 @@ def _clashes(
 
 
 @triton.jit
-def _copy(source: Plane, target: Plane, valid: tl.tensor, dim: tl.constexpr, width: tl.constexpr) -> None:
-    rows = load_rows(source.data, source.channel_stride, valid, dim, width)
-    store_rows(target.data, target.channel_stride, valid, rows, dim)
+def copy_tokens(
+    new: View,
+    source: tl.tuple,
+    cache: View,
+    target: tl.tuple,
+    scale: Scale,
+    head: tl.tensor,
+    valid: tl.tensor,
+    dim: tl.constexpr,
+    width: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
+    """Of one head. `source` holds the sequence and the tokens, and `target` their pages and slots."""
+    given = select_plane(new, source[0], source[1], head, config)
+    rows = load_rows(given.data, given.channel_stride, valid, dim, width)
+    if scale.number is not None:
+        rows = narrow(rows, load_scale(scale, head)).to(cache.data.dtype.element_ty, bitcast=True)
+    stored = select_plane(cache, target[0], target[1], head, config)
+    store_rows(stored.data, stored.channel_stride, valid, rows, dim)
 
 
 @triton.jit
@@ -190,7 +212,6 @@ def sparsetile_attention_append(
         tl.store(cache.clashes + batch.to(tl.int64) * tiles + tile, clash.to(tl.int8), head == 0)
         tl.store(cache.flags[3], 1, clash)
         valid &= ~clash
-    for side in tl.static_range(2):
-        source = select_plane(v if side else k, batch, span.start + token, head, config)
-        target = select_plane(v_cache if side else k_cache, page, slot, head, config)
-        _copy(source, target, valid, config.dim_v if side else config.dim, config.width_v if side else config.width)
+    source, target = (batch, span.start + token), (page, slot)
+    copy_tokens(k, source, k_cache, target, cache.k_scale, head, valid, config.dim, config.width, config)
+    copy_tokens(v, source, v_cache, target, cache.v_scale, head, valid, config.dim_v, config.width_v, config)

@@ -14,6 +14,7 @@ from sparsetile.ops.attention.portable.cache import (
     rows_that_miss_pages,
 )
 from sparsetile.ops.attention.portable.cuts import Cuts, Owner, any_visible, hide, visible_pairs
+from sparsetile.ops.attention.portable.fp8 import load_scale, widen
 from sparsetile.ops.attention.portable.int8 import Quantized, load_key_bias, quantize_queries, score_quantized
 from sparsetile.ops.attention.portable.lists import Lists
 from sparsetile.ops.attention.portable.philox import kept_tile, open_stream
@@ -79,7 +80,7 @@ def _load_step(
         tile = load_rows(plane.data, plane.channel_stride, present, dim, width)
     else:
         tile = load_tile(plane, 0, present, config.step, dim, width)
-    return tile
+    return widen(tile)
 
 
 @triton.jit
@@ -128,6 +129,8 @@ def sparsetile_attention_forward(
     owner = Owner(batch, first_head, first, first + tokens - 1)
     walk = plan_walk(reach, keys.length, lists, owner, tile, config)
     stream = None if problem.dropout is None else open_stream(problem.dropout, batch, first_head)
+    if cache.k_scale.number is not None:
+        k_scale, v_scale = load_scale(cache.k_scale, key_head), load_scale(cache.v_scale, key_head)
 
     state = start_softmax(sink_logits, head, config)
     if layout.decoding:  # One split has the sink.
@@ -157,6 +160,8 @@ def sparsetile_attention_forward(
                     if grouping is None:
                         k = _load_step(problem.k, place, key_head, present, config.dim, config.width, layout, config)
                         products = mma(q, tl.trans(operand(k, config)), None, config)
+                        if cache.k_scale.number is not None:
+                            products *= k_scale
                         scores = score(products, problem.rules, local, i[:, None], j[None, :], masked, config)[0]
                     else:
                         bias = None if quantized.bias is None else load_key_bias(q8, quantized, j, grouping)
@@ -178,6 +183,8 @@ def sparsetile_attention_forward(
         spoiled |= spoiled_head
     if cache.lengths is not None:
         spoiled |= is_refused(cache, batch)
+    if cache.k_scale.number is not None:
+        spoiled = tl.where(k_scale + v_scale > 0, spoiled, True)  # A bad scale is NaN.
     if cache.pages is not None:  # noqa: SIM102 (The first condition is decided at compile time.)
         if may_miss_pages(cache, batch, keys, reach, split, splits, layout.page_size):
             spoiled |= (
@@ -186,6 +193,8 @@ def sparsetile_attention_forward(
 
     state = Softmax(state.total, state.peak, tl.where(spoiled, float("nan"), state.weight))
     result, lse = finish_softmax(state, config)
+    if cache.v_scale.number is not None:
+        result *= v_scale
     if stream is not None:
         result *= stream.gain
     if grouping is not None:  # An infinity in v gives NaN, as it does where V has a scale.

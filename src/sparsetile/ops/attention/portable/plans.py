@@ -14,7 +14,7 @@ from sparsetile.ops.attention.dropout import threshold
 from sparsetile.ops.attention.int8 import group_size, with_padding_hidden
 from sparsetile.ops.attention.portable import backward_kernels, screen
 from sparsetile.ops.attention.portable.backward_kernels import Upstream
-from sparsetile.ops.attention.portable.cache import Cache, sparsetile_attention_append
+from sparsetile.ops.attention.portable.cache import COPY_TILING, Cache, sparsetile_attention_append
 from sparsetile.ops.attention.portable.cuts import Cuts, describe_cuts
 from sparsetile.ops.attention.portable.forward_kernels import (
     Layout,
@@ -22,6 +22,7 @@ from sparsetile.ops.attention.portable.forward_kernels import (
     sparsetile_attention_combine,
     sparsetile_attention_forward,
 )
+from sparsetile.ops.attention.portable.fp8 import as_stored, cache_alignment, describe_scales
 from sparsetile.ops.attention.portable.int8 import Grouping, Quantized, sparsetile_attention_quantize_keys
 from sparsetile.ops.attention.portable.lists import Lists, list_blocks
 from sparsetile.ops.attention.portable.philox import Dropout
@@ -44,7 +45,6 @@ from sparsetile.runtime.triton_support import gpu_of
 
 _BIAS_PROGRAMS_PER_SM = 4
 _FEW_SPLITS = 16
-_APPEND = Tiling(own=16, step=16, warps=4, stages=1)
 _NO_CACHE = Cache()
 _NO_TOKENS = Side(None, unspecialized(0, 0))
 
@@ -68,8 +68,8 @@ def _problem(steps: Steps, spec: Call, align: int, key_sizes: tuple[Any, ...]) -
         dropout = Dropout(spec.seed_offset, unspecialized(threshold(spec.dropout)), 1 / (1 - spec.dropout))
     return Problem(
         view(spec.q, align),
-        View(spec.k, key_sizes[:3], None if spec.k.stride(-1) == 1 else spec.k.stride(-1)),
-        View(spec.v, key_sizes[3:6], None if spec.v.stride(-1) == 1 else spec.v.stride(-1)),
+        View(as_stored(spec.k), key_sizes[:3], None if spec.k.stride(-1) == 1 else spec.k.stride(-1)),
+        View(as_stored(spec.v), key_sizes[3:6], None if spec.v.stride(-1) == 1 else spec.v.stride(-1)),
         Side(spec.cu_seqlens_q, unspecialized(spec.longest_q, spec.q.shape[-3]), sound),
         Side(spec.cu_seqlens_k, key_sizes[6:], None if spec.cached else sound),
         unspecialized(heads, heads // max(key_heads, 1)),
@@ -124,7 +124,7 @@ def _sizer(spec: Call, align: int) -> Callable[..., tuple[int, ...]]:
 def forward(spec: Call) -> Plan:
     """A KV cache that grows has a new shape in every step, so the keys' length and strides stay open in the plan."""
     new = () if spec.new_k is None or spec.new_v is None else (spec.new_k, spec.new_v)
-    align, heads = alignment(spec.q, spec.k, spec.v, *new), spec.q.shape[-2]
+    align, heads = cache_alignment(spec.k, spec.v, spec.q, *new), spec.q.shape[-2]
     if spec.batch and spec.longest_q and heads and (spec.cached or has_few_queries(spec)):
         division = divide_decoding(spec)
     else:
@@ -134,10 +134,10 @@ def forward(spec: Call) -> Plan:
     key_sizes = steps.numbers(_sizer(spec, align), spec.k, spec.v)
     spec = laid_out(steps, with_padding_hidden(steps, spec) if spec.precision == "int8" else spec)
     problem = _problem(steps, spec, align, key_sizes)
+    results = out, lse = _out(steps, spec), steps.empty(spec.lse_shape, torch.float32)
     if not spec.batch:
-        out, lse = steps.full(spec.out_shape, 0, spec.q.dtype), steps.full(spec.lse_shape, -math.inf, torch.float32)
-        return steps.returning(out, lse)
-    results = out, lse = steps.empty(spec.out_shape, spec.q.dtype), steps.empty(spec.lse_shape, torch.float32)
+        steps.do(lambda out, lse: (out.zero_(), lse.fill_(-math.inf)), out, lse)
+        return _returning(steps, spec, out, lse)
     if (splits := division.splits) > 1:
         out, lse = steps.empty((splits, *out.shape), torch.float32), steps.empty((splits, *lse.shape), torch.float32)
     if spec.packed:
@@ -147,7 +147,21 @@ def forward(spec: Call) -> Plan:
     _attend(steps, spec, problem, cache, division, align, out.seen_as(results[0].shape), lse)
     if splits > 1:
         _combine(steps, out, lse, *results)
-    return steps.returning(*results)
+    return _returning(steps, spec, *results)
+
+
+def _out(steps: Steps, spec: Call) -> Form:
+    """The kernels write contiguous results, so a caller's tensor with other strides gets a copy of one."""
+    into: Any = spec.into
+    if into is not None and into.is_contiguous():
+        return into.seen_as(into.shape)
+    return steps.empty(spec.out_shape, spec.q.dtype)
+
+
+def _returning(steps: Steps, spec: Call, out: Form, lse: Form) -> Plan:
+    if spec.into is not None and not spec.into.is_contiguous():
+        steps.do(Tensor.copy_, spec.into, out)
+    return steps.returning(out if spec.into is None else spec.into, lse)
 
 
 def _page_size(spec: Call) -> int:
@@ -169,7 +183,7 @@ def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
     if k is not None:
         longest = spec.longest_q if k.dim() == 3 else k.shape[1]
         new = problem.queries if k.dim() == 3 else Side(None, unspecialized(longest, longest))
-    tiles, heads = -(-longest // _APPEND.own), spec.k.shape[2]
+    tiles, heads = -(-longest // COPY_TILING.own), spec.k.shape[2]
     cache = Cache(
         spec.cache_seqlens,
         spec.cache_starts,
@@ -178,11 +192,12 @@ def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
         new,
         steps.empty((spec.batch, tiles), torch.int8) if tiles and pages is not None else None,
         _cache_flags(steps.device, spec.block_table is not None),
+        *describe_scales(spec, spec.k, faults.CACHE_SCALES),
     )
     if k is not None and v is not None and tiles:
         page_size = _page_size(spec) if pages is not None else 0
         sizes = unspecialized(heads, spec.batch, (longest + page_size - 2) // page_size + 1 if page_size else 1)
-        compiled_for = configure((k.shape[-1], v.shape[-1]), _APPEND, (0, 0), align, "ieee")
+        compiled_for = configure((k.shape[-1], v.shape[-1]), COPY_TILING, (0, 0), align, "ieee")
         arguments = cache, problem.k, problem.v, view(k, align), view(v, align), sizes, page_size, compiled_for
         steps.launch(TritonKernel(sparsetile_attention_append), spec.batch * heads * tiles, arguments)
     return cache
