@@ -270,6 +270,18 @@ def test_appending_to_an_fp8_cache(device):
     assert torch.equal(serving.caches.double(), serving.stored())
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_fp8_cache_reaches_the_kernel_as_it_is(device, calls_run, shared):
+    """So do its descales, if they are the same for all sequences, as engines pass them."""
+    qkv = tensors((2, 3), (2, 64), device, FP8)
+    scales = {name: scale[0].expand(2, -1) if shared else scale for name, scale in descales(device).items()}
+    found = fa3.flash_attn_with_kvcache(*qkv, **scales, return_softmax_lse=True)
+    check(found, stacked(formula(*real_values([x[b] for x in qkv], scales, b)) for b in range(2)), lse_error=0.03)
+    ((_, call),) = calls_run
+    assert call.k is qkv[1] and call.v is qkv[2]
+    assert (call.k_scales is not None, call.v_scales is not None) == (shared, shared)
+
+
 @pytest.mark.parametrize("length", [None, 20])
 def test_reading_a_cache_whose_length_the_host_knows(device, length):
     q, k, v = tensors((6,), (2, 64), device)

@@ -1,7 +1,7 @@
-"""fp8 tensors, which run in bf16.
+"""fp8 tensors, which run in bf16. Only a KV cache stays as it is.
 
 bf16 holds every fp8 value. The keys' descale goes into the queries and the values' into the result, so sequences with
-different descales may share pages.
+different descales may share pages. A cache's descales that all sequences share go to the kernel instead.
 """
 
 from typing import NamedTuple
@@ -19,12 +19,6 @@ FP8 = torch.float8_e4m3fn
 def widened(name: str, tensor: Tensor) -> Tensor:
     check_tensor(name, tensor, (FP8,))
     return tensor.to(torch.bfloat16)
-
-
-def rounded(tensor: Tensor) -> Tensor:
-    """The nearest values that an fp8 cache can hold."""
-    largest = torch.finfo(FP8).max
-    return tensor.clamp(-largest, largest).to(FP8).to(tensor.dtype)
 
 
 class Descales(NamedTuple):
@@ -45,6 +39,16 @@ class Descales(NamedTuple):
             shape = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1, k.shape[-2]
             if descale.shape != shape:
                 raise ValueError(f"{name} must have shape (batch, KV heads) = {shape}, got {tuple(descale.shape)}")
+
+    def shared_by_batch(self) -> tuple["Descales", dict[str, Tensor]]:
+        """Takes out those of k and v that have one row in memory, as keywords of `attention_with_cache`."""
+        scales = {
+            name: descale[0].float()
+            for name, descale in (("k_scale", self.k), ("v_scale", self.v))
+            if descale is not None and descale.shape[0] and (descale.shape[0] == 1 or descale.stride(0) == 0)
+        }
+        rest = Descales(self.q, None if "k_scale" in scales else self.k, None if "v_scale" in scales else self.v)
+        return rest, scales
 
     def queries(self, q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:
         return _scaled(q, cu_seqlens_q, self.q, self.k)

@@ -21,10 +21,10 @@ from sparsetile.compat.flash_attn_3._calls import (
     options_of,
     placement,
 )
-from sparsetile.compat.flash_attn_3._fp8 import FP8, Descales, rounded, widened
+from sparsetile.compat.flash_attn_3._fp8 import FP8, Descales, widened
 from sparsetile.compat.flash_attn_3._pieces import Side
 from sparsetile.runtime import faults
-from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor, check_writable
+from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor
 
 __all__ = [
     "flash_attn_combine",
@@ -180,12 +180,14 @@ def flash_attn_with_kvcache(
     place = placement(page_table, cache_batch_idx, cache_leftpad, q.device)
     lengths = cached_lengths(cache_seqlens, q, k_cache, k, page_table, cu_seqlens_q, cu_seqlens_k_new is not None)
     caches = k_cache, v_cache
-    if fp8 := q.dtype == FP8:
-        q, caches = widened("q", q), (widened("k_cache", k_cache), widened("v_cache", v_cache))
+    if fp8 := FP8 in (q.dtype, k_cache.dtype):
+        check_tensor("k_cache", k_cache, (FP8,))
+        q = widened("q", q)
         if k is not None and v is not None:
-            check_writable("k_cache", k_cache)
-            check_writable("v_cache", v_cache)
             k, v = widened("k", k), widened("v", v)
+        else:  # The new tokens are stored values already, and appending would divide them by the scales.
+            descales, scales = descales.shared_by_batch()
+            options |= scales
     if rotates := rotary_cos is not None or rotary_sin is not None:
         name, positions = ("cache_seqlens", lengths) if rotary_seqlens is None else ("rotary_seqlens", rotary_seqlens)
         check_tensor(name, positions, INDICES, q.device)
@@ -196,7 +198,6 @@ def flash_attn_with_kvcache(
         q, k = rotate_new_tokens(
             q, k, rotary_cos, rotary_sin, positions, rotary_interleaved, rule, cu_seqlens_q, cu_seqlens_k_new
         )
-        k = rounded(k) if fp8 else k
     if fp8:
         q = descales.queries(q, cu_seqlens_q)
     with faults.postponed() if rotates else nullcontext():
@@ -204,9 +205,6 @@ def flash_attn_with_kvcache(
         out, lse = append_and_attend(q, caches, k, v, lengths, queries, cu_seqlens_k_new, place, chunk, options)
     if fp8:
         out = descales.result(out, cu_seqlens_q)
-        if k is not None:
-            k_cache.copy_(caches[0])
-            v_cache.copy_(caches[1])
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
 
 
