@@ -1,6 +1,7 @@
 """fp8 caches in the kernels: their scales, and the conversions to and from e4m3.
 
-Triton has no e4m3 before sm89, and its interpreter rounds to it wrongly. There a kernel sees the cache as bytes.
+Triton has no e4m3 before sm89, and Triton 3.6 converts it to bf16 with an instruction that needs sm90. Before sm90,
+and in the interpreter, a kernel therefore sees the cache as bytes.
 """
 
 import math
@@ -49,7 +50,7 @@ def describe_scales(spec: Any, cache: Any, faults: Sequence[Fault]) -> tuple[Sca
 
 def as_stored(cache: Any) -> Any:
     """The form of a cache, in the type that kernels see."""
-    if cache.dtype == FP8 and (triton_mode() == "interpreted" or gpu_of(cache.device).sm < 89):
+    if cache.dtype == FP8 and (triton_mode() == "interpreted" or gpu_of(cache.device).sm < 90):
         return cache.seen_as(dtype=torch.uint8)
     return cache
 
