@@ -220,7 +220,7 @@ def cache_writing(make, fp8):
 
     def write():
         sparsetile.write_cache(*caches, k, v, slots, **scales)
-        return tuple(cache.clone() for cache in caches)
+        return tuple(cache.new_empty(cache.shape).copy_(cache) for cache in caches)
 
     return write
 
