@@ -146,8 +146,8 @@ class Contenders:
         x, layer = self._normal(tokens, side).bfloat16(), sparsetile.SparseLinear.from_dense(dense) if sparse else dense
         return self._repeated(partial(layer, x), x.float() @ dense.weight.float().T, with_gpu=True)
 
-    def _make_llama(self) -> tuple[Any, Tensor, str]:
-        """Four layers with random weights, a prompt, and the attention that transformers chose for them."""
+    def _make_llama(self) -> tuple[Any, str]:
+        """Four layers with random weights, and the attention that transformers chose for them."""
         from transformers import AutoModelForCausalLM, LlamaConfig
 
         from sparsetile.integrations.transformers import register
@@ -164,19 +164,25 @@ class Contenders:
         )
         with self._device:
             model = AutoModelForCausalLM.from_config(config, dtype=self._dtype).eval()
-        shape = (1, 2048 if self._on_gpu else 64)
-        prompt = torch.randint(config.vocab_size, shape, device=self._device, generator=self._generator)
-        return model, prompt, model.config._attn_implementation
+        return model, model.config._attn_implementation
 
-    def generate(self, ours: bool = True) -> Loop:
+    def _prompts(self, vocabulary: int, batch: int, length: int) -> tuple[Tensor, Tensor]:
+        """Tokens and their mask. Each prompt has a sixteenth of the length more padding on its left than the last."""
+        length = length if self._on_gpu else length // 32
+        generator = torch.Generator(self._device).manual_seed(0)
+        padding = torch.arange(batch, device=self._device)[:, None] * (length // 16)
+        mask = torch.arange(length, device=self._device) >= padding
+        return torch.randint(vocabulary, mask.shape, device=self._device, generator=generator), mask.long()
+
+    def generate(self, ours: bool = True, batch: int = 1, length: int = 2048) -> Loop:
         """The clock runs from the prefill's logits to the last step's. Every loop decodes at the same lengths."""
         from transformers import LogitsProcessorList
 
-        model, prompt, default = self._llama()
+        model, default = self._llama()
+        prompt, mask = self._prompts(model.config.vocab_size, batch, length)
 
         def run(steps: int, **options: Any) -> Any:
             model.set_attn_implementation("sparsetile" if ours else default)
-            mask = torch.ones_like(prompt)
             return model.generate(prompt, attention_mask=mask, max_new_tokens=steps + 1, do_sample=False, **options)
 
         def loop(steps: int) -> float:
@@ -193,10 +199,12 @@ class Contenders:
 
         found = run(2, return_dict_in_generate=True, output_logits=True)
         model.set_attn_implementation(default)
-        with torch.no_grad():
-            want = model(found.sequences[:, :-1], use_cache=False, logits_to_keep=3).logits[0].float()
-        for logits, wanted in zip(found.logits, want, strict=True):
-            check_norm(logits[0], wanted, _LOGIT_TOLERANCE)
+        for row in {0, batch - 1}:
+            alone = found.sequences[row, None, int((mask[row] == 0).sum()) : -1]
+            with torch.no_grad():
+                want = model(alone, use_cache=False, logits_to_keep=3).logits[0].float()
+            for logits, wanted in zip(found.logits, want, strict=True):
+                check_norm(logits[row], wanted, _LOGIT_TOLERANCE)
         return loop
 
 
@@ -233,7 +241,17 @@ CASES = (
         )
         for tokens in (1, 16, 17, 32, 64)
     ),
-    Case("generate", "one step", _C.generate, "default attention", partial(_C.generate, ours=False), loop=32),
+    *(
+        Case(
+            "generate",
+            name,
+            partial(_C.generate, batch=batch, length=length),
+            "default attention",
+            partial(_C.generate, ours=False, batch=batch, length=length),
+            loop=32,
+        )
+        for name, batch, length in (("one step", 1, 2048), ("one step, batch of 8", 8, 4096))
+    ),
 )
 CALLS = tuple(dict.fromkeys(case.call for case in CASES))
 
