@@ -36,6 +36,7 @@ class Effort:
     budget_ms: float = 140.0
     min_rounds: int = 5
     repeats: int | None = None
+    graph_below_ms: float = GRAPH_BELOW_MS  # All calls are replayed from CUDA graphs if one is faster than this.
 
 
 @dataclass(frozen=True)
@@ -177,12 +178,12 @@ def _race(calls: Mapping[str, Call], device: torch.device, effort: Effort) -> di
     fastest_ms, slowest_ms = min(p.ms for p in probes.values()), max(p.ms for p in probes.values())
     plans = {name: _calls_in_rounds(effort, probes[name].ms, slowest_ms) for name in calls}
     samples: dict[str, list[_Sample]] = {name: [] for name in calls}
-    if fastest_ms >= _LONG_MS:
+    if fastest_ms >= max(_LONG_MS, effort.graph_below_ms):
         for name, plan in plans.items():
             samples[name].append(probes[name])
             plan[0] -= 1
 
-    replays = _capture_all(calls) if on_gpu and fastest_ms < GRAPH_BELOW_MS else {}
+    replays = _capture_all(calls) if on_gpu and fastest_ms < effort.graph_below_ms else {}
     for counts in zip(*plans.values(), strict=True):
         count_of = dict(zip(plans, counts, strict=True))
         for name in filter(count_of.get, shuffled()):

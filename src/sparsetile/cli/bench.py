@@ -1,6 +1,7 @@
 """`sparsetile bench`. Each command turns its options into a `Benchmark`."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
@@ -17,6 +18,8 @@ from sparsetile.bench.attention.cases import BIASES, SUITES, build_cases
 from sparsetile.bench.attention.jobs import make_jobs
 from sparsetile.bench.attention.pairs import MASKS
 from sparsetile.bench.results import Report
+from sparsetile.bench.serving import batches
+from sparsetile.bench.serving import jobs as serving
 from sparsetile.bench.timing import Effort
 from sparsetile.cli.bench_all import bench_all
 from sparsetile.cli.bench_model import bench_model
@@ -261,11 +264,35 @@ def bench_long_masks(blocks: Blocks, sizes: Sizes, passes: Passes, reporting: Re
     return _attention_benchmark("long-masks", keywords, passes.variants(), reporting)
 
 
+class CacheSuite(StrEnum):
+    contiguous = "contiguous"
+    paged = "paged"
+    fp8 = "fp8"
+    sparse = "sparse"
+
+
+@dataclass
+class Caches:
+    suite: Annotated[CacheSuite, typer.Option(help="All but contiguous race vLLM's kernel.")] = CacheSuite.contiguous
+    cases: Annotated[str | None, listed("The batches of such a suite, such as 64x4096,mixed. By default, all.")] = None
+
+
 @bench.command("decode")
 @option_groups
-def bench_decode(shape: Shape, reporting: Reporting) -> Benchmark:
-    """One new token against a cache of --lengths tokens."""
-    return _attention_benchmark("decode", shape.keywords(), [], reporting)
+def bench_decode(caches: Caches, shape: Shape, reporting: Reporting) -> Benchmark:
+    """One new token against a KV cache, or an engine's batches."""
+    suite, keywords = caches.suite.value, shape.keywords()
+    if caches.suite == CacheSuite.contiguous:
+        if caches.cases:
+            raise ValueError("--cases needs --suite paged, fp8 or sparse")
+        return _attention_benchmark("decode", keywords, [], reporting)
+    if given := [f"--{name}" for name in ("lengths", "batch", "precision") if keywords.pop(name)]:
+        raise ValueError(f"--suite {suite} takes no {' or '.join(given)}; choose among its batches with --cases")
+    names, device = parse_choices("--cases", caches.cases, batches.SUITES[suite]), bench_device()
+    families = reporting.families(serving.FAMILIES, serving.FAMILIES if device.type == "cuda" else ())
+    jobs, absent = serving.make_jobs(batches.build_cases(suite, device, names, **keywords), device, families)
+    report = Report.empty(batches.TITLES[suite], device, serving.DISTRIBUTIONS, absent)
+    return Benchmark(jobs, report, reporting, Effort(graph_below_ms=math.inf))
 
 
 @dataclass

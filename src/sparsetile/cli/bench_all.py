@@ -13,6 +13,7 @@ import typer
 
 from sparsetile.bench.files import Output, check_outputs
 from sparsetile.bench.results import Section, Survey, describe_machine, one_line
+from sparsetile.bench.serving.batches import TITLES
 from sparsetile.cli.benchmarking import Benchmark, bench_device, exit_status, write
 from sparsetile.cli.options import listed, parse_choices
 from sparsetile.cli.terminal import signals_held
@@ -59,6 +60,7 @@ RECIPES = {
         _error_lines("--lengths 512", "--lengths 1024"),
     ),
     "decode": Recipe("Decoding one token", ["decode"]),
+    **{f"decode-{suite}": Recipe(title, [f"decode --suite {suite}"]) for suite, title in TITLES.items()},
     "select-blocks": Recipe("Block selection", ["select-blocks"]),
     "softmax": Recipe("Softmax", ["softmax"]),
     "moe-smoothquant": Recipe(

@@ -1,0 +1,1 @@
+"""The batches that a serving engine makes, over a paged cache."""
