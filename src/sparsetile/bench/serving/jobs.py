@@ -22,8 +22,8 @@ _DENSE = "dense"
 
 
 def _dense(batch: Batch) -> Callable[..., Tensor]:
-    places = {"block_table": batch.table, "cu_seqlens_q": batch.starts, "max_seqlen_q": batch.case.most_queries}
-    return partial(sparsetile.attention_with_cache, batch.q, batch.k, batch.v, batch.lengths, causal=True, **places)
+    attend = partial(sparsetile.attention_with_cache, batch.q, batch.k, batch.v, batch.lengths, block_table=batch.table)
+    return partial(attend, cu_seqlens_q=batch.starts, max_seqlen_q=batch.case.most_queries, causal=True)
 
 
 def _plant_needles(batch: Batch) -> Tensor:
