@@ -54,6 +54,27 @@ def check(q, k, packing=None, *, slack=oracle.SLACK, select=sparsetile.select_bl
     return mask.to_dense()
 
 
+def select_from_cache(scene, select=None, **options):
+    """`scene` is one of the tests of the KV cache, and appends nothing."""
+    poison_free_memory(scene.device)
+    given = {name: value for name, value in scene.keywords.items() if name != "v_scale"}
+    given["cache_seqlens"] = scene.cache_seqlens
+    return (select or sparsetile.select_blocks)(scene.q, scene.caches[0], **given | options)
+
+
+def check_cache(scene, **options):
+    """Selects, checks every row of every sequence, and returns the mask."""
+    mask, scale = select_from_cache(scene, **options), scene.keywords.get("k_scale")
+    assert (keep_as_bytes(mask.parts) <= 1).all()
+    q = scene.q.flatten(0, -3)[: sum(scene.queries)].double()
+    if scale is not None:
+        scales = torch.as_tensor(scale, device=q.device).reshape(-1, 1)
+        q = q * scales.repeat_interleave(q.shape[1] // len(scales), 0)
+    for b, (keep, queries) in enumerate(zip(mask.to_dense(), q.split(scene.queries), strict=True)):
+        oracle.check_sequence(keep, queries, scene.caches[0][scene.slots(b, 0, scene.lengths[b])], **options)
+    return mask
+
+
 def assert_spoiled(mask, clean, sequences):
     """These sequences begin with marked rows and keep nothing. The others have the blocks of `clean`."""
     clean = clean.clone()

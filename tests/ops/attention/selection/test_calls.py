@@ -121,7 +121,8 @@ def test_a_forced_back_end_names_what_it_lacks(device):
 def test_opcheck(device):
     q, k, packing = draw_packed(device, [40, 7], [90, 7], heads=(2, 1))
     starts, shares = [packing[f"cu_seqlens_{side}"].int() for side in "qk"], torch.tensor([0.5, 0.9], device=device)
-    call = Call(q, k, *starts, shares, 40, 90, 3, 1.0, "antidiagonal", True, True, 16, 16, 16, 0.25, "fp16", "")
+    scalars = 40, 90, 3, 1.0, "antidiagonal", True, True, 16, 16, 16, 0.25, 1.0, "fp16", ""
+    call = Call(q, k, *starts, shares, None, None, None, *scalars)
     assert set(torch.library.opcheck(torch.ops.sparsetile.select_blocks.default, tuple(call)).values()) == {"SUCCESS"}
 
 

@@ -22,8 +22,8 @@ def inputs(batch, tokens, device, dim=128):
     [(1, 65536, 128, True), (1, 2**20, 128, True), (3, 50_001, 192, False), (2, 30_000, 16, True), (5000, 9, 64, True)],
 )
 def test_bands_cover_each_row_once_within_the_workspace(method, batch, tokens, block, causal):
-    options = 1, 1.0, method, causal, True, block, block, 16, 1.0, "bf16", ""
-    call = Call(*inputs(batch, tokens, "meta"), None, None, None, tokens, tokens, *options)
+    options = 1, 1.0, method, causal, True, block, block, 16, 1.0, 1.0, "bf16", ""
+    call = Call(*inputs(batch, tokens, "meta"), *[None] * 6, tokens, tokens, *options)
     chosen, covered = tiling.choose_layout(call, 90, method != "pooled"), torch.zeros(batch * 32, call.mask_shape[2])
     for band in tiling.bands(call, chosen):
         covered.narrow(0, band.first_plane, band.planes).narrow(1, band.first_row, band.rows).add_(1)

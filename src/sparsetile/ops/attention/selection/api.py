@@ -8,6 +8,8 @@ from torch import Tensor
 
 from sparsetile.ops.attention import arguments
 from sparsetile.ops.attention.block_mask import BlockMask, block_pair, has_later_keys
+from sparsetile.ops.attention.cache_format import cast_for, scale_fields
+from sparsetile.ops.attention.selection.cache import capacity_of
 from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, Call, check_cap, check_share
 from sparsetile.ops.attention.selection.operation import SELECT
 from sparsetile.runtime.backends import forced_backend
@@ -35,6 +37,9 @@ def select_blocks(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     lookahead: bool = True,
+    cache_seqlens: Tensor | None = None,
+    block_table: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
 ) -> BlockMask:
     """Estimate how much attention falls on each block, and keep the heaviest blocks of each row.
 
@@ -54,18 +59,32 @@ def select_blocks(
         scale: Multiplies `q . k`, as in `attention`. The default is `D ** -0.5`.
         lookahead: If False, a row is chosen from the block of queries that ends at its first one, and with `causal`
             from no later key, so that no token's result depends on a later token. Training and scoring need that.
+        cache_seqlens: `(B,)`. k is then a KV cache that holds this many keys of each sequence, the queries' own
+            included, and the mask is for `attention_with_cache`. `cu_seqlens_q` and `max_seqlen_q` alone pack q.
+        block_table: With `k_scale`, as in `attention_with_cache`.
 
     Returns:
         A mask `(B, H, rows, cols)` on q's device. No gradient flows through it.
     """
     check_tensor("q", q)
-    q, k = autocast(q, k)
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     missing = [name for name, value in zip(_PACKING, packing, strict=True) if value is None]
-    if 0 < len(missing) < len(_PACKING):
+    k_scales = None
+    if cache_seqlens is not None:
+        if missing not in (list(_PACKING), list(_PACKING[1::2])):
+            raise ValueError(
+                "with cache_seqlens, give cu_seqlens_q and max_seqlen_q together or not at all, and no others"
+            )
+        (q,), (k_scales, k_scale) = cast_for(k, q), scale_fields(k_scale)
+    elif block_table is not None or k_scale is not None:
+        raise ValueError("block_table and k_scale describe a KV cache, and need cache_seqlens")
+    elif 0 < len(missing) < len(_PACKING):
         raise ValueError(f"packed sequences need all of {', '.join(_PACKING)}; got no {' and no '.join(missing)}")
+    else:
+        q, k = autocast(q, k)
+    packed = cu_seqlens_q is not None
     if isinstance(top_p, (list, tuple)):
-        arguments.check_qkv(q, k, k, packed=not missing)
+        arguments.check_qkv(q, q, q, packed)
         top_p = _as_tensor(top_p, q)
     elif top_p is None:
         top_p = _DEFAULT_TOP_P if top_k is None else 1.0
@@ -76,6 +95,9 @@ def select_blocks(
         cu_seqlens_q=arguments.as_int32(cu_seqlens_q),
         cu_seqlens_k=arguments.as_int32(cu_seqlens_k),
         top_ps=top_p if isinstance(top_p, Tensor) else None,
+        cache_seqlens=cache_seqlens,
+        block_table=block_table,
+        k_scales=k_scales,
         max_seqlen_q=0 if max_seqlen_q is None else check_int("max_seqlen_q", max_seqlen_q),
         max_seqlen_k=0 if max_seqlen_k is None else check_int("max_seqlen_k", max_seqlen_k),
         top_k=top_k,  # type: ignore[arg-type]
@@ -87,12 +109,15 @@ def select_blocks(
         block_k=blocks[1],
         stride=stride,
         scale=scale,  # type: ignore[arg-type]
+        k_scale=1.0 if k_scale is None else k_scale,  # type: ignore[arg-type]
         precision=arguments.default_precision(q),
         backend=forced_backend(),
     )
     keep, row_starts = SELECT(call)
-    lengths = (q.shape[1], k.shape[1]) if missing else (call.max_seqlen_q, call.max_seqlen_k)
-    more: dict[str, Any] = {} if missing else {"row_starts": row_starts, "packed": True}
+    lengths = (call.max_seqlen_q, call.max_seqlen_k) if packed else (q.shape[1], k.shape[1])
+    if cache_seqlens is not None:
+        lengths = lengths[0], capacity_of(k, block_table)
+    more: dict[str, Any] = {"row_starts": row_starts, "packed": True} if packed else {}
     if more or keep.dtype == torch.int32:
         more["mask_q"], more["mask_k"] = (
             (n + size - 1) // size * size for n, size in zip(lengths, blocks, strict=True)

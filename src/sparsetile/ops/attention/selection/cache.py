@@ -25,17 +25,30 @@ def cache_faults(operation: str) -> CacheFaults:
     )
 
 
+def capacity_of(k_cache: Tensor, block_table: Tensor | None) -> int:
+    """The keys that a mask for this cache covers."""
+    return k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
 def attention_over(q: Tensor, k_cache: Tensor, **fields: Any) -> Attention:
     """The call of `attention_with_cache` that reads these keys."""
     return Attention(q, k_cache, k_cache, max_seqlen_k=MAX_TOKENS, softcap=0.0, precision="ieee", **fields)
 
 
-def survey(call: Attention, faults: CacheFaults) -> list[range | None]:
-    """The positions of each sequence's keys, or None where they are bad, which is noted. It waits for the GPU."""
-    use = values.survey_cache(call, None)
+def survey(call: Attention, faults: CacheFaults, queries: Tensor | None = None) -> list[range | None]:
+    """The positions of each sequence's keys, or None where they are bad, which is noted. It waits for the GPU.
+
+    `queries` holds each sequence's number of them, if they are packed. A sequence with none has no keys either.
+    """
+    use = values.survey_cache(call, queries)
     faults.lengths.note_if(use.bad_length)
     faults.starts.note_if(use.bad_start)
-    each = zip(use.starts.tolist(), use.lengths.tolist(), (use.bad_length | use.bad_start).tolist(), strict=True)
+    each = zip(
+        use.starts.tolist(),
+        (use.lengths * (use.queries > 0)).tolist(),
+        (use.bad_length | use.bad_start).tolist(),
+        strict=True,
+    )
     return [None if bad else range(start, end) for start, end, bad in each]
 
 

@@ -5,8 +5,11 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention import arguments
+from sparsetile.ops.attention import arguments, values
+from sparsetile.ops.attention import call as attention
+from sparsetile.ops.attention.cache_format import check_scale, scale_faults
 from sparsetile.ops.attention.mask_parts import prefers_lists
+from sparsetile.ops.attention.selection.cache import attention_over, cache_faults
 from sparsetile.runtime.faults import Fault
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor
@@ -29,6 +32,7 @@ BAD_CU_SEQLENS = tuple(
 BAD_MAX_SEQLEN = tuple(
     Fault("select_blocks", f"a max_seqlen_{side}", "below the length of a sequence") for side in "qk"
 )
+CACHE_FAULTS, BAD_SCALES = cache_faults("select_blocks"), scale_faults("select_blocks")
 BAD_TOP_P = Fault("select_blocks", "a top_p", "that is not above 0 and at most 1")
 
 
@@ -78,8 +82,11 @@ class Call(NamedTuple):
     cu_seqlens_q: Tensor | None  # (B + 1,) int32
     cu_seqlens_k: Tensor | None
     top_ps: Tensor | None  # (H,) or (), of any float type; replaces `top_p`
+    cache_seqlens: Tensor | None  # (B,), with the queries' own keys. k is then a KV cache, and only q may be packed
+    block_table: Tensor | None
+    k_scales: Tensor | None  # as in attention
     max_seqlen_q: int  # Sq itself unless packed
-    max_seqlen_k: int
+    max_seqlen_k: int  # with a KV cache, the tokens that one sequence can hold
     top_k: Annotated[int, check_cap]
     top_p: Annotated[float, check_share]  # 1 sets no limit
     method: Annotated[str, check_method]
@@ -89,8 +96,15 @@ class Call(NamedTuple):
     block_k: int
     stride: Annotated[int, _check_stride]
     scale: float
+    k_scale: Annotated[float, check_scale]
     precision: str
     backend: str
+
+    @property
+    def reader(self) -> attention.Call:
+        """Attention over the KV cache."""
+        names = ("cu_seqlens_q", "cache_seqlens", "block_table", "k_scales", "k_scale", "max_seqlen_q")
+        return attention_over(self.q, self.k, **{name: getattr(self, name) for name in names})
 
     @property
     def batch(self) -> int:
@@ -102,7 +116,7 @@ class Call(NamedTuple):
 
     @property
     def longest_k(self) -> int:
-        return min(self.max_seqlen_k, self.k.shape[-3])
+        return min(self.max_seqlen_k, self.k.shape[-3]) if self.cache_seqlens is None else self.reader.longest_k
 
     @property
     def groups(self) -> tuple[int, int]:
@@ -152,11 +166,16 @@ _SCALE = Call._fields.index("scale")
 def check(call: Call) -> Call:
     """Fills in the lengths and the default scale."""
     q, k, top_ps = call.q, call.k, call.top_ps
-    arguments.check_qkv(q, k, k, packed=call.cu_seqlens_q is not None)
-    lengths = q.shape[1], k.shape[1]
+    if call.cache_seqlens is not None:
+        reader = attention.check(call.reader)
+        lengths = reader.max_seqlen_q, reader.max_seqlen_k
+    else:
+        arguments.check_qkv(q, k, k, packed=call.cu_seqlens_q is not None)
+        lengths = q.shape[1], k.shape[1]
+        if call.cu_seqlens_q is not None:
+            packing = call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k
+            lengths = arguments.check_packing(q.device, *packing)
     if call.cu_seqlens_q is not None:
-        packing = call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k
-        lengths = arguments.check_packing(q.device, *packing)
         for name, length in zip(("max_seqlen_q", "max_seqlen_k"), lengths, strict=True):  # They size the mask.
             check_count(name, length, arguments.MAX_TOKENS)
     if top_ps is not None:
@@ -171,7 +190,9 @@ def check(call: Call) -> Call:
 
 def check_values(call: Call) -> None:
     """Reads the values, and so waits for the GPU."""
-    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
+    if call.cache_seqlens is not None:
+        values.check_values(call.reader)
+    elif call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
         arguments.check_sequence_starts("q", call.cu_seqlens_q, call.q.shape[0], call.max_seqlen_q)
         arguments.check_sequence_starts("k", call.cu_seqlens_k, call.k.shape[0], call.max_seqlen_k)
     for head, share in enumerate([] if call.top_ps is None else call.top_ps.flatten().tolist()):

@@ -7,8 +7,18 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention.cache_format import head_scales, scales_of
 from sparsetile.ops.attention.mask_parts import BAD_ROW, LIST_END
-from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, FILLER_KEYS, Call
+from sparsetile.ops.attention.selection.cache import find_slots, survey
+from sparsetile.ops.attention.selection.call import (
+    BAD_CU_SEQLENS,
+    BAD_MAX_SEQLEN,
+    BAD_SCALES,
+    BAD_TOP_P,
+    CACHE_FAULTS,
+    FILLER_KEYS,
+    Call,
+)
 from sparsetile.ops.attention.selection.rows import row_starts
 
 _CHUNK = 2**22
@@ -31,6 +41,11 @@ class _Target(NamedTuple):
     keep: Tensor  # (n, H, rows, width), or all of a packed batch's rows and a spare one
     starts: Tensor | None  # (n + 1,) when packed
 
+    def part(self, first: int, count: int) -> "_Target":
+        if self.starts is None:
+            return _Target(self.keep[first : first + count], None)
+        return _Target(self.keep, self.starts[first:][: count + 1])
+
 
 def select(call: Call) -> tuple[Tensor, Tensor]:
     ((batch, heads, rows, width), dtype), packed = call.results[0], call.cu_seqlens_q is not None
@@ -39,12 +54,20 @@ def select(call: Call) -> tuple[Tensor, Tensor]:
     starts = call.q.new_empty(0, dtype=torch.int32)
     if call.top_ps is not None:
         call = call._replace(top_ps=call.top_ps.to(sum_dtype(call.q)).expand(heads))
-    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-        bad = _bad_sequences(call, torch.stack((call.cu_seqlens_q, call.cu_seqlens_k)).long())
+    bad = None
+    if call.cu_seqlens_q is not None:
+        starts_k = torch.zeros_like(call.cu_seqlens_q) if call.cu_seqlens_k is None else call.cu_seqlens_k
+        bad = _bad_sequences(call, torch.stack((call.cu_seqlens_q, starts_k)).long())
         starts = row_starts(call.cu_seqlens_q, ~bad, call.block_q, call.mask_shape[2], rows)
-    if call.has_pairs:
-        _select_batch(call, _Target(keep, starts if packed else None))
-    if packed:
+    target = _Target(keep, starts if packed else None)
+    with torch.autocast(call.q.device.type, enabled=False):
+        if call.cache_seqlens is not None:
+            bad = _select_from_cache(call, target, bad)
+        elif call.has_pairs:
+            _select_batch(call, target)
+    if bad is not None and not packed:
+        keep.masked_fill_(bad[:, None, None, None], mark)
+    elif bad is not None:
         owners = torch.searchsorted(starts[1:], torch.arange(rows, device=keep.device), right=True)
         keep = keep[:, :, :rows].masked_fill(torch.nn.functional.pad(bad, (0, 1))[owners, None], mark).contiguous()
     if call.top_ps is not None:
@@ -77,14 +100,32 @@ def _select_batch(call: Call, target: _Target) -> None:
     """Sets the chosen entries of a mask that keeps nothing."""
     heads, dim = call.q.shape[-2:]
     count = max(1, _CHUNK // (heads * dim * max(call.longest_q, call.longest_k, call.block_q, call.block_k)))
-    with torch.autocast(call.q.device.type, enabled=False):
-        for first in range(0, call.batch, count):
-            queries = _sequences(call.q, call.cu_seqlens_q, call.longest_q, first, count)
-            keys = _sequences(call.k, call.cu_seqlens_k, call.longest_k, first, count)
-            if queries.longest and keys.longest:
-                keep, starts = target
-                part = (keep[first : first + count], None) if starts is None else (keep, starts[first:][: count + 1])
-                _select_sequences(call, queries, keys, _Target(*part))
+    for first in range(0, call.batch, count):
+        queries = _sequences(call.q, call.cu_seqlens_q, call.longest_q, first, count)
+        keys = _sequences(call.k, call.cu_seqlens_k, call.longest_k, first, count)
+        if queries.longest and keys.longest:
+            _select_sequences(call, queries, keys, target.part(first, count))
+
+
+def _select_from_cache(call: Call, target: _Target, bad: Tensor | None) -> Tensor:
+    """The same for one sequence after another. Returns those that are `bad`, or have a bad length or page."""
+    reader, q, counts = call.reader, call.q, None
+    if bad is None:
+        bad = q.new_zeros(call.batch, dtype=torch.bool)
+    elif call.cu_seqlens_q is not None:
+        counts = (call.cu_seqlens_q.diff() * ~bad).cpu().long()
+    if reader.fp8 and q.numel():  # The scale goes into q, so that the keys stay as they are stored.
+        scales = head_scales(scales_of(reader)[0], call.k, BAD_SCALES[0])
+        q = q.float() * scales.repeat_interleave(q.shape[-2] // len(scales), 0)
+    for b, positions in enumerate(survey(reader, CACHE_FAULTS, counts)):
+        pages, slots, missing = find_slots(reader, b, torch.arange(len(positions or ()), device="cpu"), CACHE_FAULTS)
+        if positions is None or missing.any():
+            bad[b] = True
+        elif positions and q.numel():
+            k = call.k[pages.to(q.device), slots.to(q.device)].to(q.dtype)
+            queries = _sequences(q, call.cu_seqlens_q, call.longest_q, b, 1)
+            _select_sequences(call, queries, _sequences(k[None], None, len(k), 0, 1), target.part(b, 1))
+    return bad
 
 
 def _sequences(tokens: Tensor, cu_seqlens: Tensor | None, longest: int, first: int, count: int) -> _Sequences:
@@ -174,7 +215,9 @@ def _key_groups(call: Call, keys: _Sequences, end: int) -> Tensor:
         return _means(keys, *_group_spans(keys, 0, end, call.block_k), call.block_k).transpose(1, 2).contiguous()
     lengths = keys.lengths[:, None]
     counts, positions = lengths.clamp(max=FILLER_KEYS), torch.arange(end, device=lengths.device)
-    filler = _means(keys, lengths - counts, counts, min(FILLER_KEYS, keys.longest)).to(keys.tokens.dtype)
+    filler = (
+        _means(keys, lengths - counts, counts, min(FILLER_KEYS, keys.longest)).to(call.k.dtype).to(keys.tokens.dtype)
+    )
     tokens = _gather(keys, positions.expand(len(lengths), -1))
     torch.where((positions < lengths)[..., None, None], tokens, filler, out=tokens)
     return tokens.to(sum_dtype(tokens)).unflatten(1, (-1, call.stride)).permute(0, 3, 1, 2, 4).flatten(3).contiguous()

@@ -10,8 +10,17 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.mask_parts import BAD_ROW
+from sparsetile.ops.attention.portable.cache import Cache
 from sparsetile.ops.attention.portable.problem import find_span
-from sparsetile.ops.attention.selection.portable.scoring import Work, finite_peak, group_row, key_groups_seen, keys_seen
+from sparsetile.ops.attention.selection.portable.cache import is_spoiled
+from sparsetile.ops.attention.selection.portable.scoring import (
+    Work,
+    find_keys,
+    finite_peak,
+    group_row,
+    key_groups_seen,
+    keys_seen,
+)
 from sparsetile.runtime.triton_launch import values_of
 
 _CHUNK = tl.constexpr(512)
@@ -90,10 +99,15 @@ def _sum(masses: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_chunk(masses: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+def _load_chunk(masses: tl.tensor, first: tl.tensor, count: tl.tensor, size: tl.constexpr) -> tl.tensor:
     """Past the end stands a negative number, which is below every threshold."""
-    block = first + tl.arange(0, _CHUNK)
+    block = first + tl.arange(0, size)
     return tl.load(masses + block, block < count, -1.0)
+
+
+@triton.jit
+def find_candidates(masses: tl.tensor, first: tl.tensor, count: tl.tensor, chunk: tl.constexpr) -> Candidates:
+    return Candidates(masses, first, count, _load_chunk(masses, 0, count, chunk))
 
 
 @triton.jit
@@ -101,8 +115,9 @@ def _amount_above(candidates: Candidates, bits: tl.tensor, forced: Amount) -> Am
     """Of the forced blocks and the candidates above `bits`. The sum has a fixed order, so it never rises with them."""
     above = candidates.held.to(tl.int32, bitcast=True) > bits
     masses, blocks = tl.where(above, candidates.held, 0.0), above.to(tl.int32)
-    for first in range(_CHUNK, candidates.count, _CHUNK):
-        chunk = _load_chunk(candidates.masses, first, candidates.count)
+    size: tl.constexpr = candidates.held.shape[0]
+    for first in range(size, candidates.count, size):
+        chunk = _load_chunk(candidates.masses, first, candidates.count, size)
         above = chunk.to(tl.int32, bitcast=True) > bits
         masses += tl.where(above, chunk, 0.0)
         blocks += above.to(tl.int32)
@@ -110,7 +125,7 @@ def _amount_above(candidates: Candidates, bits: tl.tensor, forced: Amount) -> Am
 
 
 @triton.jit
-def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal: Amount) -> tl.tensor:
+def keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal: Amount) -> tl.tensor:
     """Candidates whose bits are above `high` are kept, those below `low` are not, and the others are undecided.
 
     `keep` is the first candidate's place. Returns how many entries it has added to a list.
@@ -125,13 +140,14 @@ def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal
         else:
             high, kept_mass, kept_blocks = middle, above.mass, above.blocks
     earlier, listed = 0, 0
-    for first in range(0, candidates.count, _CHUNK):
-        chunk = _load_chunk(candidates.masses, first, candidates.count)
+    size: tl.constexpr = candidates.held.shape[0]
+    for first in range(0, candidates.count, size):
+        chunk = _load_chunk(candidates.masses, first, candidates.count, size)
         bits = chunk.to(tl.int32, bitcast=True)
         undecided = ((bits >= low) & (bits <= high)).to(tl.int32)
         rank = earlier + tl.cumsum(undecided, 0) - undecided
         needed = (kept_mass + rank * chunk < goal.mass) & (kept_blocks + rank < goal.blocks)
-        block = first + tl.arange(0, _CHUNK)
+        block = first + tl.arange(0, size)
         kept = (bits > high) | ((bits >= low) & needed)
         if keep.dtype.element_ty == tl.int32:
             tl.store(keep + listed + tl.cumsum(kept.to(tl.int32), 0) - 1, candidates.first + block, kept)
@@ -143,7 +159,7 @@ def _keep_heaviest(keep: tl.tensor, candidates: Candidates, forced: Amount, goal
 
 
 @triton.jit
-def _keep_all(keep: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
+def keep_all(keep: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
     """Each block goes to the place of its own number, in a list too."""
     for first in range(begin, end, _CHUNK):
         block = first + tl.arange(0, _CHUNK)
@@ -151,10 +167,15 @@ def _keep_all(keep: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
 
 
 @triton.jit
-def _mark(keep: tl.tensor, entries: tl.tensor) -> None:
+def fill(keep: tl.tensor, entries: tl.tensor, value: tl.constexpr) -> None:
     for first in range(0, entries, _CHUNK):
         at = first + tl.arange(0, _CHUNK).to(tl.int64)
-        tl.store(keep + at, -1 if keep.dtype.element_ty == tl.int32 else _BAD_ROW, at < entries)
+        tl.store(keep + at, value, at < entries)
+
+
+@triton.jit
+def _mark(keep: tl.tensor, entries: tl.tensor) -> None:
+    fill(keep, entries, -1 if keep.dtype.element_ty == tl.int32 else _BAD_ROW)
 
 
 @triton.jit
@@ -174,7 +195,7 @@ def sparsetile_choose_blocks(
     heads = values_of(work.heads)[0]
     plane, in_band = tl.program_id(0) // rows, tl.program_id(0) % rows
     batch, head, row = (first_plane + plane) // heads, (first_plane + plane) % heads, first_row + in_band
-    queries, keys = find_span(work.queries, batch), find_span(work.keys, batch)
+    queries, keys = find_span(work.queries, batch), find_keys(work.keys, work.cache, batch)
     reach = keys_seen(queries, keys, row * geometry.block_q, geometry.block_q, geometry.causal)
     blocks = tl.cdiv(reach, geometry.block_k)
     if blocks == 0:
@@ -195,7 +216,7 @@ def sparsetile_choose_blocks(
     total = _sum(masses, 0, blocks)
     if total != total:
         if blocks <= width:
-            _keep_all(keep, 0, blocks)
+            keep_all(keep, 0, blocks)
         else:  # A list has no room for them all. The mark also makes attention show the NaN.
             _mark(keep, width)
         return
@@ -206,20 +227,22 @@ def sparsetile_choose_blocks(
         if geometry.lag > 0:  # A short last row counts as a whole one, or it would depend on the tokens that follow.
             top_k -= tl.cdiv(diagonal + geometry.block_q, geometry.block_k) - blocks
         forced_mass = tl.load(masses) + _sum(masses, end, blocks)
-        _keep_all(keep, 0, 1)
+        keep_all(keep, 0, 1)
         if not lists:
-            _keep_all(keep, end, blocks)
+            keep_all(keep, end, blocks)
     if top_ps is not None:
         top_p = tl.load(top_ps + head)
     goal = Amount(tl.where(top_p < 1, top_p * total, float("inf")), top_k)
-    candidates = Candidates(masses + begin, begin, end - begin, _load_chunk(masses + begin, 0, end - begin))
-    listed = _keep_heaviest(keep + begin, candidates, Amount(forced_mass, blocks - (end - begin)), goal)
+    candidates = find_candidates(masses + begin, begin, end - begin, _CHUNK)
+    listed = keep_heaviest(keep + begin, candidates, Amount(forced_mass, blocks - (end - begin)), goal)
     if lists:
-        _keep_all(keep + (begin + listed - end), end, blocks)
+        keep_all(keep + (begin + listed - end), end, blocks)
 
 
 @triton.jit
-def sparsetile_mark_bad_rows(target: Target, sound: tl.tensor, top_ps: tl.tensor, bad_top_p: tl.tensor) -> None:
+def sparsetile_mark_bad_rows(
+    target: Target, sound: tl.tensor, top_ps: tl.tensor, bad_top_p: tl.tensor, cache: Cache, page_size: tl.constexpr
+) -> None:
     """One program for each sequence and head, after the other kernels."""
     heads, _, width = values_of(target.sizes)
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
@@ -231,4 +254,7 @@ def sparsetile_mark_bad_rows(target: Target, sound: tl.tensor, top_ps: tl.tensor
     if sound is not None:
         bad |= tl.load(sound + batch) == 0
     keep, rows = _own_rows(target, batch, head)
+    if cache.lengths is not None:  # noqa: SIM102
+        if ~bad & (rows > 0):
+            bad = is_spoiled(cache, batch, page_size)
     _mark(keep, tl.where(bad, rows.to(tl.int64) * width, 0))

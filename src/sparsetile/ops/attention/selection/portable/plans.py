@@ -7,11 +7,21 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.mask_parts import LIST_END
+from sparsetile.ops.attention.portable.cache import Cache
+from sparsetile.ops.attention.portable.fp8 import as_stored, describe_scales
 from sparsetile.ops.attention.portable.problem import Side
 from sparsetile.ops.attention.portable.screen import sparsetile_attention_screen
 from sparsetile.ops.attention.portable.tiles import LOG2_E, alignment, configure, view
 from sparsetile.ops.attention.portable.tiling import Tiling
-from sparsetile.ops.attention.selection.call import BAD_CU_SEQLENS, BAD_MAX_SEQLEN, BAD_TOP_P, Call
+from sparsetile.ops.attention.selection.call import (
+    BAD_CU_SEQLENS,
+    BAD_MAX_SEQLEN,
+    BAD_SCALES,
+    BAD_TOP_P,
+    CACHE_FAULTS,
+    Call,
+)
+from sparsetile.ops.attention.selection.portable.cache import describe_cache
 from sparsetile.ops.attention.selection.portable.choosing import (
     Target,
     sparsetile_choose_blocks,
@@ -24,6 +34,8 @@ from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
 from sparsetile.runtime.triton_support import gpu_of
 
+_NO_CACHE = Cache()
+
 
 def plan(call: Call) -> Plan:
     steps, heads = Steps(call), call.q.shape[-2]
@@ -32,9 +44,14 @@ def plan(call: Call) -> Plan:
     sound = None if call.cu_seqlens_q is None else steps.empty((call.batch,), torch.int8)
     queries = Side(steps.contiguous(call.cu_seqlens_q), unspecialized(call.longest_q, call.q.shape[-3]), sound)
     keys = Side(steps.contiguous(call.cu_seqlens_k), unspecialized(call.longest_k, call.k.shape[-3]), sound)
+    cache, page_size = _NO_CACHE, 0
+    if call.cache_seqlens is not None:
+        cache, page_size = describe_cache(steps, call.reader, CACHE_FAULTS)
+        cache = cache._replace(k_scale=describe_scales(call.reader, call.k, BAD_SCALES)[0])
     if sound is not None:  # Attention's own kernel decides which sequences are sound.
         flags = tuple([(BAD_CU_SEQLENS[s].flag(steps.device), BAD_MAX_SEQLEN[s].flag(steps.device)) for s in (0, 1)])
-        screening = (queries, keys), unspecialized(call.batch), sound, flags, None, 2, ()
+        sides = (queries, keys) if call.cache_seqlens is None else (queries,)
+        screening = sides, unspecialized(call.batch), sound, flags, None, len(sides), ()
         steps.launch(TritonKernel(sparsetile_attention_screen), 1, screening)
         share = partial(row_starts, block=call.block_q, longest=call.mask_shape[2], stored=shape[2])
         starts = steps.make(*call.results[1], share, call.cu_seqlens_q, sound)
@@ -44,18 +61,27 @@ def plan(call: Call) -> Plan:
         top_ps = steps.empty((heads,), torch.float32)
         steps.do(Tensor.copy_, top_ps, call.top_ps)
     if call.has_pairs:
-        _select(steps, call, target, queries, keys, top_ps)
-    if sound is not None or top_ps is not None:
-        arguments = target, sound, top_ps, BAD_TOP_P.flag(steps.device)
+        _select(steps, call, target, queries, keys, top_ps, cache, page_size)
+    if sound is not None or top_ps is not None or call.cache_seqlens is not None:
+        arguments = target, sound, top_ps, BAD_TOP_P.flag(steps.device), cache, page_size
         steps.launch(TritonKernel(sparsetile_mark_bad_rows, warps=1), call.batch * heads, arguments)
     return steps.returning(keep, steps.empty(*call.results[1]) if starts is None else starts)
 
 
-def _select(steps: Steps, call: Call, target: Target, queries: Side, keys: Side, top_ps: Tensor | None) -> None:
-    q, k, precision, scale = call.q, call.k, call.precision, call.scale * LOG2_E
+def _select(
+    steps: Steps,
+    call: Call,
+    target: Target,
+    queries: Side,
+    keys: Side,
+    top_ps: Tensor | None,
+    cache: Cache,
+    page_size: int,
+) -> None:
+    q, k, precision, scale = call.q, as_stored(call.k), call.precision, call.scale * LOG2_E
     if call.method == "pooled":
-        q = _means(steps, q, queries, call.batch, call.longest_q, call.block_q, call.lag)
-        k = _means(steps, k, keys, call.batch, call.longest_k, call.block_k, 0)
+        q = _means(steps, q, queries, call.batch, call.longest_q, call.block_q, call.lag, _NO_CACHE, 0)
+        k = _means(steps, k, keys, call.batch, call.longest_k, call.block_k, 0, cache, page_size)
         precision = "ieee"
     else:
         scale /= call.stride
@@ -63,24 +89,35 @@ def _select(steps: Steps, call: Call, target: Target, queries: Side, keys: Side,
     aligned = align == 8 and all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k))
     layout = choose_layout(call, gpu_of(steps.device).sm, streamed=aligned and q.element_size() == 2)
     (tiling, geometry), all_bands = layout, list(bands(call, layout))
+    geometry = geometry._replace(page_size=page_size)
     spec = configure((dim, dim), tiling, (0, 0), align, precision)
     space = steps.empty((max(map(layout.values, all_bands)),), torch.float32)
     fillers = None if geometry.pooled else steps.empty((all_bands[0].planes, spec.width), k.dtype)
     score = TritonKernel(sparsetile_score_groups, tiling.warps, tiling.stages)
     choose, cap = TritonKernel(sparsetile_choose_blocks, warps=1), unspecialized(call.top_k)
     for band in all_bands:
-        work = Work(queries, keys, unspecialized(heads, heads // k.shape[-2]), unspecialized(*band), space)
+        work = Work(queries, keys, unspecialized(heads, heads // k.shape[-2]), unspecialized(*band), space, cache)
         tiles = band.planes * math.ceil(layout.groups(band) / tiling.own) * band.key_tiles
         filling = fillers if may_have_short_groups(call, layout, band) else None
         steps.launch(score, tiles, (view(q, align), view(k, align), filling, work, scale, geometry, spec))
         steps.launch(choose, band.planes * band.rows, (work, target, top_ps, call.top_p, cap, geometry, spec))
 
 
-def _means(steps: Steps, tokens: Tensor, side: Side, batch: int, longest: int, block: int, lag: int) -> Tensor:
+def _means(
+    steps: Steps,
+    tokens: Tensor,
+    side: Side,
+    batch: int,
+    longest: int,
+    block: int,
+    lag: int,
+    cache: Cache,
+    page_size: int,
+) -> Tensor:
     """fp32 `(B, blocks, heads, D)`, for blocks that begin `lag` tokens early."""
     (heads, dim), blocks, align = tokens.shape[-2:], math.ceil(longest / block), alignment(tokens)
     means = steps.empty((batch, blocks, heads, dim), torch.float32)
     spec = configure((dim, dim), Tiling(block, min(block, 32 if dim <= 128 else 16), 4, 1), (0, 0), align, "ieee")
-    arguments = view(tokens, align), side, means, unspecialized(blocks, heads), lag, spec
+    arguments = view(tokens, align), side, cache, means, unspecialized(blocks, heads), lag, page_size, spec
     steps.launch(TritonKernel(sparsetile_pool_blocks), batch * blocks * heads, arguments)
     return means

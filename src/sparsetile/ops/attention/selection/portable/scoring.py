@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparsetile.ops.attention.portable.cache import Cache, find_slot, key_span
+from sparsetile.ops.attention.portable.fp8 import load_scale, narrow, widen
 from sparsetile.ops.attention.portable.problem import Side, Span, find_span
-from sparsetile.ops.attention.portable.tiles import Plane, View, load_tile, mma, operand, select_plane
+from sparsetile.ops.attention.portable.tiles import Plane, View, load_rows, load_tile, mma, operand, select_plane
 from sparsetile.ops.attention.selection.call import FILLER_KEYS
 from sparsetile.runtime.triton_launch import values_of
 
@@ -24,6 +26,37 @@ class Work(NamedTuple):
     heads: Any  # unspecialized: query heads, and those to each key head
     band: Any  # unspecialized: a `tiling.Band`
     space: Any  # fp32 (planes, query groups, cells): log2 of the sum of exp(score) over each visible cell
+    cache: Any
+
+
+@triton.jit
+def find_keys(side: Side, cache: Cache, batch: tl.tensor) -> Span:
+    if cache.lengths is None:  # noqa: SIM108
+        span = find_span(side, batch)
+    else:
+        span = key_span(cache, batch)
+    return span
+
+
+@triton.jit
+def _find_rows(
+    k: View,
+    cache: Cache,
+    batch: tl.tensor,
+    start: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    page_size: tl.constexpr,
+    config: tl.constexpr,
+) -> tuple[Plane, tl.tensor, tl.tensor]:
+    """A plane, the rows of some tokens in it, and which of them exist. With pages, it has a start for each token."""
+    if page_size:
+        page, rows, exists = find_slot(cache, batch, tl.maximum(tokens, 0), page_size)
+        pages = select_plane(k, page, 0, head, config)
+        plane, exists = Plane(pages.data[:, None], pages.token_stride, pages.channel_stride), exists & (tokens >= 0)
+    else:
+        plane, rows, exists = select_plane(k, batch, start, head, config), tokens, tokens >= 0
+    return plane, rows, exists
 
 
 @triton.jit
@@ -73,19 +106,32 @@ def finite_peak(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sparsetile_pool_blocks(
-    tokens: View, side: Side, means: tl.tensor, sizes: tl.tuple, lag: tl.constexpr, config: tl.constexpr
+    tokens: View,
+    side: Side,
+    cache: Cache,
+    means: tl.tensor,
+    sizes: tl.tuple,
+    lag: tl.constexpr,
+    page_size: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """Fills `means (B, blocks, heads, D)`. Neighbouring programs take neighbouring heads, which lie side by side."""
     blocks, heads = values_of(sizes)
     program = tl.program_id(0)
     batch, first = program // heads // blocks, program // heads % blocks * config.own - lag
-    span = find_span(side, batch)
+    span = find_keys(side, cache, batch)
     plane = select_plane(tokens, batch, span.start, program % heads, config)
     first, end = tl.maximum(first, 0), tl.minimum(first + config.own, span.length)
     sums = tl.full((config.step, config.width), 0.0, tl.float32)
     for token in range(first, end, config.step):
         valid = token + tl.arange(0, config.step) < end
-        sums += load_tile(plane, token, valid, config.step, config.dim, config.width).to(tl.float32)
+        if page_size:
+            page, slot, exists = find_slot(cache, batch, token + tl.arange(0, config.step), page_size)
+            rows = select_plane(tokens, page, slot, program % heads, config)
+            tile = load_rows(rows.data, rows.channel_stride, valid & exists, config.dim, config.width)
+        else:
+            tile = load_tile(plane, token, valid, config.step, config.dim, config.width)
+        sums += widen(tile).to(tl.float32)
     channels = tl.arange(0, config.width)
     mean = tl.sum(sums, 0) / tl.maximum(end - first, 1).to(tl.float32)
     tl.store(means + program.to(tl.int64) * config.dim + channels, mean, channels < config.dim)
@@ -111,19 +157,29 @@ def _load_step(pointers: tl.tensor, exists: tl.tensor, channel: tl.tensor, confi
     valid = exists[:, None]
     if config.dim // pointers.shape[1] * pointers.shape[1] != config.dim:
         valid = valid & (channel + tl.arange(0, pointers.shape[1]) < config.dim)[None, :]
-    return operand(tl.load(pointers, valid, 0.0), config)
+    return operand(widen(tl.load(pointers, valid, 0.0)), config)
 
 
 @triton.jit
-def _store_filler(k: Plane, length: tl.tensor, filler: tl.tensor, geometry: tl.constexpr, config: tl.constexpr) -> None:
+def _store_filler(
+    k: Plane,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    count: tl.tensor,
+    filler: tl.tensor,
+    geometry: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
     """Every program that reads a plane's filler stores it first. They all store the same bits."""
-    tokens, count = length - _FILLER_KEYS + tl.arange(0, _FILLER_KEYS), tl.minimum(length, _FILLER_KEYS)
-    pointers = _first_tokens(k, tokens, geometry)
+    pointers = _first_tokens(k, rows, geometry)
+    kind: tl.constexpr = filler.dtype.element_ty
     for first in range(0, config.dim, geometry.channels):
         channels = first + tl.arange(0, geometry.channels)
-        valid = (tokens >= 0)[:, None] & (channels < config.dim)[None, :]
-        keys = tl.load(pointers + tl.cast(first, tl.int64) * k.channel_stride, valid, 0.0).to(tl.float32)
-        tl.store(filler + channels, (tl.sum(keys, 0) / count.to(tl.float32)).to(filler.dtype.element_ty))
+        valid = exists[:, None] & (channels < config.dim)[None, :]
+        keys = widen(tl.load(pointers + tl.cast(first, tl.int64) * k.channel_stride, valid, 0.0)).to(tl.float32)
+        mean = tl.sum(keys, 0) / count.to(tl.float32)
+        stored = narrow(mean, 1.0).to(kind, bitcast=True) if kind.primitive_bitwidth == 8 else mean.to(kind)
+        tl.store(filler + channels, stored)
     tl.debug_barrier()
 
 
@@ -180,12 +236,14 @@ def sparsetile_score_groups(
     query_tile, key_tile = _locate(planes * tiles, key_tiles)
     plane, first = query_tile // tiles, query_tile % tiles * config.own
     batch, head = (first_plane + plane) // heads, (first_plane + plane) % heads
-    queries, keys = find_span(work.queries, batch), find_span(work.keys, batch)
+    queries, keys = find_span(work.queries, batch), find_keys(work.keys, work.cache, batch)
     first_query = (first_row * per_block + first) * geometry.group_q
     reach = key_groups_seen(queries, keys, first_query, config.own * geometry.group_q, geometry)
     if key_tile * config.step >= reach:
         return
 
+    if work.cache.k_scale.number is not None:
+        scale *= load_scale(work.cache.k_scale, head // sharing)
     in_band, columns = first + tl.arange(0, config.own), tl.arange(0, config.step)
     query_groups = first_row * per_block + in_band
     # A cell's groups lie `cells` columns apart. One thread then holds them all, and sums them without an exchange.
@@ -200,8 +258,10 @@ def sparsetile_score_groups(
         scores = products * scale + tl.where(key_counts < geometry.group_k, tl.log2(shares), 0.0)[None, :]
     else:
         q_plane = select_plane(q, batch, queries.start, head, config)
-        k_plane = select_plane(k, batch, keys.start, head // sharing, config)
-        key_spans = Span(key_groups * geometry.group_k, key_counts)
+        k_plane, k_rows, exists = _find_rows(
+            k, work.cache, batch, keys.start, head // sharing, key_groups * geometry.group_k, geometry.page_size, config
+        )
+        key_spans = Span(k_rows, tl.where(exists, key_counts, 0) if geometry.page_size else key_counts)
         if fillers is None:
             starts = query_groups * geometry.group_q - geometry.lag
             query_spans = Span(starts, queries.length - starts)
@@ -210,7 +270,11 @@ def sparsetile_score_groups(
             query_spans = query_span(queries, query_groups * geometry.group_q, geometry.group_q, geometry)
             filler = fillers + plane.to(tl.int64) * config.width
             if (keys.length % geometry.group_k != 0) & (keys.length // geometry.group_k // config.step == key_tile):
-                _store_filler(k_plane, keys.length, filler, geometry, config)
+                last = keys.length - _FILLER_KEYS + tl.arange(0, _FILLER_KEYS)
+                found = _find_rows(k, work.cache, batch, keys.start, head // sharing, last, geometry.page_size, config)
+                _store_filler(
+                    found[0], found[1], found[2], tl.minimum(keys.length, _FILLER_KEYS), filler, geometry, config
+                )
         products = _products(q_plane, k_plane, query_spans, key_spans, filler, geometry, config)
         scores = products * scale
 

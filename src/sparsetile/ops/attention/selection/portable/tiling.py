@@ -42,6 +42,7 @@ class Geometry(NamedTuple):
     group_k: int
     cell: int  # key groups that share a value in the workspace: a block, or a part of one that divides the tile
     channels: int
+    page_size: int = 0  # of a paged KV cache
 
 
 class Band(NamedTuple):
@@ -111,7 +112,7 @@ def bands(call: Call, layout: Layout) -> Iterator[Band]:
 
 def may_have_short_groups(call: Call, layout: Layout, band: Band) -> bool:
     """Then the band takes the slower of the antidiagonal estimator's two score kernels."""
-    if call.cu_seqlens_q is not None:
+    if call.cu_seqlens_q is not None or call.cache_seqlens is not None:
         return True
     if call.longest_k % call.stride and band.key_tiles * layout.tiling.step * call.stride > call.longest_k:
         return True
