@@ -241,6 +241,29 @@ def selection(make, method):
     return lambda: (sparsetile.select_blocks(q, k, method=method, causal=True, block_size=64, **packing).keep,)
 
 
+def cache_selection(make, method):
+    (q, _, _), (bounds, _) = _packed(make, 150, 150, 64)
+    cache, table = make.randn(96, 16, make.copies, 64), make.indices(torch.randperm(96).view(3, -1), 96)
+    places = {"cache_seqlens": make.indices([500, 0, 137], 513), "block_table": table, "cu_seqlens_q": bounds}
+    options = {"method": method, "causal": True, "block_size": 64, "max_seqlen_q": 120}
+    return lambda: (sparsetile.select_blocks(q, cache, **places, **options).keep,)
+
+
+def sparse_decoding(make):
+    q, cache = make.randn(2, 1, 4 * make.copies, 64), make.randn(64, 16, make.copies, 64)
+    places = {"cache_seqlens": make.indices([500, 437], 513)}
+    places["block_table"] = make.indices(torch.randperm(64).view(2, -1), 64)
+    slots = make.indices([5, 6, -1, 1023, 700], 1024, torch.int64)
+
+    def choose():
+        summaries = sparsetile.summarize_keys(cache)
+        sparsetile.update_summaries(summaries, cache, slots)
+        sparsetile.update_summaries(summaries, cache, new_tokens=20, **places)
+        return summaries, sparsetile.select_decoding_blocks(q, cache, summaries, top_k=5, **places).keep
+
+    return choose
+
+
 def softmax(make, width):
     x, mask = make.randn(make.copies, 7, width), make.hold(torch.rand(7, width) < 0.8)
     return partial(_both_passes, partial(sparsetile.softmax, mask=mask, causal=True), x)
@@ -323,6 +346,9 @@ WITH_INDICES = {
     "packed-prefill": (PORTABLE, packed_prefill),
     "antidiagonal-selection": (PORTABLE, partial(selection, method="antidiagonal")),
     "pooled-selection": (PORTABLE, partial(selection, method="pooled")),
+    "antidiagonal-cache-selection": (PORTABLE, partial(cache_selection, method="antidiagonal")),
+    "pooled-cache-selection": (PORTABLE, partial(cache_selection, method="pooled")),
+    "sparse-decoding": (PORTABLE, sparse_decoding),
     "smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=1096)),
     "ragged-smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=313, dtype=FP8, ids_dtype=torch.int64)),
     "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),

@@ -21,6 +21,7 @@ from tests.ops.attention.int8.rounding import check_int8
 from tests.ops.attention.masks import CUTTING, Known, Masks, short_lists
 from tests.ops.attention.oracle import check_attention
 from tests.ops.attention.selection import scenes
+from tests.ops.attention.summaries.oracle import check_step
 from tests.ops.moe import oracle as moe
 from tests.ops.moe import test_experts
 from tests.ops.rotary import oracle as rotary_oracle
@@ -224,6 +225,37 @@ def _select_with_a_bad_length(d, q, k, packing, options, keep):
         found = sparsetile.select_blocks(q, k, **packing, **options)
     first, last = (entry - 1, entry) if value < 0 else (entry, entry + 1)
     scenes.assert_spoiled(found, keep, slice(max(first - 1, 0), last + 1))
+
+
+def _cache_to_choose_from(d, lengths, capacity, queries, new, **more):
+    heads, dtype = d.pick("heads", ((1, 1), (4, 2), (3, 1))), d.floats()
+    more["dims"] = (d.pick("dim", (24, 64, 111, 128), PORTABLE), 16)
+    if d.flag("fp8", PORTABLE):
+        more["scales"] = d.pick("k_scale", (0.5, [0.03, 2.0][: heads[1]]), PORTABLE), None
+    scene = Scene(d.device, lengths, capacity, queries, new, heads=heads, dtype=dtype, **more)
+    scene.q, scene.caches[0] = d.lay_out("q", scene.q), d.lay_out("k_cache", scene.caches[0], written=new != 0)
+    return scene
+
+
+def select_from_cache(d):
+    capacity, batch, page_size = 384, d.pick("batch", (1, 2, 3)), d.pick("page size", (0, 16, 48), PORTABLE)
+    queries = d.lengths("queries", batch, 150) if d.flag("packed", PORTABLE) else d.length("queries", 150)
+    scene = _cache_to_choose_from(d, d.lengths("keys", batch, capacity), capacity, queries, 0, page_size=page_size)
+    options = {"method": d.pick("method", ("antidiagonal", "pooled"), PORTABLE), "causal": d.flag("causal", PORTABLE)}
+    options |= {"top_k": d.pick("top_k", (None, 1, 4)), "top_p": d.pick("top_p", (None, 0.3, 0.7))}
+    with short_lists() if d.flag("short lists") else nullcontext():
+        scenes.check_cache(scene, block_size=64, **options)
+
+
+def sparse_decoding(d):
+    page_size, queries = d.pick("page size", (0, 16, 48), PORTABLE), d.length("queries", 16)
+    capacity = 48 * d.pick("capacity", range(8, 16 if d.interpreted else 200)) - (not page_size) * d.length("odd", 15)
+    lengths = d.note("lengths", [d.random.randint(0, capacity - queries) for _ in range(d.pick("batch", (1, 2)))])
+    starts = d.note("starts", [d.random.randint(0, n // 2) for n in lengths]) if d.flag("starts", PORTABLE) else None
+    scene = _cache_to_choose_from(d, lengths, capacity, queries, None, page_size=page_size, starts=starts)
+    options = {"top_k": d.pick("top_k", (1, 4, 6, 30)), "share": d.pick("share", (0, 0.1, 0.5))}
+    options |= {"block_size": d.pick("block", (64, 64, 128)), "local_tokens": d.pick("local", (16, 17, 100))}
+    check_step(scene, attend=False, **options)
 
 
 def block_masks(d):

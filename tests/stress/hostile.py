@@ -18,6 +18,7 @@ from tests.stress.drawing import KERNELS, PORTABLE
 _FUNCTIONS = (
     *("attention", "attention_varlen", "attention_with_cache", "select_blocks", "softmax", "softmax_backward"),
     *("moe_smoothquant", "sparse_linear", "sparse_matmul", "write_cache"),
+    *("summarize_keys", "update_summaries", "select_decoding_blocks"),
 )
 
 

@@ -30,6 +30,8 @@ BACKENDS = {
     "bad_offsets": ALL,
     "bad_pages": NO_HOPPER,
     "select_blocks": NO_HOPPER,
+    "select_from_cache": NO_HOPPER,
+    "sparse_decoding": NO_HOPPER,
     "block_masks": NO_HOPPER if GPU else ("torch",),
     "range_masks": NO_HOPPER if GPU else ("torch",),
     "head_patterns": NO_HOPPER if GPU else ("torch",),

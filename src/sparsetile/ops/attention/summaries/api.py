@@ -52,7 +52,7 @@ def select_decoding_blocks(
     summaries: Tensor,
     cache_seqlens: Tensor,
     *,
-    top_k: int = 32,
+    top_k: int = 64,
     share: float = 0.1,
     block_size: int = 64,
     local_tokens: int = 128,

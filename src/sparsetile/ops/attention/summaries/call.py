@@ -12,9 +12,10 @@ from torch import Tensor
 
 from sparsetile.ops.attention import call as attention
 from sparsetile.ops.attention import values
-from sparsetile.ops.attention.arguments import MAX_TOKENS
+from sparsetile.ops.attention.arguments import MAX_TOKENS, check_head_dim
 from sparsetile.ops.attention.cache_format import FP8
-from sparsetile.ops.attention.selection.cache import attention_over, cache_faults
+from sparsetile.ops.attention.cache_writing.call import bad_slots
+from sparsetile.ops.attention.selection.cache import attention_over, cache_faults, capacity_of
 from sparsetile.runtime.faults import Fault
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor, check_writable
@@ -35,6 +36,7 @@ def summary_shape(k_cache: Tensor) -> tuple[int, int, int, int]:
     if k_cache.dim() != 4:
         raise ValueError(f"k_cache must be (rows or pages, tokens, heads, dim), got shape {tuple(k_cache.shape)}")
     pages, tokens, heads, dim = k_cache.shape
+    check_head_dim("k_cache", dim)
     return pages, (tokens + SPAN - 1) // SPAN, heads, 2 * dim
 
 
@@ -47,8 +49,10 @@ def _check_summaries(summaries: Tensor, k_cache: Tensor) -> None:
         )
 
 
-def _check_new_tokens(name: str, count: int) -> int:
-    return check_count(name, count, MAX_TOKENS)
+def _check_positive(name: str, count: int) -> int:
+    if (count := check_int(name, count)) < 1:
+        raise ValueError(f"{name} must be at least 1, got {count}")
+    return min(count, MAX_TOKENS)
 
 
 class Update(NamedTuple):
@@ -60,7 +64,7 @@ class Update(NamedTuple):
     cache_seqlens: Tensor | None = None  # (B,), with the new tokens
     block_table: Tensor | None = None
     cache_rows: Tensor | None = None
-    new_tokens: Annotated[int, _check_new_tokens] = 0
+    new_tokens: Annotated[int, _check_positive] = 1
     backend: str = ""
 
     @property
@@ -72,6 +76,19 @@ class Update(NamedTuple):
         q = torch.empty((lengths.numel(), 0, *k.shape[2:]), dtype=dtype, device=k.device)
         places = {"block_table": self.block_table, "cache_rows": self.cache_rows}
         return attention_over(q, k, cache_seqlens=lengths, max_seqlen_q=1, **places)
+
+    @property
+    def capacity(self) -> int:
+        return self.k.shape[0] * self.k.shape[1]
+
+    @property
+    def spans(self) -> int:
+        """The most that it can reach, counting those that it reaches twice."""
+        if self.slots is not None:
+            return self.slots.shape[0]
+        if self.cache_seqlens is None:
+            return self.summaries.shape[0] * self.summaries.shape[1]
+        return self.cache_seqlens.shape[0] * ((self.new_tokens + 2 * SPAN - 2) // SPAN)
 
     def check(self) -> "Update":
         _check_summaries(self.summaries, self.k)
@@ -89,17 +106,9 @@ class Update(NamedTuple):
 
     def check_values(self) -> None:
         if self.cache_seqlens is not None:
-            values.check_values(self.reader._replace(left=max(self.new_tokens - 1, 0)))
-        elif self.slots is not None:
-            total = self.k.shape[0] * self.k.shape[1]
-            if len(bad := self.slots[(self.slots < -1) | (self.slots >= total)]):
-                raise ValueError(f"slots must be -1 or one of the cache's {total} slots, got {bad[0]}")
-
-
-def _check_top_k(name: str, top_k: int) -> int:
-    if (top_k := check_int(name, top_k)) < 1:
-        raise ValueError(f"{name} must be at least 1, got {top_k}")
-    return min(top_k, MAX_TOKENS)
+            values.check_values(self.reader._replace(left=self.new_tokens - 1))
+        elif self.slots is not None and len(bad := self.slots[bad_slots(self)]):  # type: ignore[arg-type]
+            raise ValueError(f"slots must be -1 or one of the cache's {self.capacity} slots, got {bad[0]}")
 
 
 def _check_share(name: str, share: float) -> float:
@@ -132,7 +141,7 @@ class Choice(NamedTuple):
     block_table: Tensor | None
     cache_rows: Tensor | None
     cache_starts: Tensor | None
-    top_k: Annotated[int, _check_top_k]
+    top_k: Annotated[int, _check_positive]
     share: Annotated[float, _check_share]
     block_size: Annotated[int, _check_block_size]
     local_tokens: Annotated[int, _check_local_tokens]
@@ -145,8 +154,7 @@ class Choice(NamedTuple):
 
     @property
     def columns(self) -> int:
-        capacity = self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
-        return (capacity + self.block_size - 1) // self.block_size
+        return (capacity_of(self.k, self.block_table) + self.block_size - 1) // self.block_size
 
     @property
     def latest(self) -> int:

@@ -2,6 +2,7 @@
 
 import torch
 
+from sparsetile.ops.attention.summaries import portable
 from sparsetile.ops.attention.summaries import torch as in_torch
 from sparsetile.ops.attention.summaries.call import Choice, Update
 from sparsetile.runtime.operation import Operation
@@ -11,7 +12,7 @@ UPDATE = Operation(
     "update_summaries_",
     Update,
     check=Update.check,
-    backends={"torch": lambda spec: eagerly(in_torch.update, spec)},
+    backends={"portable": portable.update, "torch": lambda spec: eagerly(in_torch.update, spec)},
     results=0,
     writes=("summaries",),
     check_values=Update.check_values,
@@ -21,7 +22,7 @@ CHOOSE = Operation(
     "select_decoding_blocks",
     Choice,
     check=Choice.check,
-    backends={"torch": lambda spec: eagerly(in_torch.choose, spec)},
+    backends={"portable": portable.choose, "torch": lambda spec: eagerly(in_torch.choose, spec)},
     results=1,
     shapes=lambda call: [call.q.new_empty(call.lists_shape, dtype=torch.int32)],
     check_values=Choice.check_values,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.arguments import sum_dtype
+from sparsetile.ops.attention.cache_writing.call import bad_slots
 from sparsetile.ops.attention.mask_parts import LIST_END
 from sparsetile.ops.attention.selection.cache import find_slots, survey
 from sparsetile.ops.attention.summaries.call import BAD_SLOTS, CHOICE_FAULTS, SPAN, UPDATE_FAULTS, Choice, Update
@@ -27,15 +28,15 @@ def _written_spans(call: Update) -> Tensor:
     """Each as `page * spans of a page + span`."""
     (count, size), per_page = call.k.shape[:2], call.summaries.shape[1]
     if call.slots is not None:
-        slots = call.slots.long()
-        BAD_SLOTS.note_if((slots < -1) | (slots >= count * size))
-        slots = slots[(slots >= 0) & (slots < count * size)]
+        bad = bad_slots(call)  # type: ignore[arg-type]
+        BAD_SLOTS.note_if(bad)
+        slots = call.slots[~bad & (call.slots >= 0)].long()
         return (slots // size * per_page + slots % size // SPAN).unique()
     if call.cache_seqlens is None:
         return torch.arange(count * per_page, device="cpu")
     reader, found = call.reader, [torch.empty(0, dtype=torch.int64, device="cpu")]
     for b, keys in enumerate(survey(reader, UPDATE_FAULTS)):
-        if keys and call.new_tokens:
+        if keys:
             firsts = torch.arange(keys[-call.new_tokens :].start // SPAN * SPAN, keys.stop, SPAN, device="cpu")
             pages, slots, missing = find_slots(reader, b, firsts, UPDATE_FAULTS)
             found.append((pages * per_page + slots // SPAN)[~missing])

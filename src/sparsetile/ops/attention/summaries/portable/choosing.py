@@ -1,0 +1,175 @@
+"""Chooses a decoding step's blocks in two launches. The first reads the summaries, and bounds each block's scores for
+each query. The second ranks one KV head's blocks in each program, and writes its whole list."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from sparsetile.ops.attention.arguments import OWN_PRECISION
+from sparsetile.ops.attention.mask_parts import LIST_END
+from sparsetile.ops.attention.portable.cache import Cache, find_slot, is_refused, key_span
+from sparsetile.ops.attention.portable.fp8 import as_stored, cache_alignment, widen
+from sparsetile.ops.attention.portable.tiles import View, configure, load_rows, mma, operand, select_plane, view
+from sparsetile.ops.attention.portable.tiling import Tiling, padded
+from sparsetile.ops.attention.selection.portable.cache import describe_cache
+from sparsetile.ops.attention.selection.portable.choosing import (
+    Amount,
+    fill,
+    find_candidates,
+    keep_all,
+    keep_heaviest,
+)
+from sparsetile.ops.attention.summaries.call import CHOICE_FAULTS, SHARE_BITS, SPAN, Choice
+from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.triton_launch import TritonKernel, unspecialized, values_of
+
+_SPAN = tl.constexpr(SPAN)
+_SHARE_BITS = tl.constexpr(SHARE_BITS)
+_LIST_END = tl.constexpr(LIST_END)
+_CHUNK = tl.constexpr(2048)  # blocks that the ranking holds in registers
+_ROWS = tl.constexpr(4)  # queries whose bounds it reads at once
+_RANKING_WARPS = 8
+
+
+class Work(NamedTuple):
+    bounds: Any  # fp32 (B * Hkv, rows, columns), where column 0 is block 1. A row is a token and a head of the group
+    sizes: Any  # unspecialized: the KV heads, the heads of a group, the rows and the columns
+    rule: Any  # unspecialized: the block size, and `Choice`'s `top_k`, `fixed_share` and `latest`
+
+
+class Contest(NamedTuple):
+    """Of one sequence. The blocks from 1 to `end` compete for `places`."""
+
+    blocks: Any
+    end: Any
+    places: Any
+
+
+@triton.jit
+def _contest(work: Work, length: tl.tensor) -> Contest:
+    """A sequence that keeps all of its blocks has no candidates."""
+    size, top_k, share, latest = values_of(work.rule)
+    blocks, end = tl.cdiv(length, size), tl.maximum((length - latest) // size, 1)
+    budget = tl.maximum(top_k, ((blocks.to(tl.int64) * share + (2**_SHARE_BITS - 1)) >> _SHARE_BITS).to(tl.int32))
+    places = tl.maximum(budget - (1 + blocks - end), 0)
+    return Contest(blocks, tl.where(places < end - 1, end, 1), places)
+
+
+@triton.jit
+def sparsetile_bound_blocks(
+    q: View, summaries: View, cache: Cache, work: Work, page_size: tl.constexpr, config: tl.constexpr
+) -> None:
+    """A tile of queries by blocks. Each step takes one span of every block. A missing page gives NaN.
+
+    Neighbouring programs take the heads of the same pages, which lie side by side.
+    """
+    heads, group, rows, columns = values_of(work.sizes)
+    size = values_of(work.rule)[0]
+    packs, tiles = tl.cdiv(rows, config.own), tl.cdiv(columns, config.step)
+    pack, head, rest = tl.program_id(0) % packs, tl.program_id(0) // packs % heads, tl.program_id(0) // packs // heads
+    batch, first = rest // tiles, rest % tiles * config.step
+    keys = key_span(cache, batch)
+    candidates = _contest(work, keys.length).end - 1
+    if first >= candidates:
+        return
+
+    row, column = pack * config.own + tl.arange(0, config.own), first + tl.arange(0, config.step)
+    given = select_plane(q, batch, row // group, head * group + row % group, config)
+    queries = load_rows(given.data, given.channel_stride, row < rows, config.dim, config.width).to(tl.float32)
+    negative = operand(tl.where(queries < 0, queries, 0.0), config)
+    others = operand(tl.where(queries < 0, 0.0, queries), config)
+    starts = keys.start + (1 + tl.minimum(column, candidates - 1)) * size
+    bounds, lost = tl.full((config.own, config.step), float("-inf"), tl.float32), column < 0
+    for span in range(size // _SPAN + (cache.starts is not None)):  # A start may shift the blocks against the spans.
+        page, slot, exists = find_slot(cache, batch, starts + tl.minimum(span * _SPAN, size - 1), page_size)
+        valid, stored = exists & (column < candidates), select_plane(summaries, page, slot // _SPAN, head, config)
+        low = load_rows(stored.data, stored.channel_stride, valid, config.dim, config.width)
+        highs = stored.data + tl.cast(stored.channel_stride, tl.int64) * config.dim
+        high = load_rows(highs, stored.channel_stride, valid, config.dim, config.width)
+        sums = mma(negative, tl.trans(operand(widen(low), config)), None, config)
+        sums = mma(others, tl.trans(operand(widen(high), config)), sums, config)
+        bounds = tl.maximum(bounds, sums, propagate_nan=tl.PropagateNan.ALL)
+        lost |= ~exists
+    tl.store(cache.flags[2], 1, tl.max(lost.to(tl.int32)) > 0)
+    places = ((batch.to(tl.int64) * heads + head) * rows + row[:, None]) * columns + column[None, :]
+    inside = (row < rows)[:, None] & (column < candidates)[None, :]
+    tl.store(work.bounds + places, tl.where(lost[None, :], float("nan"), bounds), inside)
+
+
+@triton.jit
+def _merge_rows(bounds: tl.tensor, rows: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Replaces the first row by weights that fall with a block's least distance from any query's highest bound.
+
+    Returns whether every bound was finite.
+    """
+    finite = count >= 0
+    for first_row in range(0, rows, _ROWS):
+        starts = bounds + tl.minimum(first_row + tl.arange(0, _ROWS), rows - 1).to(tl.int64)[:, None] * columns
+        peaks = tl.full((_ROWS,), float("-inf"), tl.float32)
+        for first in range(0, count, _CHUNK):
+            column = (first + tl.arange(0, _CHUNK))[None, :]
+            values = tl.load(starts + column, column < count, 0.0)
+            values = tl.where(tl.abs(values) < float("inf"), values, float("inf"))
+            peaks = tl.maximum(peaks, tl.max(tl.where(column < count, values, float("-inf")), 1))
+        finite &= tl.max(peaks, 0) < float("inf")
+        for first in range(0, count, _CHUNK):
+            block = first + tl.arange(0, _CHUNK)
+            gaps = tl.min(peaks[:, None] - tl.load(starts + block[None, :], (block < count)[None, :], 0.0), 0)
+            weights = tl.maximum(1 / (1 + gaps), tl.load(bounds + block, (block < count) & (first_row > 0), 0.0))
+            tl.debug_barrier()  # Every thread must have read the first row.
+            tl.store(bounds + block, weights, block < count)
+        tl.debug_barrier()  # Other threads read them next.
+    return finite
+
+
+@triton.jit
+def sparsetile_rank_blocks(lists: tl.tensor, cache: Cache, work: Work, sizes: tl.tuple) -> None:
+    """`sizes` holds the width of a list."""
+    heads, _, rows, columns = values_of(work.sizes)
+    width = values_of(sizes)[0]
+    plane, batch = tl.program_id(0).to(tl.int64), tl.program_id(0) // heads
+    keep, weights = lists + plane * width, work.bounds + plane * rows * columns
+    blocks, end, places = _contest(work, key_span(cache, batch).length)
+    sound, kept = ~is_refused(cache, batch), tl.minimum(blocks, 1)
+    if end > 1:
+        sound &= _merge_rows(weights, rows, columns, end - 1)
+        if sound:
+            nothing = Amount(tl.cast(0, tl.float32), tl.cast(0, tl.int32))
+            candidates = find_candidates(weights, 1, end - 1, _CHUNK)
+            kept += keep_heaviest(keep + 1, candidates, nothing, Amount(float("inf"), places))
+    if sound:
+        keep_all(keep, 0, tl.minimum(blocks, 1))
+        keep_all(keep + (kept - end), end, blocks)
+        kept += tl.maximum(blocks - end, 0)
+        fill(keep + kept, width - kept, _LIST_END)
+    else:
+        fill(keep, width, -1)
+
+
+def _tiling(dim: int, element_size: int) -> Tiling:
+    """Queries by blocks. A step reads 16 KB at head dim 128, so that several programs share an SM."""
+    row_bytes = 2 * padded(dim) * element_size
+    return Tiling(own=16, step=32 if row_bytes <= 1024 else 16, warps=4, stages=3 if row_bytes <= 512 else 1)
+
+
+def plan(call: Choice) -> Plan:
+    steps, (batch, tokens, heads, dim), kv_heads = Steps(call), call.q.shape, call.k.shape[2]
+    if not call.q.numel():
+        return steps.returning(steps.full(call.lists_shape, LIST_END, torch.int32))
+    lists, rows = steps.empty(call.lists_shape, torch.int32), tokens * heads // kv_heads
+    cache, page_size = describe_cache(steps, call.reader, CHOICE_FAULTS)
+    work = Work(
+        steps.empty((batch * kv_heads, rows, call.columns), torch.float32),
+        unspecialized(kv_heads, heads // kv_heads, rows, call.columns),
+        unspecialized(call.block_size, call.top_k, call.fixed_share, call.latest),
+    )
+    align, tiling = cache_alignment(call.summaries, call.q), _tiling(dim, call.q.element_size())
+    config = configure((dim, dim), tiling, (0, 0), align, OWN_PRECISION.get(call.q.dtype, "ieee"))
+    programs = batch * kv_heads * -(-rows // tiling.own) * -(-call.columns // tiling.step)
+    arguments = view(call.q, align), view(as_stored(call.summaries), align), cache, work, page_size, config
+    steps.launch(TritonKernel(sparsetile_bound_blocks, tiling.warps, tiling.stages), programs, arguments)
+    ranking = lists, cache, work, unspecialized(lists.shape[3])
+    steps.launch(TritonKernel(sparsetile_rank_blocks, _RANKING_WARPS), batch * kv_heads, ranking)
+    return steps.returning(lists)
