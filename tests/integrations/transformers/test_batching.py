@@ -9,7 +9,7 @@ from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import sparsetile
-from sparsetile.integrations.transformers import set_precision, sparse_prefill
+from sparsetile.integrations.transformers import set_precision, sparse_decoding, sparse_prefill
 from tests.integrations.transformers.models import VOCABULARY, assert_close, tiny, twins
 
 NEW_TOKENS = 5
@@ -119,6 +119,14 @@ def test_sparse_prefill_gives_each_prompt_its_result_in_generate(method, device)
     assert prefill.density == density < 1
     assert not torch.allclose(expected[0][1], exact[1], atol=1e-2)
     assert model.config._attn_implementation == "eager"
+
+
+def test_sparse_decoding_leaves_requests_exact(device):
+    model, prompts = tiny("llama", device), prompts_of(200, 7)
+    expected = [alone(model, prompt) for prompt in prompts]
+    with sparse_decoding(model, top_k=1, local_tokens=16) as decoding:
+        assert_match(batched(model, prompts, max_batch_tokens=256), expected)
+    assert decoding.exact_calls and not decoding.sparse_calls
 
 
 def test_later_chunks_are_sparse_beside_another_request(device):

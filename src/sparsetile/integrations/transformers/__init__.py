@@ -6,6 +6,7 @@ except ModuleNotFoundError as error:
     raise ImportError('this integration needs transformers: pip install "transformers>=5.17"') from error
 
 from sparsetile.integrations.transformers.calibration import calibrate
+from sparsetile.integrations.transformers.decoding import SparseDecoding, sparse_decoding
 from sparsetile.integrations.transformers.experts import quantize_experts
 from sparsetile.integrations.transformers.precision import AttentionPrecision, set_precision
 from sparsetile.integrations.transformers.registration import register
@@ -15,10 +16,12 @@ from sparsetile.integrations.transformers.sparse import SparsePrefill, sparse_pr
 __all__ = [
     "AttentionPrecision",
     "PrefillSettings",
+    "SparseDecoding",
     "SparsePrefill",
     "calibrate",
     "quantize_experts",
     "register",
     "set_precision",
+    "sparse_decoding",
     "sparse_prefill",
 ]

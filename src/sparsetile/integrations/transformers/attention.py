@@ -22,6 +22,7 @@ from sparsetile.integrations.transformers.patterns import (
     with_precision,
 )
 from sparsetile.integrations.transformers.rules import Rule
+from sparsetile.integrations.transformers.steps import DECODERS
 from sparsetile.integrations.transformers.visibility import (
     Side,
     Visibility,
@@ -41,7 +42,8 @@ _REFUSED = {
 PAIR_TERMS = ("position_bias", "indices", "sinks")
 """Arguments that have values for each query, and that only the call with a bias takes."""
 
-_RARE = frozenset((*_REFUSED, *PAIR_TERMS, "cu_seq_lens_q", "output_attentions"))
+_NOT_SPARSE = (*_REFUSED, *PAIR_TERMS, "cu_seq_lens_q")
+_RARE = frozenset((*_NOT_SPARSE, "output_attentions"))
 
 
 def attention_forward(
@@ -61,6 +63,10 @@ def attention_forward(
         options.update(dropout=dropout, deterministic=bool(extras.get("deterministic")))
     seen = _visibility(module, attention_mask, q, k, extras)
     stated, has_pair_terms = None, False
+    if (decoders := getattr(module, DECODERS, None)) is not None:
+        simple = isinstance(seen, Visibility) and all(extras.get(name) is None for name in _NOT_SPARSE)
+        if (out := decoders[-1].attend(module, q, key, v, seen if simple else None, extras, options)) is not None:
+            return out, None
     if [name for name in extras if name in _RARE]:
         if "read_index" in extras:
             return attend_to_requests(module, q, k, v, extras, options), None

@@ -24,6 +24,7 @@ from sparsetile.integrations.transformers.patterns import (
 )
 from sparsetile.integrations.transformers.registration import register
 from sparsetile.integrations.transformers.settings import PrefillSettings
+from sparsetile.integrations.transformers.steps import DECODERS, Decoder
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.ops.attention.selection.call import check_flag
@@ -32,6 +33,8 @@ from sparsetile.runtime.scalars import check_int
 _METHODS = ("antidiagonal", "pooled", "streaming")
 _RECOMMENDED_TOP_P = 0.98
 LOCAL_TOKENS = 128
+
+Entry = Pattern | Precision | Decoder
 
 
 class LayerSetting(SparseSetting):
@@ -42,7 +45,7 @@ class LayerSetting(SparseSetting):
         model: nn.Module,
         attribute: str,
         modules: dict[int, nn.Module],
-        entries: Mapping[int, Pattern | Precision],
+        entries: Mapping[int, Entry],
         precisions: Iterable[Precision | None],
     ) -> None:
         tallies = {index: entry.tally for index, entry in entries.items()}
@@ -68,8 +71,8 @@ class LayerSetting(SparseSetting):
             _restore(self._replaced)
         self._replaced = []
 
-    def _active(self) -> list[Pattern | Precision]:
-        names = (ATTRIBUTE, PRECISIONS)
+    def _active(self) -> list[Entry]:
+        names = (ATTRIBUTE, PRECISIONS, DECODERS)
         return [entry for module in self._model.modules() for name in names for entry in vars(module).get(name, ())]
 
 
@@ -136,9 +139,7 @@ def sparse_prefill(
     inner = chain[-1]
     modules = causal_layers(inner)
     config: Any = inner.config.get_text_config(decoder=True)
-    chosen = modules if layers is None else _indices("layers", layers, config.num_hidden_layers)
-    if missing := [index for index in chosen if index not in modules]:
-        raise ValueError(f"layers {missing} have no causal attention; those that do are {list(modules)}")
+    chosen = choose_layers(inner, modules, layers)
 
     patterns: dict[int, Pattern]
     if method == "streaming":
@@ -196,7 +197,7 @@ def _configs(model: nn.Module) -> list[Any]:
     return list(found.values())
 
 
-def _switch(model: Any, earlier: list[Pattern | Precision]) -> list[tuple[Any, str | None]]:
+def _switch(model: Any, earlier: list[Entry]) -> list[tuple[Any, str | None]]:
     """Puts the model on our attention. Returns what the last of its settings to be removed must restore."""
     replaced = [
         (config, config._attn_implementation) for config in _configs(model) if config._attn_implementation != NAME
@@ -251,6 +252,15 @@ def _indices(name: str, values: Iterable[int], count: int) -> list[int]:
     if not indices or not all(-count <= index < count for index in indices):
         raise ValueError(f"{name} must name some of the model's {count} {name}, from 0 to {count - 1}; got {indices}")
     return sorted({index % count for index in indices})
+
+
+def choose_layers(model: Any, modules: dict[int, nn.Module], layers: Iterable[int] | None) -> list[int]:
+    """Those of the `causal_layers` that the argument names."""
+    count = model.config.get_text_config(decoder=True).num_hidden_layers
+    chosen = list(modules) if layers is None else _indices("layers", layers, count)
+    if missing := [index for index in chosen if index not in modules]:
+        raise ValueError(f"layers {missing} have no causal attention; those that do are {list(modules)}")
+    return chosen
 
 
 def causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
