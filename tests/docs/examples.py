@@ -20,6 +20,7 @@ MARKS = {
     "calibration.md": {"book.txt": "file"},
     "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
     "pruning.md": {'"smol-2-4"': "file"},
+    "sparse-decoding.md": {"sparse_decoding(model": "download"},
     "transformers.md": {
         "sparse_prefill(model": "download",
         "set_precision(model": "download",

@@ -51,6 +51,14 @@ def test_sparse_prefill_quality(run, inputs):
     assert float(sparse[2].rstrip("%")) < 80
 
 
+def test_sparse_decoding_quality(run, inputs, tmp_path):
+    tiny("llama", "cpu").save_pretrained(tmp_path)
+    options = "--tokens", 900, "--prompts", 1, "--top-k", 15, 4
+    _, _, exact, fp8, whole, sparse = run("sparse_decoding_quality.py", *inputs, *options)
+    assert whole[1:] == exact[1:] and sparse[1] != exact[1]
+    assert 0 < abs(float(fp8[1]) / float(exact[1]) - 1) < 0.1
+
+
 def test_int8_accuracy(run, inputs, tmp_path):
     tiny("llama", "cpu", num_hidden_layers=2).save_pretrained(tmp_path)
     layers, _, _, _, *rows = run("int8_accuracy.py", *inputs, "--tokens", 400, "--windows", 2)
