@@ -1,0 +1,108 @@
+"""One layer's attention on vLLM's tensors. It needs no vLLM, so tests can replay an engine's batches through it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import sparsetile
+from sparsetile.integrations.vllm.batch import Batch, Kind, Run
+from sparsetile.integrations.vllm.pages import Pages, view_pages
+from sparsetile.integrations.vllm.settings import Prefill, Settings
+from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.mask_building import editing
+
+
+class LayerAttention:
+    """The two methods of vLLM's `AttentionImpl` that a step calls."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        scale: float,
+        alibi_slopes: Sequence[float] | Tensor | None = None,
+        sliding_window: int | None = None,
+        logits_soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        self._settings, self.scale, self._slopes = settings, float(scale), alibi_slopes
+        self._summarized = settings.sparse_decoding is not None
+        self._may_be_sparse = sliding_window is None and alibi_slopes is None  # Choosing knows of neither.
+        self._options: dict[str, Any] = {"causal": True, "scale": self.scale, "softcap": logits_soft_cap or None}
+        self._options["window"] = None if sliding_window is None else (sliding_window - 1, 0)
+        self._options["sink_logits"] = sinks  # The model's own parameter, which is loaded later.
+
+    def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+        """`key` and `value` may have more rows than `slots`, as padding. While vLLM profiles, there is no cache."""
+        if not kv_cache.numel():
+            return
+        pages = view_pages(layer, kv_cache, self._summarized)
+        sparsetile.write_cache(pages.k, pages.v, key[: len(slots)], value[: len(slots)], slots, **pages.scales)
+        if pages.summaries is not None and self._may_be_sparse:
+            sparsetile.update_summaries(pages.summaries, pages.k, slots)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: Batch | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        """The cache already holds `key` and `value`. While vLLM profiles, there is no batch."""
+        if output_scale is not None or output_block_scale is not None:
+            raise ValueError("SPARSETILE cannot quantise its output; turn off the compiler's pass fuse_attn_quant")
+        if self._slopes is not None and "alibi_slopes" not in self._options:
+            self._options["alibi_slopes"] = torch.as_tensor(self._slopes, dtype=torch.float32, device=query.device)
+        if attn_metadata is None:
+            return output.zero_()
+        pages = view_pages(layer, kv_cache, self._summarized)
+        for run in attn_metadata.runs:
+            q = query[run.tokens]
+            sparsetile.attention_with_cache(
+                q,
+                pages.k,
+                pages.v,
+                run.lengths,
+                block_table=run.table,
+                cu_seqlens_q=run.starts,
+                max_seqlen_q=run.longest,
+                out=output[run.tokens],
+                block_mask=self._choose(q, pages, run) if self._may_be_sparse else None,
+                **pages.scales,
+                **self._options,
+            )
+        return output
+
+    def _choose(self, q: Tensor, pages: Pages, run: Run) -> BlockMask | None:
+        prefill, decoding = self._settings.sparse_prefill, self._settings.sparse_decoding
+        if run.kind is Kind.SPARSE_CHUNK and prefill is not None:
+            return _prefill_mask(q, pages, run, prefill, self.scale)
+        if run.kind is Kind.STEP and decoding is not None and pages.summaries is not None:
+            steps = q[: len(run.lengths), None]  # Each request has one token, and padding comes last.
+            return sparsetile.select_decoding_blocks(
+                steps, pages.k, pages.summaries, run.lengths, block_table=run.table, **decoding
+            )
+        return None
+
+
+def _prefill_mask(q: Tensor, pages: Pages, run: Run, prefill: Prefill, scale: float) -> BlockMask:
+    """The heaviest blocks, and those that hold each query's latest tokens."""
+    mask = sparsetile.select_blocks(
+        q,
+        pages.k,
+        causal=True,
+        scale=scale,
+        cache_seqlens=run.lengths,
+        block_table=run.table,
+        cu_seqlens_q=run.starts,
+        max_seqlen_q=run.longest,
+        k_scale=pages.scales.get("k_scale"),
+        **prefill.selection,
+    )
+    return BlockMask.of(editing.with_runs(mask.parts, *run.local_blocks)) if run.local_blocks else mask

@@ -1,0 +1,102 @@
+"""A real engine's batches go through the back end's own code, in CUDA graphs on a GPU. vLLM is not imported."""
+
+import itertools
+
+import pytest
+import torch
+
+import sparsetile
+from sparsetile.integrations.vllm.settings import Settings
+from tests.integrations.vllm.replay import DIM, HEADS, KV_HEADS, PAGE, WINDOW, Runner, recorded
+
+FP8 = torch.float8_e4m3fn
+PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+FEW_BLOCKS = {"top_k": 4, "local_tokens": 16}
+CASES = {
+    "plain": {},
+    "tokens first": {"heads_first": False},
+    "fp8": {"fp8": True},
+    "window, sinks and softcap": {
+        "sliding_window": WINDOW,
+        "logits_soft_cap": 2.0,
+        "sinks": torch.linspace(-1, 4, HEADS),
+    },
+    "window in fp8": {"sliding_window": WINDOW, "fp8": True, "heads_first": False},
+    "alibi": {"alibi_slopes": [2.0**-head for head in range(1, HEADS + 1)]},
+    "sparse decoding": {"settings": {"sparse_decoding": FEW_BLOCKS}},
+    "sparse decoding in fp8": {"settings": {"sparse_decoding": FEW_BLOCKS}, "fp8": True},
+    "every block in prefill": {"settings": {"sparse_prefill": {"top_p": 1, "min_tokens": 200}}, "fp8": True},
+}
+
+
+def stored(values, scale, fp8):
+    """What the cache holds, and the real values that it stands for."""
+    if not fp8:
+        return values, values.double()
+    scale = scale.cpu().reshape(-1, 1)
+    rounded = (values.float() / scale).to(FP8)
+    return rounded, rounded.double() * scale
+
+
+def formula(q, k, v, keep, sliding_window=None, logits_soft_cap=None, sinks=None, alibi_slopes=None):
+    k, v = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
+    scores = torch.einsum("ihd,jhd->hij", q.double(), k) * DIM**-0.5
+    behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    if logits_soft_cap:
+        scores = logits_soft_cap * (scores / logits_soft_cap).tanh()
+    if alibi_slopes:
+        scores -= torch.tensor(alibi_slopes)[:, None, None] * behind
+    scores.masked_fill_((behind < 0) | (behind >= (sliding_window or len(k))) | ~keep, -torch.inf)
+    sink = torch.full((HEADS,), -torch.inf) if sinks is None else sinks.cpu()
+    weights = torch.cat((scores, sink.double()[:, None, None].expand(-1, len(q), 1)), 2).softmax(2)
+    return torch.einsum("hij,jhd->ihd", weights[..., :-1], v)
+
+
+def chosen_keys(q, k, device):
+    """Bool `(H, 1, keys)`: what this step keeps when it is alone, with summaries that are made afresh."""
+    cache, length = k[None].to(device), torch.tensor([len(k)], device=device)
+    mask = sparsetile.select_decoding_blocks(
+        q[None].to(device), cache, sparsetile.summarize_keys(cache), length, **FEW_BLOCKS
+    )
+    return mask.to_dense()[0].cpu().repeat_interleave(HEADS // KV_HEADS, 0).repeat_interleave(64, 2)[..., : len(k)]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("name", CASES)
+def test_each_request_gets_the_formulas_result(name, place):
+    options = {key: x.to(place) if isinstance(x, torch.Tensor) else x for key, x in CASES[name].items()}
+    settings = Settings.read({"sparsetile": options.pop("settings", {})})
+    fp8, heads_first = options.pop("fp8", False), options.pop("heads_first", True)
+    runner = Runner(settings, place, torch.bfloat16, fp8, heads_first, **options)
+    slots_in_all = len(runner.cache) * PAGE
+    held = torch.zeros(slots_in_all, KV_HEADS, DIM)
+    keys, values, skipped = held.double(), held.double(), False
+    for step in recorded()["window" if "sliding_window" in options else "full"]:
+        slots = torch.tensor(step["slots"])
+        q, k, v = (torch.randn(len(slots), heads, DIM).bfloat16() for heads in (HEADS, KV_HEADS, KV_HEADS))
+        with sparsetile.trace() as calls:
+            out = runner.run(step, q, k, v).cpu()
+        assert place == "cpu" or all(call.backend != "torch" for call in calls)
+        rounded, keys[slots] = stored(k, runner.layer._k_scale, fp8)
+        held[slots], values[slots] = rounded.float(), stored(v, runner.layer._v_scale, fp8)[1]
+        for (first, end), length, pages in zip(
+            itertools.pairwise(step["starts"]), step["lengths"], step["table"], strict=True
+        ):
+            own = (torch.tensor(pages)[:, None] * PAGE + torch.arange(PAGE)).flatten()[:length]
+            decodes, keep = end - first == 1, torch.tensor(True)
+            if decodes and settings.sparse_decoding:
+                keep = chosen_keys(q[first:end], held[own].to(rounded.dtype), place)
+                skipped |= not keep.all()
+            want = formula(q[first:end], keys[own], values[own], keep, **options)
+            error = ((out[first:end] - want).norm(dim=(1, 2)) / want.norm(dim=(1, 2))).max()
+            assert error < 0.01
+    assert skipped == bool(settings.sparse_decoding)
+    assert len(runner.graphs) == (0 if place == "cpu" else 2 if settings.exact else 1)
+
+
+def test_the_recording_has_mixed_batches_shared_pages_and_freed_pages():
+    full, window = recorded().values()
+    counts = [torch.tensor(step["starts"]).diff() for step in full]
+    assert any(count.min() == 1 < count.max() for count in counts) and any(count.max() == 1 for count in counts)
+    assert any(len({pages[0] for pages in step["table"]}) < len(step["table"]) for step in full)
+    assert any(0 in pages for step in window for pages in step["table"])
