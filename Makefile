@@ -7,7 +7,7 @@ export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 # pip would compile thousands of modules that nothing imports. Python caches those that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint sanitize stress test test-all test-gpu test-old-nvrtc test-programs
+.PHONY: demo lint sanitize stress test test-all test-gpu test-old-nvrtc test-programs test-vllm
 
 demo: $(SETUP)
 	$(PYTHON) -m sparsetile demo
@@ -34,6 +34,9 @@ test-old-nvrtc: $(SETUP)
 
 test-programs: $(SETUP)
 	$(PYTHON) tests/programs/check.py
+
+test-vllm: $(SETUP)
+	$(PYTHON) tests/integrations/vllm/engine/run.py
 
 # A signal cannot interrupt the wait for a kernel that hangs, so timeouts use a thread.
 test-gpu: $(SETUP)
