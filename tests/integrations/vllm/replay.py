@@ -44,7 +44,6 @@ class Runner:
         row = 2 * DIM if settings.sparse_decoding is None else summarized_row(DIM, DIM)
         shape = (_PAGES, KV_HEADS, PAGE, row) if heads_first else (_PAGES, PAGE, KV_HEADS, row)
         cache = torch.full(shape, 255 if fp8 else torch.nan, dtype=torch.uint8 if fp8 else dtype, device=device)
-        cache[0] = 0  # vLLM keeps this page empty, and names it in place of those that a window has left behind.
         self.cache = cache if heads_first else cache.transpose(1, 2)
         self._qkv = torch.zeros(_MOST_TOKENS, HEADS + 2 * KV_HEADS, DIM, dtype=dtype, device=device)
         self._out = torch.zeros(_MOST_TOKENS, HEADS, DIM, dtype=dtype, device=device)

@@ -185,6 +185,13 @@ def _check_cache(call: Call) -> None:
         )
 
 
+def widest_window(call: Call) -> tuple[int, int]:
+    """The greatest left bound of any head, and the most sink tokens. It may wait for the GPU."""
+    lefts = [call.left] if call.lefts is None else call.lefts.tolist()
+    left = max([-1 if left == SINKS_ONLY else call.max_seqlen_k if left < 0 else left for left in lefts], default=0)
+    return left, call.sink_tokens if call.sinks is None else max(call.sinks.tolist(), default=0)
+
+
 def _entries_in_use(call: Call, use: CacheUse, entries: int) -> Tensor:
     """Bool `(B, entries)`. An engine may free the pages that a sliding window has left behind."""
     size = call.k.shape[1]
@@ -194,9 +201,7 @@ def _entries_in_use(call: Call, use: CacheUse, entries: int) -> Tensor:
     def holding(begin: Tensor, end: Tensor) -> Tensor:
         return torch.maximum(low, begin[:, None]) < torch.minimum(low + size, end[:, None])
 
-    lefts = [call.left] if call.lefts is None else call.lefts.tolist()
-    left = max([-1 if left == SINKS_ONLY else call.max_seqlen_k if left < 0 else left for left in lefts], default=0)
-    sinks = call.sink_tokens if call.sinks is None else max(call.sinks.tolist(), default=0)
+    left, sinks = widest_window(call)
     read = holding(torch.maximum(use.starts, ends - use.queries - left), ends)
     read |= holding(use.starts, torch.minimum(use.starts + sinks, ends))
     return (read & (use.queries > 0)[:, None]) | holding(use.lengths, ends)

@@ -142,3 +142,12 @@ def test_a_replayed_graph_notes_its_fault(backend, device):
     with noting("cache_seqlens"):
         graph.replay()
     assert out[0].isnan().all() and out[1].isfinite().all()
+
+
+@pytest.mark.parametrize("queries", [1, 12])
+def test_a_page_that_a_window_has_left_behind_may_hold_nan(device, queries):
+    scene = Scene(device, [150], 256, queries, page_size=16)
+    options = {"causal": True, "window": (22, 0), "sink_tokens": 4}
+    expected = scene.check(**options)
+    scene.keywords["block_table"][0, 1:8] = 0  # No sequence has this page.
+    assert all(map(torch.equal, scene.run(**options), expected))

@@ -157,6 +157,8 @@ def sparsetile_attention_forward(
                             cache, batch, keys.start + (j if layout.scattered else first_key), layout.page_size
                         )
                         present = (j < keys.length) & place[2]
+                        if masked:  # A page that a window has left behind may have been freed, and hold NaN.
+                            present &= (j >= reach.begin) | (j < reach.sinks)
                     if grouping is None:
                         k = _load_step(problem.k, place, key_head, present, config.dim, config.width, layout, config)
                         products = mma(q, tl.trans(operand(k, config)), None, config)

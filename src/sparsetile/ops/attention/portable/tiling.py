@@ -195,6 +195,7 @@ def divide_decoding(spec: Call) -> Division:
     packs, tiles = key_heads * -(-group // pack), -(-queries // (tiling.own // pack))
     if spec.left >= 0 and spec.right >= 0 and spec.sinks is None:
         keys = min(keys, spec.sink_tokens + spec.left + spec.right + queries)
+    keys = min(keys, spec.mask_width * spec.block_k or keys)
     splits = min(gpu.sm_count * _PROGRAMS_PER_SM // (spec.batch * packs * tiles), keys // _LEAST_KEYS_PER_SPLIT)
     if queries <= 16:
         splits = max(splits, -(-keys // _MOST_KEYS_PER_SPLIT))

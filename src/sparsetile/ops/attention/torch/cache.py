@@ -74,6 +74,9 @@ def _attend_one(call: Call, b: int, q: Tensor, start: int, end: int, scales: lis
     else:
         index = pages.masked_fill(missing, 0).to(q.device), slots.to(q.device)
     k, v = (cache_format.read(cache, index, scale) for cache, scale in zip((call.k, call.v), scales, strict=True))
+    if call.block_table is not None:  # A page that a window has left behind may have been freed, and hold NaN.
+        left, sinks = values.widest_window(call)
+        v[sinks : max(len(v) - len(q) - left, 0)] = 0
     if missing.any():
         missing = missing.to(q.device)
         k[missing], v[missing] = 0, 0
