@@ -39,7 +39,7 @@ def packs(layout, values):
 
 def measured(layout):
     """The struct's size, and each field's offset and size, as they show in the packed bytes."""
-    zeros = {name: b"" if name.endswith("map") else 0 for name in layout.names}
+    zeros = layout.zeros
     fields = {}
     for name in layout.names:
         # The first of these that a field takes has no zero byte in it.

@@ -1,5 +1,6 @@
 """What 8 bits refuse, and how their calls behave: repeats, graphs, compilers and memory."""
 
+import struct
 from functools import partial
 
 import pytest
@@ -195,4 +196,4 @@ def test_the_hopper_kernels_get_finite_padding_as_minus_infinity(quantizing):
     bias = torch.where(valid, 0.5, -1e4).half()[:, None, None].expand(2, 1, 9, 9)
     found = quantizing(x, x, x, bias=bias)
     assert torch.equal(found["key_bias"], torch.where(valid, 0.5, -torch.inf)[:, None, None])
-    assert (found["bias_batch_stride"], found["bias_key_stride"]) == (9, 1)
+    assert (*struct.unpack("<3q", found["bias_strides"]), found["bias_key_stride"]) == (9, 0, 0, 1)
