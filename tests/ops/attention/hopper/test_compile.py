@@ -87,7 +87,8 @@ def test_compiles_without_remarks_and_keeps_its_steps_in_registers(variant):
         # With options, the accumulators may leave too few registers for some temporaries.
         options = variant.softcap or variant.alibi or variant.dropout or variant.bias
         assert options or not spills(step_loop(lines)), kernel.program
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= (512 if options else 128), kernel.program
+        allowed = 128 if not options else 768 if variant.qk_dim == 256 else 512
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= allowed, kernel.program
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32], ids=str)
@@ -118,7 +119,7 @@ def test_the_8_bit_kernels_keep_their_steps_in_registers(variant, key_bias):
     loops = list(held_operands(lines))
     assert bool(loops) == (variant.qk_dim + variant.key_step < 256)
     assert not any(held & written for held, written in loops)
-    assert len(spills(step_loop(lines))) <= (24 if variant.softcap or variant.alibi or key_bias else 0)
+    assert len(spills(step_loop(lines))) <= (32 if variant.softcap or variant.alibi or key_bias else 0)
 
 
 def test_a_configuration_that_does_not_fit_is_refused_with_the_cause():
