@@ -1,24 +1,56 @@
 """Shares a budget of blocks among heads, so that their summed error is least."""
 
+import bisect
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.selection.call import check_share
+from sparsetile.runtime.scalars import check_finite
 
-def frontier(blocks: Tensor, errors: Tensor) -> Tensor:
-    """The best choices of a level for each head, as `(choices, heads)`, from the fewest blocks to the last level.
+_SEARCHED = 64
+SEARCH_TRIALS = _SEARCHED.bit_length()
+"""The most densities that `least_density` tries or returns."""
 
-    `blocks` and `errors` are `(heads, levels)`, and `blocks` does not fall along a row. Each choice raises one head of
-    the choice before it: the one that saves the most error for each block that it adds.
+
+def check_goal(density: float | None, max_error: float | None) -> tuple[float | None, float | None]:
+    if density is not None and max_error is not None:
+        raise ValueError("give density or max_error, not both")
+    if max_error is not None and (max_error := check_finite("max_error", max_error)) < 0:
+        raise ValueError(f"max_error must not be negative, got {max_error}")
+    return None if density is None else check_share("density", density), max_error
+
+
+def raises(blocks: Tensor, errors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The steps from every head's first level to its last: the head that each raises, and its levels before and after.
+
+    `blocks` and `errors` are `(heads, levels)`, and `blocks` does not fall along a row. Each step is the one that saves
+    the most error for each block that it adds.
     """
     heads, levels = blocks.shape
     added, saved = blocks[:, None] - blocks[:, :, None], errors[:, :, None] - errors[:, None]
     gains = torch.where(added > 0, saved / added, torch.inf)  # A level that adds no block is free, and safer.
     gains = gains.masked_fill(torch.ones(levels, levels, dtype=torch.bool).tril(), -torch.inf)
     best, targets = gains.max(2)
-    every, choices = torch.arange(heads), [torch.zeros(heads, dtype=torch.int64)]
-    while (choices[-1] < levels - 1).any():
-        choice = choices[-1].clone()
-        head = best[every, choice].argmax()
-        choice[head] = targets[head, choice[head]]
-        choices.append(choice)
-    return torch.stack(choices)
+    targets[:, -1] = levels - 1
+    path = torch.zeros(heads, levels, dtype=torch.int64)
+    for step in range(1, levels):
+        path[:, step] = targets[torch.arange(heads), path[:, step - 1]]
+    order = best.gather(1, path).cummin(1).values.flatten().argsort(descending=True, stable=True)
+    order = order[path.flatten()[order] < levels - 1]
+    return order // levels, path.flatten()[order], path.flatten()[order + 1]
+
+
+def frontier(blocks: Tensor, errors: Tensor) -> Tensor:
+    """Each head's level at first and after each of `raises`, as `(choices, heads)`."""
+    heads, _, levels = raises(blocks, errors)
+    choices = torch.zeros(len(heads) + 1, len(blocks), dtype=torch.int64)
+    choices[torch.arange(1, len(choices)), heads] = levels
+    return choices.cummax(0).values
+
+
+def least_density(lowest: float, suffices: Callable[[float], bool]) -> float:
+    """Bisects densities from `lowest` to 1, at even ratios. It takes 1 to suffice."""
+    shares = [lowest ** (1 - step / _SEARCHED) for step in range(_SEARCHED + 1)]
+    return shares[bisect.bisect_left(shares, True, hi=_SEARCHED, key=suffices)]

@@ -27,7 +27,7 @@ def _scaled_down(monkeypatch):
         monkeypatch.setattr(module, "LEVELS", (0.3, 0.8, 1.0))
     for module in (sparse, calibration):
         monkeypatch.setattr(module, "LOCAL_TOKENS", 1)
-    monkeypatch.setattr(calibration, "_SEARCHED", 8)
+    monkeypatch.setattr("sparsetile.integrations._allocation._SEARCHED", 8)
 
 
 def texts(count=2):

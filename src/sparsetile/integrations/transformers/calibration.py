@@ -1,6 +1,5 @@
 """Finds a `top_p` for each head of a language model, from the user's own inputs."""
 
-import bisect
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetile.integrations._allocation import frontier
+from sparsetile.integrations._allocation import SEARCH_TRIALS, check_goal, frontier, least_density
 from sparsetile.integrations._setting import device_of
 from sparsetile.integrations.transformers.sensitivity import LEVELS, Probe, back_propagate, predictions
 from sparsetile.integrations.transformers.settings import PrefillSettings
@@ -21,14 +20,10 @@ from sparsetile.integrations.transformers.sparse import (
     sparse_prefill,
 )
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.ops.attention.selection.call import check_method, check_share
+from sparsetile.ops.attention.selection.call import check_method
 from sparsetile.pruning.batches import Batch, as_batches, evaluating
 from sparsetile.pruning.perplexity import divergences
 from sparsetile.runtime.progress import progress
-from sparsetile.runtime.scalars import check_finite
-
-_SEARCHED = 64
-"""The densities among which an error bound is searched for. Each halving of them costs a pass."""
 
 
 def calibrate(
@@ -53,18 +48,14 @@ def calibrate(
         max_error: Keep the fewest blocks whose mean KL divergence from exact attention's predictions is within this.
         method: With `block_size` and `min_tokens`, as for `sparse_prefill`.
     """
-    if density is not None and max_error is not None:
-        raise ValueError("give density or max_error, not both")
-    density = None if density is None else check_share("density", density)
-    if max_error is not None and (max_error := check_finite("max_error", max_error)) < 0:
-        raise ValueError(f"max_error must not be negative, got {max_error}")
+    density, max_error = check_goal(density, max_error)
     check_method("method", method)
     inner = chain_of(model)[-1]
     sparse = functools.partial(sparse_prefill, inner, method, block_size=block_size, min_tokens=min_tokens)
     sparse().remove()  # It refuses a bad model or argument now.
     if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
         raise ValueError(f"calibrate needs a causal language model with its head, and {type(inner).__name__} is none")
-    passes = 1 if density else _SEARCHED.bit_length() + (max_error is None)
+    passes = 1 if density else SEARCH_TRIALS + (max_error is None)
 
     with torch.inference_mode(False), evaluating(inner):
         fitted, held_out = _split(as_batches(inner, batches), min_tokens)
@@ -89,9 +80,7 @@ def calibrate(
             if density:
                 return within(density)
             bound = judge.measure()[1] if max_error is None else max_error
-            shares = [float(densities[0]) ** (1 - step / _SEARCHED) for step in range(_SEARCHED + 1)]
-            found = bisect.bisect_left(shares, True, hi=_SEARCHED, key=lambda share: within(share).error <= bound)
-            return within(shares[found])
+            return within(least_density(float(densities[0]), lambda share: within(share).error <= bound))
 
 
 def _split(batches: list[Batch], min_tokens: int) -> tuple[list[Batch], list[Batch]]:

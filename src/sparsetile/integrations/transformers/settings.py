@@ -1,22 +1,19 @@
 """What `calibrate` finds, and its file."""
 
-import json
-import os
-from dataclasses import asdict, dataclass, fields
-from pathlib import Path
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
+from sparsetile.integrations._settings_file import SettingsFile
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.ops.attention.selection.call import check_method, check_share
-from sparsetile.runtime.files import write_bytes
 from sparsetile.runtime.scalars import check_finite
-
-_FORMAT, _VERSION = "sparsetile-prefill-settings", 1
 
 
 @dataclass(frozen=True, repr=False)
-class PrefillSettings:
+class PrefillSettings(SettingsFile):
     """A `top_p` for each head of one model. `sparse_prefill` takes it as `settings`."""
+
+    _FORMAT, _VERSION, _NAME = "sparsetile-prefill-settings", 1, "sparse prefill's settings"
 
     model_type: str
     method: str
@@ -27,29 +24,6 @@ class PrefillSettings:
     """The share of the visible blocks that was kept, on the batches that were held out."""
     error: float
     """The mean KL divergence of the predictions from exact attention's, on the same batches."""
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the settings as JSON."""
-        if not overwrite and os.path.lexists(path):
-            raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
-        document = {"format": _FORMAT, "version": _VERSION, **asdict(self)}
-        write_bytes(Path(path), json.dumps(document, indent=1).encode() + b"\n", overwrite=overwrite)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote."""
-        try:
-            document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
-            if not isinstance(document, dict) or document.get("format") != _FORMAT:
-                raise ValueError(f'it has no "format": "{_FORMAT}"')
-            if document.get("version") != _VERSION:
-                raise ValueError(f"its version is {document.get('version')!r}, and this release reads {_VERSION}")
-            names = {field.name for field in fields(cls)}
-            if odd := (set(document) - {"format", "version"}) ^ names:
-                raise ValueError(f"these entries are missing or unknown: {', '.join(sorted(odd))}")
-            return cls(**{name: document[name] for name in names})
-        except (ValueError, TypeError, RecursionError) as error:
-            raise ValueError(f"cannot read {path} as sparse prefill's settings: {error}") from error
 
     def __post_init__(self) -> None:
         check_method("method", self.method)
@@ -81,9 +55,3 @@ def _shares(index: int, layer: Any) -> tuple[float, ...] | None:
     if not isinstance(layer, list | tuple):
         raise TypeError(f"top_p of layer {index} must be a list with a number for each head, got {layer!r}")
     return tuple(check_share(f"top_p of layer {index}", share) for share in layer)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(entries := dict(pairs)) < len(pairs):
-        raise ValueError("an entry appears twice")
-    return entries
