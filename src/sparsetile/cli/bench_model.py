@@ -13,6 +13,7 @@ import typer
 from sparsetile.bench.files import Output, check_outputs
 from sparsetile.bench.limits import dtype_name
 from sparsetile.bench.model.prompts import Prompts, cut
+from sparsetile.bench.model.twins import twin
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli import models
@@ -88,7 +89,7 @@ class _ModelBenchmark(Benchmark):
         }
         timed = prompts.windows[0] if prompts else torch.randint(config.vocab_size, (self.length,))
         comparison = Comparison(self.model, timed, prompts, self.report, parameters)
-        contenders.uncalibrated()["sparse"](contenders.twin(self.model))  # It refuses a model that cannot be switched.
+        contenders.uncalibrated()["sparse"](twin(self.model))  # It refuses a model that cannot be switched.
         self.report.interrupted = True
         with suppress(KeyboardInterrupt):
             if prompts is None:

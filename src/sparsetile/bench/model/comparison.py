@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsetile.bench.model import quality
-from sparsetile.bench.model.contenders import DEFAULT, EXACT, Switch, twin
+from sparsetile.bench.model.contenders import DEFAULT, EXACT, Switch
 from sparsetile.bench.model.prompts import Prompts
+from sparsetile.bench.model.twins import twin
 from sparsetile.bench.results import Record, Report, Status
 from sparsetile.bench.runner import CheckFailedError, failure, traced
 from sparsetile.bench.timing import Effort, Timing, capturable_stream, race

@@ -1,9 +1,7 @@
 """The kinds of attention that race, each on a twin of the model."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from sparsetile.integrations.transformers import PrefillSettings, set_precision, sparse_prefill
@@ -23,11 +21,6 @@ _DENSE: dict[str, Switch] = {
     EXACT: partial(set_precision, precision=None),
     "8 bits": partial(set_precision, precision="int8"),
 }
-
-
-def twin(model: Any) -> Any:
-    """A copy that shares the weights. Each contender keeps its own, so that no switch is timed."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
 
 
 def blocks_per_row(tokens: int, density: float) -> int:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
+from sparsetile.integrations._observe import Observe
 from sparsetile.integrations.transformers.patterns import Packing, Selected, call_attention
 from sparsetile.pruning.batches import Batch
 
@@ -35,7 +36,7 @@ class Probe(Selected):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: dict[str, Any]) -> Tensor:
         out = call_attention(q, k, v, packing, **options)
-        return _Observe.apply(out, q, k, v, functools.partial(self._measure, packing, options))
+        return Observe.apply(out, q, k, v, functools.partial(self._measure, packing, options))
 
     def _measure(self, packing: Packing | None, options: dict[str, Any], gradient: Tensor, *saved: Tensor) -> None:
         exact, q, k, v = saved
@@ -49,21 +50,6 @@ class Probe(Selected):
             kept = (blocks * rows.is_sparse).sum(0)
             figures.append(torch.stack((kept.cpu().double(), moved.cpu().double().square().sum(0) / 2)))
         self.sums = torch.stack(figures, 2) + (0 if self.sums is None else self.sums)
-
-
-class _Observe(torch.autograd.Function):
-    """Unlike a hook, it holds its tensors in a way that checkpointing can drop."""
-
-    @staticmethod
-    def forward(context: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, observe: Callable[..., None]) -> Tensor:
-        context.save_for_backward(out, q, k, v)
-        context.observe = observe
-        return out.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        context.observe(gradient, *context.saved_tensors)
-        return gradient, None, None, None, None
 
 
 def predictions(model: Any, batch: Batch) -> Tensor:
