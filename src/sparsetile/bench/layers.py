@@ -56,7 +56,7 @@ class _Layer:
     def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import AutoConfig, AutoModel
 
-        from sparsetile.bench.model.contenders import twin
+        from sparsetile.bench.model.twins import twin
         from sparsetile.integrations.transformers import register
 
         sizes = case.model.sizes | ({} if device.type == "cuda" else _CPU_SIZES)
