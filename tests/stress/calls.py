@@ -241,6 +241,14 @@ def selection(make, method):
     return lambda: (sparsetile.select_blocks(q, k, method=method, causal=True, block_size=64, **packing).keep,)
 
 
+def scored_selection(make):
+    (q, k, _), bounds = _packed(make, 150, 500, 64)
+    options = {"cu_seqlens_q": bounds[0], "cu_seqlens_k": bounds[1], "max_seqlen_q": 120, "max_seqlen_k": 470}
+    options |= {"method": "pooled", "block_size": 64, "share_heads": True, "return_scores": True}
+    top_k = make.indices([3] * k.shape[1], 9)
+    return lambda: (sparsetile.select_blocks(q, k, top_k=top_k, **options)[1],)
+
+
 def cache_selection(make, method):
     (q, _, _), (bounds, _) = _packed(make, 150, 150, 64)
     cache, table = make.randn(96, 16, make.copies, 64), make.indices(torch.randperm(96).view(3, -1), 96)
@@ -346,6 +354,7 @@ WITH_INDICES = {
     "packed-prefill": (PORTABLE, packed_prefill),
     "antidiagonal-selection": (PORTABLE, partial(selection, method="antidiagonal")),
     "pooled-selection": (PORTABLE, partial(selection, method="pooled")),
+    "scored-selection": (PORTABLE, scored_selection),
     "antidiagonal-cache-selection": (PORTABLE, partial(cache_selection, method="antidiagonal")),
     "pooled-cache-selection": (PORTABLE, partial(cache_selection, method="pooled")),
     "sparse-decoding": (PORTABLE, sparse_decoding),

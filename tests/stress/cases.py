@@ -203,6 +203,9 @@ def select_blocks(d):
     options |= {"top_p": d.pick("top_p", (None, 0.3, 0.7, 1.0)), "lookahead": d.flag("lookahead", PORTABLE)}
     shape = {"heads": d.pick("heads", ((1, 1), (2, 2), (3, 1))), "dim": d.pick("dim", (8, 64, 111, 128), PORTABLE)}
     shape["dtype"], batch = d.floats(), d.pick("batch", (1, 2))
+    options |= {"share_heads": d.flag("share_heads", PORTABLE), "return_scores": d.flag("return_scores", PORTABLE)}
+    if d.flag("top_k for each head", PORTABLE):
+        options["top_k"] = [4, 1, 7][: shape["heads"][options["share_heads"]]]
     if d.flag("packed", PORTABLE):
         lengths = (d.lengths(side, batch + 1, longest) for side in ("queries", "keys"))
         q, k, packing = scenes.draw_packed(d.device, *lengths, spare=d.pick("spare", (0, 3)), **shape)
@@ -222,7 +225,7 @@ def _select_with_a_bad_length(d, q, k, packing, options, keep):
     value = d.pick("bad value", (-1, -(2**31), len(q) + len(k) + 1, 2**31 - 1))
     packing[name][entry] = value
     with unchecked(), noting(f"select_blocks was given {name}"):
-        found = sparsetile.select_blocks(q, k, **packing, **options)
+        found = sparsetile.select_blocks(q, k, **packing, **options | {"return_scores": False})
     first, last = (entry - 1, entry) if value < 0 else (entry, entry + 1)
     scenes.assert_spoiled(found, keep, slice(max(first - 1, 0), last + 1))
 
@@ -243,6 +246,7 @@ def select_from_cache(d):
     scene = _cache_to_choose_from(d, d.lengths("keys", batch, capacity), capacity, queries, 0, page_size=page_size)
     options = {"method": d.pick("method", ("antidiagonal", "pooled"), PORTABLE), "causal": d.flag("causal", PORTABLE)}
     options |= {"top_k": d.pick("top_k", (None, 1, 4)), "top_p": d.pick("top_p", (None, 0.3, 0.7))}
+    options |= dict.fromkeys(("share_heads", "return_scores"), d.flag("shared scores", PORTABLE))
     with short_lists() if d.flag("short lists") else nullcontext():
         scenes.check_cache(scene, block_size=64, **options)
 

@@ -82,27 +82,35 @@ def _check_row(kept, mass, visible, always, top_p, top_k, slack):
 
 def check_sequence(
     keep, q, k, *, method="antidiagonal", top_p=None, top_k=None, causal=False, block_size=128, stride=16, scale=None,
-    lookahead=True, slack=SLACK,
+    lookahead=True, share_heads=False, scores=None, slack=SLACK,
 ):  # fmt: skip
     """Asserts that `keep (H, rows, cols)` is right for q `(Sq, H, D)` and k `(Sk, Hkv, D)`, and False beyond them."""
     keep, q, k = keep.cpu(), q.detach().cpu(), k.detach().cpu()
     blocks = (block_size, block_size) if isinstance(block_size, int) else block_size
     (length_q, heads, dim), length_k = q.shape, k.shape[0]
     rows, columns = math.ceil(length_q / blocks[0]), math.ceil(length_k / blocks[1])
-    assert not keep[:, rows:].any() and not keep[:, :, columns:].any()
+    for result in (keep, keep if scores is None else scores):
+        assert not result[:, rows:].any() and not result[:, :, columns:].any()
     if not rows or not columns:
         return
     if top_p is None:
         top_p = 0.9 if top_k is None else 1.0
-    shares = torch.as_tensor(top_p, dtype=torch.float64).expand(heads).tolist()
+    assert len(keep) == (k.shape[1] if share_heads else heads)
+    shares, caps = (
+        torch.as_tensor(math.inf if limit is None else limit, dtype=torch.float64).expand(len(keep)).tolist()
+        for limit in (top_p, top_k)
+    )
     visible, always = standing(length_q, length_k, causal, blocks)
-    for head in range(heads):
-        pair = q[:, head], k[:, head // (heads // k.shape[1])]
-        mass = masses(*pair, method, causal, lookahead, blocks, stride, dim**-0.5 if scale is None else scale)
+    rule = method, causal, lookahead, blocks, stride, dim**-0.5 if scale is None else scale
+    for head, members in enumerate(torch.arange(heads).view(len(keep), -1).tolist()):
+        mass = sum(masses(q[:, member], k[:, member // (heads // k.shape[1])], *rule) for member in members)
+        if scores is not None:
+            expected = torch.nn.functional.normalize(mass, 1, 1) * visible
+            torch.testing.assert_close(scores[head, :rows, :columns].cpu().double(), expected, atol=1e-30, rtol=slack)
         for row in range(rows):
             kept = set(keep[head, row].nonzero()[:, 0].tolist())
             lists = mass[row].tolist(), visible[row].tolist(), always[row].tolist()
-            cap = top_k or math.inf
+            cap = caps[head]
             if causal and not lookahead and visible[row].any():  # The diagonal of a whole row counts.
                 cap -= math.ceil(((row + 1) * blocks[0] + length_k - length_q) / blocks[1]) - int(visible[row].sum())
             try:

@@ -35,22 +35,29 @@ def draw_packed(device, lengths_q, lengths_k, spare=0, **shape):
     return *tensors, packing
 
 
+def _with_scores(result, options):
+    """The mask, and each sequence's scores or None."""
+    if not options.pop("return_scores", False):
+        return result, [None] * result.shape[0]
+    assert result[1].shape == result[0].shape and result[1].dtype == torch.float32
+    return result
+
+
 def check(q, k, packing=None, *, slack=oracle.SLACK, select=sparsetile.select_blocks, **options):
     """Selects, checks every row of every sequence, and returns the mask's bool tensor."""
     poison_free_memory(q.device)
-    mask = select(q, k, **(packing or {}), **options)
+    mask, scores = _with_scores(select(q, k, **(packing or {}), **options), options)
     lengths = (packing["max_seqlen_q"], packing["max_seqlen_k"]) if packing else (q.shape[1], k.shape[1])
     blocks = [math.ceil(length / size) for length, size in zip(lengths, mask.block_size, strict=True)]
     if packing:
         q, k = (x.tensor_split(packing[f"cu_seqlens_{side}"].tolist())[1:-1] for side, x in (("q", q), ("k", k)))
     assert mask.shape[0] == len(q) and list(mask.shape[2:]) == blocks
-    if isinstance(options.get("top_p"), torch.Tensor):
-        options["top_p"] = options["top_p"].tolist()
+    options = {name: value.tolist() if isinstance(value, torch.Tensor) else value for name, value in options.items()}
     assert (keep_as_bytes(mask.parts) <= 1).all()
     assert not mask.parts.listed or torch.equal(mask.keep, in_order(mask.keep))
     assert (mask.to_dense().sum(3) <= (mask.parts.mask_width or blocks[1])).all()
-    for sequence in zip(mask.to_dense(), q, k, strict=True):
-        oracle.check_sequence(*sequence, slack=slack, **options)
+    for *sequence, own in zip(mask.to_dense(), q, k, scores, strict=True):
+        oracle.check_sequence(*sequence, scores=own, slack=slack, **options)
     return mask.to_dense()
 
 
@@ -64,14 +71,16 @@ def select_from_cache(scene, select=None, **options):
 
 def check_cache(scene, **options):
     """Selects, checks every row of every sequence, and returns the mask."""
-    mask, scale = select_from_cache(scene, **options), scene.keywords.get("k_scale")
+    mask, scores = _with_scores(select_from_cache(scene, **options), options)
+    scale = scene.keywords.get("k_scale")
     assert (keep_as_bytes(mask.parts) <= 1).all()
     q = scene.q.flatten(0, -3)[: sum(scene.queries)].double()
     if scale is not None:
         scales = torch.as_tensor(scale, device=q.device).reshape(-1, 1)
         q = q * scales.repeat_interleave(q.shape[1] // len(scales), 0)
     for b, (keep, queries) in enumerate(zip(mask.to_dense(), q.split(scene.queries), strict=True)):
-        oracle.check_sequence(keep, queries, scene.caches[0][scene.slots(b, 0, scene.lengths[b])], **options)
+        keys = scene.caches[0][scene.slots(b, 0, scene.lengths[b])]
+        oracle.check_sequence(keep, queries, keys, scores=scores[b], **options)
     return mask
 
 

@@ -29,6 +29,14 @@ from tests.ops.attention.selection.scenes import assert_spoiled, check, draw, dr
         ({"top_p": torch.ones(2, device="meta")}, ValueError, "top_p must be on cpu"),
         ({"top_k": 0}, ValueError, "top_k must be at least 1"),
         ({"top_k": 0.5}, TypeError, "top_k must be an int"),
+        ({"top_k": [3]}, ValueError, "top_k must be a number or hold one for each of the 2 heads, got 1"),
+        ({"top_k": [3, 0]}, ValueError, "top_k must be at least 1"),
+        ({"top_k": torch.tensor([3, 0])}, ValueError, "top_k must be at least 1, got 0 for head 1"),
+        ({"top_k": torch.ones(2)}, TypeError, "top_k must have dtype"),
+        ({"top_k": torch.ones(3).int()}, ValueError, r"top_k must be a number or have shape \(2,\)"),
+        ({"top_k": [3, 3], "share_heads": True, "k": torch.zeros(1, 9, 1, 16)}, ValueError, "the 1 KV heads, got 2"),
+        ({"share_heads": 1}, TypeError, "share_heads must be True or False"),
+        ({"return_scores": None}, TypeError, "return_scores must be True or False"),
         ({"stride": 4}, ValueError, "stride must be 8 or 16, got 4"),
         ({"block_size": 48}, ValueError, "block_size must be 16, 32 or a multiple of 64"),
         ({"causal": "yes"}, TypeError, "causal must be True or False"),
@@ -107,6 +115,16 @@ def test_a_bad_top_p_marks_its_head(backend, device, unchecked, share):
     assert keep.flatten().tolist() == [2, 1, 2, 1]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_bad_top_k_or_length_marks_its_rows_and_their_scores(backend, device, unchecked):
+    q, k, packing = draw_packed(device, [9, 9], [40, 60], heads=(2, 1))
+    options = packing | {"top_k": torch.tensor([1, -(2**40)], device=device), "max_seqlen_k": 50}
+    with noting("select_blocks was given a top_k"):
+        mask, scores = select_blocks(q, k, **options, return_scores=True)
+    assert keep_as_bytes(mask.parts).flatten().tolist() == [1, BAD_ROW, BAD_ROW, BAD_ROW]
+    assert scores.flatten().nan_to_num(-1).tolist() == pytest.approx([1, -1, -1, -1])
+
+
 def test_flops_count_the_scores():
     with FlopCounterMode(display=False) as counter:
         select_blocks(*draw("meta", 64, 160, heads=(4, 2), dim=32))
@@ -121,8 +139,8 @@ def test_a_forced_back_end_names_what_it_lacks(device):
 def test_opcheck(device):
     q, k, packing = draw_packed(device, [40, 7], [90, 7], heads=(2, 1))
     starts, shares = [packing[f"cu_seqlens_{side}"].int() for side in "qk"], torch.tensor([0.5, 0.9], device=device)
-    scalars = 40, 90, 3, 1.0, "antidiagonal", True, True, 16, 16, 16, 0.25, 1.0, "fp16", ""
-    call = Call(q, k, *starts, shares, None, None, None, *scalars)
+    scalars = 40, 90, 3, 1.0, "antidiagonal", True, True, False, True, 16, 16, 16, 0.25, 1.0, "fp16", ""
+    call = Call(q, k, *starts, shares, starts[0][1:], None, None, None, *scalars)
     assert set(torch.library.opcheck(torch.ops.sparsetile.select_blocks.default, tuple(call)).values()) == {"SUCCESS"}
 
 
@@ -136,9 +154,10 @@ def test_compiles_once_for_all_sizes(device, packed):
     torch.compiler.reset()
     compiled = torch.compile(select_blocks, fullgraph=True, dynamic=True, backend="aot_eager")
     options = {"causal": True, "block_size": 32, "top_p": [0.5, 0.6, 0.7, 1.0] if packed else 0.7}
-    check(*inputs(5, 128, 196), select=compiled, top_k=5, **options)
+    options |= {"return_scores": packed, "share_heads": not packed}
+    check(*inputs(5, 128, 196), select=compiled, top_k=5 if packed else [5, 3], **options)
     with torch.compiler.set_stance("fail_on_recompile"):
-        check(*inputs(6, 257, 300), select=compiled, top_k=7, **options)
+        check(*inputs(6, 257, 300), select=compiled, top_k=7 if packed else [7, 4], **options)
 
 
 def test_trains_in_one_compiled_graph_with_attention(device):

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.gpu
 
 @both_methods
 @pytest.mark.parametrize("causal", [False, True])
-def test_many_tiles(backend, device, method, causal):
+@pytest.mark.parametrize("shared", [False, True])
+def test_many_tiles(backend, device, method, causal, shared):
     q, k = draw(device, 4500, 8800, heads=(4, 2), dim=128, dtype=torch.bfloat16)
-    check(q, k, method=method, causal=causal, top_p=0.7)
+    check(q, k, method=method, causal=causal, top_p=0.7, share_heads=shared, return_scores=shared)
 
 
 @both_methods
@@ -36,7 +37,7 @@ def test_graph_replays_read_new_inputs_and_lengths(backend, device, method):
 @pytest.mark.parametrize("keys", [530, 17_000], ids=["bytes", "lists"])
 def test_never_waits_for_the_gpu(backend, device, method, keys):
     q, k, packing = draw_packed(device, [450, 33], [70, keys], heads=(2, 1))
-    options = {"method": method, "causal": True, "block_size": 32, "top_p": [0.5, 0.9], "top_k": 9, **packing}
+    options = {"method": method, "causal": True, "block_size": 32, "top_p": [0.5, 0.9], "top_k": [9, 4], **packing}
     expected = select_blocks(q, k, **options).keep
     torch.cuda.set_sync_debug_mode("error")
     try:

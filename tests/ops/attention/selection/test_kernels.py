@@ -21,14 +21,16 @@ def inputs(batch, tokens, device, dim=128):
     ("batch", "tokens", "block", "causal"),
     [(1, 65536, 128, True), (1, 2**20, 128, True), (3, 50_001, 192, False), (2, 30_000, 16, True), (5000, 9, 64, True)],
 )
-def test_bands_cover_each_row_once_within_the_workspace(method, batch, tokens, block, causal):
-    options = 1, 1.0, method, causal, True, block, block, 16, 1.0, 1.0, "bf16", ""
-    call = Call(*inputs(batch, tokens, "meta"), *[None] * 6, tokens, tokens, *options)
+@pytest.mark.parametrize("shared", [False, True])
+def test_bands_cover_each_row_once_within_the_workspace(method, batch, tokens, block, causal, shared):
+    options = 1, 1.0, method, causal, True, shared, False, block, block, 16, 1.0, 1.0, "bf16", ""
+    call = Call(*inputs(batch, tokens, "meta"), *[None] * 7, tokens, tokens, *options)
     chosen, covered = tiling.choose_layout(call, 90, method != "pooled"), torch.zeros(batch * 32, call.mask_shape[2])
     for band in tiling.bands(call, chosen):
         covered.narrow(0, band.first_plane, band.planes).narrow(1, band.first_row, band.rows).add_(1)
         seen = min(tokens, (band.first_row + band.rows) * block) if causal else tokens
         assert band.key_tiles * chosen.tiling.step * call.groups[1] >= seen
+        assert band.planes % call.sharing == 0
         assert chosen.values(band) <= tiling.WORKSPACE_VALUES[method]
     assert (covered == 1).all()
 
@@ -47,7 +49,10 @@ def launch_with_every_option(method):
     with sparsetile.use_backend("portable"):
         sparsetile.select_blocks(q[0], k[0], method=method, causal=True, lookahead=False, top_p=[0.5] * 32, **packing)
         packing["max_seqlen_k"] = 2**20  # That makes lists.
-        sparsetile.select_blocks(q[0], k[0], method=method, causal=True, lookahead=False, top_k=8, **packing)
+        more = {"share_heads": True, "return_scores": True}
+        sparsetile.select_blocks(
+            q[0], k[0], method=method, causal=True, lookahead=False, top_k=[8] * 8, **packing, **more
+        )
 
 
 @offline

@@ -15,6 +15,8 @@ from tests.ops.attention.selection.scenes import both_methods, check, draw, draw
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
 
+SHARED = {"share_heads": True, "return_scores": True}
+
 # Queries, keys, the shape of the inputs, and the options.
 CASES = {
     "defaults": (300, 700, {}, {}),
@@ -32,6 +34,9 @@ CASES = {
     "none in a chunk": (70, 500, {}, {"causal": True, "block_size": 32, "top_p": 0.7, "lookahead": False}),
     "none, not causal": (129, 203, {}, {"block_size": (64, 32), "stride": 8, "top_p": 0.6, "lookahead": False}),
     "a share for each head": (32, 400, {"heads": (3, 1)}, {"block_size": 32, "top_p": [0.3, 1.0, 0.8]}),
+    "a cap for each head": (32, 400, {"heads": (3, 1)}, {"block_size": 32, "top_k": [1, 99, 4], "causal": True}),
+    "shared heads": (40, 200, {"batch": 2, "heads": (4, 2)}, {**SHARED, "block_size": 32, "top_p": [0.5, 0.8]}),
+    "scores of more queries": (150, 70, {"heads": (2, 1)}, {**SHARED, "block_size": (64, 16), "causal": True}),
 }
 
 
@@ -53,7 +58,8 @@ def test_other_types(device, method, dtype):
 def test_packed_sequences(backend, device, method, causal, lookahead):
     q, k, packing = draw_packed(device, [70, 0, 1, 20, 100], [333, 40, 100, 0, 50], spare=5)
     packing["max_seqlen_k"] += 1000
-    check(q, k, packing, method=method, causal=causal, block_size=(64, 16), top_p=0.7, lookahead=lookahead)
+    options = {"method": method, "causal": causal, "lookahead": lookahead, "return_scores": causal}
+    check(q, k, packing, block_size=(64, 16), top_p=0.7, **options)
 
 
 LISTED = {
@@ -62,6 +68,7 @@ LISTED = {
     "causal": (330, 530, {"block_size": (64, 16), "top_k": 8, "causal": True}),
     "forced blocks above top_k": (130, 457, {"block_size": (64, 16), "top_k": 1, "causal": True}),
     "no lookahead": (70, 500, {"block_size": 32, "top_k": 4, "causal": True, "lookahead": False}),
+    "a cap for each head": (40, 700, {"block_size": 32, "top_k": [5, 2]}),
 }
 
 
@@ -120,6 +127,7 @@ def test_work_in_many_pieces(backend, device, method, lookahead, monkeypatch, re
     request.addfinalizer(forget_plans)
     queries, block = (500, 192) if method == "antidiagonal" else (270, 16)
     options = {"causal": True, "block_size": (block, 64), "top_p": 0.6, "lookahead": lookahead}
+    options |= SHARED if method == "pooled" else {}
     check(*draw(device, queries, 900, heads=(1 + lookahead, 1)), method=method, **options)
 
 
@@ -164,6 +172,24 @@ def kept(q, k, **options):
 )
 def test_which_blocks_are_kept(backend, device, options, expected):
     assert kept(*planted(device, [0.08, 0.5, 0.12, 0.25, 0.05]), method="pooled", **options) == [expected]
+
+
+def test_heads_that_share_a_choice_count_alike(backend, device):
+    """Neither head prefers block 1, but together they do."""
+    masses = torch.tensor([[0.6, 0.39, 0.01], [0.01, 0.41, 0.58]], device=device)
+    q = torch.diag(masses.new_tensor([1, 3])).expand(1, 16, 2, 2)
+    k = (masses.log() / masses.new_tensor([[1], [3]])).T.repeat_interleave(16, 0).view(1, 48, 1, 2)
+    mask, scores = sparsetile.select_blocks(q, k, block_size=16, scale=1.0, top_k=1, **SHARED)
+    assert mask.to_dense().tolist() == [[[[False, True, False]]]]
+    torch.testing.assert_close(scores.flatten(), masses.mean(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_top_k_as_a_tensor(backend, device, dtype):
+    q, k = draw(device, 16, 100, heads=(2, 1))
+    caps = torch.tensor([2, 0, torch.iinfo(dtype).max], dtype=dtype, device=device)
+    for top_k, counts in ((caps[::2], [2, 7]), (caps[0], [2, 2])):
+        assert check(q, k, method="pooled", block_size=16, top_k=top_k).sum(3).flatten().tolist() == counts
 
 
 def test_rows_longer_than_the_registers_hold(backend, device):
@@ -264,7 +290,8 @@ def test_nan_stays_in_its_sequence(backend, device, method):
 @both_methods
 def test_attention_takes_the_mask(device, method):
     q, k = draw(device, 300, 450, batch=2, heads=(4, 2))
-    mask = sparsetile.select_blocks(q, k, method=method, causal=True, top_p=1.0, block_size=64)
+    options = {"method": method, "share_heads": method == "pooled"}
+    mask = sparsetile.select_blocks(q, k, causal=True, top_p=1.0, block_size=64, **options)
     sparse, dense = (sparsetile.attention(q, k, k, block_mask=each, causal=True) for each in (mask, None))
     torch.testing.assert_close(sparse, dense, atol=5e-3, rtol=5e-3)
 
@@ -278,6 +305,9 @@ def test_random_calls(device, seed):
     options |= {"block_size": (pick(sizes), pick(sizes)), "top_p": pick([None, 0.5, 1]), "top_k": pick([None, 1, 6])}
     options |= {"lookahead": pick([False, True])}
     shape = {"heads": pick([(2, 2), (3, 1)]), "dim": pick([8, 64, 111]), "dtype": pick([torch.float16, torch.float32])}
+    options |= {"share_heads": pick([False, True]), "return_scores": pick([False, True])}
+    if pick([False, False, True]):
+        options["top_k"] = [pick([1, 3, 6]) for _ in range(shape["heads"][options["share_heads"]])]
     if seed % 2:
         check(*draw(device, pick(lengths), pick(lengths), batch=2, **shape), **options)
     else:

@@ -12,7 +12,7 @@ from sparsetile.ops.attention.mask_parts import prefers_lists
 from sparsetile.ops.attention.selection.cache import attention_over, cache_faults
 from sparsetile.runtime.faults import Fault
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
-from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor
+from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor
 
 METHODS = ("antidiagonal", "pooled")
 STRIDES = (8, 16)
@@ -34,6 +34,7 @@ BAD_MAX_SEQLEN = tuple(
 )
 CACHE_FAULTS, BAD_SCALES = cache_faults("select_blocks"), scale_faults("select_blocks")
 BAD_TOP_P = Fault("select_blocks", "a top_p", "that is not above 0 and at most 1")
+BAD_TOP_K = Fault("select_blocks", "a top_k", "below 1")
 
 
 def check_share(name: str, share: float) -> float:
@@ -74,14 +75,15 @@ class Call(NamedTuple):
     """The comments hold once the call is checked.
 
     Values that live on a GPU are unchecked. Back ends stay inside the tensors whatever those are, and then mark the
-    rows of a head with a bad `top_p`, and of the sequences that attention would not take as sound.
+    rows of a head with a bad `top_p` or `top_k`, and of the sequences that attention would not take as sound.
     """
 
     q: Tensor  # (B, Sq, H, D), or (total_q, H, D) when packed
     k: Tensor
     cu_seqlens_q: Tensor | None  # (B + 1,) int32
     cu_seqlens_k: Tensor | None
-    top_ps: Tensor | None  # (H,) or (), of any float type; replaces `top_p`
+    top_ps: Tensor | None  # (heads,) or (), of any float type; replaces `top_p`
+    top_ks: Tensor | None  # the same in int32; the lower of it and `top_k` applies
     cache_seqlens: Tensor | None  # (B,), with the queries' own keys. k is then a KV cache, and only q may be packed
     block_table: Tensor | None
     k_scales: Tensor | None  # as in attention
@@ -92,6 +94,8 @@ class Call(NamedTuple):
     method: Annotated[str, check_method]
     causal: bool
     lookahead: Annotated[bool, check_flag]
+    share_heads: Annotated[bool, check_flag]
+    return_scores: Annotated[bool, check_flag]
     block_q: int
     block_k: int
     stride: Annotated[int, _check_stride]
@@ -109,6 +113,16 @@ class Call(NamedTuple):
     @property
     def batch(self) -> int:
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def heads(self) -> int:
+        """Of the mask."""
+        return (self.k if self.share_heads else self.q).shape[-2]
+
+    @property
+    def sharing(self) -> int:
+        """How many query heads make one choice together."""
+        return self.q.shape[-2] // self.heads if self.share_heads and self.q.shape[-2] else 1
 
     @property
     def longest_q(self) -> int:
@@ -132,7 +146,7 @@ class Call(NamedTuple):
     def mask_shape(self) -> tuple[int, int, int, int]:
         rows = (self.max_seqlen_q + self.block_q - 1) // self.block_q
         columns = (self.max_seqlen_k + self.block_k - 1) // self.block_k
-        return self.batch, self.q.shape[-2], rows, columns
+        return self.batch, self.heads, rows, columns
 
     @property
     def width(self) -> int:
@@ -146,13 +160,14 @@ class Call(NamedTuple):
 
     @property
     def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """The shapes and dtypes of `MaskParts.keep`, and of `row_starts`, which is empty unless the call is packed."""
+        """The shapes and dtypes of `MaskParts.keep`, `row_starts` and the scores. Those that do not apply are empty."""
         (batch, heads, rows, columns), starts = self.mask_shape, 0
         if self.cu_seqlens_q is not None:
             stored: Any = torch.sym_min(batch * rows, self.q.shape[0] // self.block_q + batch)  # `min` would recompile.
             batch, rows, starts = 1, stored, batch + 1
         width, dtype = (self.width, torch.int32) if self.listed else (columns, torch.uint8)
-        return [((batch, heads, rows, width), dtype), ((starts,), torch.int32)]
+        scores = self.mask_shape if self.return_scores else (0,)
+        return [((batch, heads, rows, width), dtype), ((starts,), torch.int32), (scores, torch.float32)]
 
     @property
     def has_pairs(self) -> bool:
@@ -165,7 +180,7 @@ _SCALE = Call._fields.index("scale")
 
 def check(call: Call) -> Call:
     """Fills in the lengths and the default scale."""
-    q, k, top_ps = call.q, call.k, call.top_ps
+    q, k = call.q, call.k
     if call.cache_seqlens is not None:
         reader = attention.check(call.reader)
         lengths = reader.max_seqlen_q, reader.max_seqlen_k
@@ -178,10 +193,11 @@ def check(call: Call) -> Call:
     if call.cu_seqlens_q is not None:
         for name, length in zip(("max_seqlen_q", "max_seqlen_k"), lengths, strict=True):  # They size the mask.
             check_count(name, length, arguments.MAX_TOKENS)
-    if top_ps is not None:
-        check_tensor("top_p", top_ps, ALL_FLOATS, q.device)
-        if top_ps.dim() and top_ps.shape != (q.shape[-2],):
-            raise ValueError(f"top_p must be a number or have shape ({q.shape[-2]},), got {tuple(top_ps.shape)}")
+    for name, each, dtypes in (("top_p", call.top_ps, ALL_FLOATS), ("top_k", call.top_ks, INDICES)):
+        if each is not None:
+            check_tensor(name, each, dtypes, q.device)
+            if each.dim() and each.shape != (call.heads,):
+                raise ValueError(f"{name} must be a number or have shape ({call.heads},), got {tuple(each.shape)}")
     fields = list(call)
     fields[_LENGTHS], fields[_LENGTHS + 1] = lengths
     fields[_SCALE] = arguments.score_scale(call.scale, q.shape[-1])
@@ -198,3 +214,6 @@ def check_values(call: Call) -> None:
     for head, share in enumerate([] if call.top_ps is None else call.top_ps.flatten().tolist()):
         if not 0 < share <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {share} for head {head}")
+    for head, cap in enumerate([] if call.top_ks is None else call.top_ks.flatten().tolist()):
+        if cap < 1:
+            raise ValueError(f"top_k must be at least 1, got {cap} for head {head}")

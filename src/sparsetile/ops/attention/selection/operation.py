@@ -21,7 +21,7 @@ SELECT = Operation(
     Call,
     check=check,
     backends={"portable": portable.plan, "torch": lambda spec: eagerly(torch_backend.select, spec)},
-    results=2,
+    results=3,
     shapes=lambda call: [call.q.new_empty(shape, dtype=dtype) for shape, dtype in call.results],
     check_values=check_values,
     flops=_flops,

@@ -1,6 +1,7 @@
 """`select_blocks` in PyTorch, a few sequences and rows of blocks at a time."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ from sparsetile.ops.attention.selection.call import (
     BAD_CU_SEQLENS,
     BAD_MAX_SEQLEN,
     BAD_SCALES,
+    BAD_TOP_K,
     BAD_TOP_P,
     CACHE_FAULTS,
     FILLER_KEYS,
     Call,
 )
 from sparsetile.ops.attention.selection.rows import row_starts
+from sparsetile.runtime.faults import Fault
 
 _CHUNK = 2**22
 """About how many values a temporary tensor holds, unless one sequence's keys or one row of blocks needs more."""
@@ -40,26 +43,30 @@ class _Target(NamedTuple):
 
     keep: Tensor  # (n, H, rows, width), or all of a packed batch's rows and a spare one
     starts: Tensor | None  # (n + 1,) when packed
+    scores: Tensor  # (n, H, rows, cols), or empty
 
     def part(self, first: int, count: int) -> "_Target":
+        own = slice(first, first + count)
         if self.starts is None:
-            return _Target(self.keep[first : first + count], None)
-        return _Target(self.keep, self.starts[first:][: count + 1])
+            return _Target(self.keep[own], None, self.scores[own])
+        return _Target(self.keep, self.starts[first:][: count + 1], self.scores[own])
 
 
-def select(call: Call) -> tuple[Tensor, Tensor]:
+def select(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     ((batch, heads, rows, width), dtype), packed = call.results[0], call.cu_seqlens_q is not None
     nothing, mark = (LIST_END, -1) if call.listed else (0, BAD_ROW)
     keep = call.q.new_full((batch, heads, rows + packed, width), nothing, dtype=dtype)
-    starts = call.q.new_empty(0, dtype=torch.int32)
+    starts, scores = call.q.new_empty(0, dtype=torch.int32), call.q.new_zeros(call.results[2][0], dtype=torch.float32)
     if call.top_ps is not None:
         call = call._replace(top_ps=call.top_ps.to(sum_dtype(call.q)).expand(heads))
+    if call.top_ks is not None:
+        call = call._replace(top_ks=call.top_ks.expand(heads))
     bad = None
     if call.cu_seqlens_q is not None:
         starts_k = torch.zeros_like(call.cu_seqlens_q) if call.cu_seqlens_k is None else call.cu_seqlens_k
         bad = _bad_sequences(call, torch.stack((call.cu_seqlens_q, starts_k)).long())
         starts = row_starts(call.cu_seqlens_q, ~bad, call.block_q, call.mask_shape[2], rows)
-    target = _Target(keep, starts if packed else None)
+    target = _Target(keep, starts if packed else None, scores)
     with torch.autocast(call.q.device.type, enabled=False):
         if call.cache_seqlens is not None:
             bad = _select_from_cache(call, target, bad)
@@ -70,11 +77,21 @@ def select(call: Call) -> tuple[Tensor, Tensor]:
     elif bad is not None:
         owners = torch.searchsorted(starts[1:], torch.arange(rows, device=keep.device), right=True)
         keep = keep[:, :, :rows].masked_fill(torch.nn.functional.pad(bad, (0, 1))[owners, None], mark).contiguous()
-    if call.top_ps is not None:
-        bad = ~((call.top_ps > 0) & (call.top_ps <= 1))
-        BAD_TOP_P.note_if(bad)
+    if bad is not None and call.return_scores:
+        scores.masked_fill_(bad[:, None, None, None], math.nan)
+    for fault, bad in _bad_heads(call):
+        fault.note_if(bad)
         keep.masked_fill_(bad[:, None, None], mark)
-    return keep, starts
+        if call.return_scores:
+            scores.masked_fill_(bad[:, None, None], math.nan)
+    return keep, starts, scores
+
+
+def _bad_heads(call: Call) -> Iterator[tuple[Fault, Tensor]]:
+    if call.top_ps is not None:
+        yield BAD_TOP_P, ~((call.top_ps > 0) & (call.top_ps <= 1))
+    if call.top_ks is not None:
+        yield BAD_TOP_K, call.top_ks < 1
 
 
 def _bad_sequences(call: Call, starts: Tensor) -> Tensor:
@@ -155,7 +172,14 @@ def _select_sequences(call: Call, queries: _Sequences, keys: _Sequences, target:
         firsts, counts = _group_spans(queries, begin - call.lag, end - call.lag, group_q)
         scores = _scores(call, _query_groups(call, queries, firsts, counts), key_groups, seen * call.block_k // group_k)
         masses = _masses(call, scores, keys, _key_groups_seen(call, queries, keys, firsts, counts))
-        chosen = _choose(call, masses, *_standing(call, queries, keys, begin, end, seen))
+        if call.share_heads:
+            masses = masses.unflatten(1, (-1, call.sharing)).sum(2)
+        visible, forced = _standing(call, queries, keys, begin, end, seen)
+        chosen = _choose(call, masses, visible, forced)
+        if call.return_scores:
+            totals = masses.sum(3, keepdim=True)
+            shares = (masses / totals.masked_fill_(totals == 0, 1)).masked_fill_(~visible, 0)
+            target.scores[:, :, row:end_row, :seen] = shares[..., : call.mask_shape[3]]
         _store(target, row, _as_lists(chosen, call.width) if call.listed else chosen[..., : call.mask_shape[3]])
 
 
@@ -168,7 +192,7 @@ def _as_lists(chosen: Tensor, width: int) -> Tensor:
 
 def _store(target: _Target, first_row: int, values: Tensor) -> None:
     """`values` are `(n, H, rows, entries)`."""
-    (keep, starts), (rows, entries) = target, values.shape[2:]
+    (keep, starts, _), (rows, entries) = target, values.shape[2:]
     if starts is None:
         keep[:, :, first_row : first_row + rows, :entries] = values
         return
@@ -274,5 +298,7 @@ def _choose(call: Call, masses: Tensor, visible: Tensor, forced: Tensor) -> Tens
     share = call.top_p if call.top_ps is None else call.top_ps[:, None, None]
     wanted = (before < share * total) | (share >= 1)
     wanted[..., call.top_k :] = False
+    if call.top_ks is not None:
+        wanted &= torch.arange(wanted.shape[3], device=wanted.device) < call.top_ks[:, None, None]
     chosen = torch.zeros_like(wanted).scatter(-1, order, wanted)
     return visible & (chosen | forced | total.isnan())

@@ -32,6 +32,15 @@ class Target(NamedTuple):
     keep: Any  # bytes or lists that keep nothing, `(B, H, rows, width)`
     row_starts: Any  # with these, B is 1
     sizes: Any  # unspecialized: the last three
+    scores: Any  # fp32 zeros `(B, H, rows, cols)`, or None
+    score_sizes: Any  # unspecialized: the last two
+
+
+class Limits(NamedTuple):
+    """A value for each head, or None."""
+
+    top_ps: Any
+    top_ks: Any
 
 
 class Candidates(NamedTuple):
@@ -59,6 +68,12 @@ def _own_rows(target: Target, batch: tl.tensor, head: tl.tensor) -> tuple[tl.ten
         first = head.to(tl.int64) * rows + start
         rows = tl.load(target.row_starts + batch + 1) - start
     return target.keep + first * width, rows
+
+
+@triton.jit
+def _own_scores(target: Target, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    rows, columns = values_of(target.score_sizes)
+    return target.scores + ((batch.to(tl.int64) * values_of(target.sizes)[0] + head) * rows + row) * columns
 
 
 @triton.jit
@@ -96,6 +111,14 @@ def _sum(masses: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
         block = first + tl.arange(0, _CHUNK)
         sums += tl.load(masses + block, block < end, 0.0)
     return tl.sum(sums, 0)
+
+
+@triton.jit
+def _store_shares(scores: tl.tensor, masses: tl.tensor, blocks: tl.tensor, total: tl.tensor) -> None:
+    for first in range(0, blocks, _CHUNK):
+        block = first + tl.arange(0, _CHUNK)
+        shares = tl.load(masses + block, block < blocks) / tl.where(total == 0, 1.0, total)
+        tl.store(scores + block, shares, block < blocks)
 
 
 @triton.jit
@@ -182,7 +205,7 @@ def _mark(keep: tl.tensor, entries: tl.tensor) -> None:
 def sparsetile_choose_blocks(
     work: Work,
     target: Target,
-    top_ps: tl.tensor,
+    limits: Limits,
     top_p: tl.tensor,
     cap: tl.tuple,
     geometry: tl.constexpr,
@@ -193,8 +216,9 @@ def sparsetile_choose_blocks(
     top_k, width = values_of(cap)[0], values_of(target.sizes)[2]
     lists: tl.constexpr = target.keep.dtype.element_ty == tl.int32
     heads = values_of(work.heads)[0]
-    plane, in_band = tl.program_id(0) // rows, tl.program_id(0) % rows
-    batch, head, row = (first_plane + plane) // heads, (first_plane + plane) % heads, first_row + in_band
+    sharing = values_of(work.heads)[1] if geometry.share_heads else 1
+    plane, in_band = tl.program_id(0) // rows * sharing, tl.program_id(0) % rows
+    batch, head, row = (first_plane + plane) // heads, (first_plane + plane) % heads // sharing, first_row + in_band
     queries, keys = find_span(work.queries, batch), find_keys(work.keys, work.cache, batch)
     reach = keys_seen(queries, keys, row * geometry.block_q, geometry.block_q, geometry.causal)
     blocks = tl.cdiv(reach, geometry.block_k)
@@ -205,21 +229,25 @@ def sparsetile_choose_blocks(
     at_once: tl.constexpr = min(per_block, 4)
     cell_tokens: tl.constexpr = geometry.cell * geometry.group_k
     masses = group_row(work, plane, in_band * per_block, geometry, config)
-    for first in range(0, per_block, at_once):
-        group = in_band * per_block + first + tl.arange(0, at_once)
+    for first in range(0, sharing * per_block, at_once):
+        group = in_band * per_block + first % per_block + tl.arange(0, at_once)
         first_query = first_row * geometry.block_q + group * geometry.group_q
         cells = tl.cdiv(key_groups_seen(queries, keys, first_query, geometry.group_q, geometry), geometry.cell)
-        starts = group_row(work, plane, group, geometry, config)
+        starts = group_row(work, plane + first // per_block, group, geometry, config)
         _add_masses(masses, starts, cells, blocks, first > 0, geometry.block_k // cell_tokens)
 
     keep = _own_rows(target, batch, head)[0] + row.to(tl.int64) * width
     total = _sum(masses, 0, blocks)
+    if target.scores is not None:
+        _store_shares(_own_scores(target, batch, head, row), masses, blocks, total)
     if total != total:
         if blocks <= width:
             keep_all(keep, 0, blocks)
         else:  # A list has no room for them all. The mark also makes attention show the NaN.
             _mark(keep, width)
         return
+    if limits.top_ks is not None:
+        top_k = tl.minimum(tl.maximum(tl.load(limits.top_ks + head), 1), top_k)
     begin, end, forced_mass = 0, blocks, 0.0
     if geometry.causal:
         diagonal = row * geometry.block_q + keys.length - queries.length
@@ -230,8 +258,8 @@ def sparsetile_choose_blocks(
         keep_all(keep, 0, 1)
         if not lists:
             keep_all(keep, end, blocks)
-    if top_ps is not None:
-        top_p = tl.load(top_ps + head)
+    if limits.top_ps is not None:
+        top_p = tl.load(limits.top_ps + head)
     goal = Amount(tl.where(top_p < 1, top_p * total, float("inf")), top_k)
     candidates = find_candidates(masses + begin, begin, end - begin, _CHUNK)
     listed = keep_heaviest(keep + begin, candidates, Amount(forced_mass, blocks - (end - begin)), goal)
@@ -241,16 +269,20 @@ def sparsetile_choose_blocks(
 
 @triton.jit
 def sparsetile_mark_bad_rows(
-    target: Target, sound: tl.tensor, top_ps: tl.tensor, bad_top_p: tl.tensor, cache: Cache, page_size: tl.constexpr
+    target: Target, sound: tl.tensor, limits: Limits, flags: Limits, cache: Cache, page_size: tl.constexpr
 ) -> None:
     """One program for each sequence and head, after the other kernels."""
     heads, _, width = values_of(target.sizes)
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     bad = head < 0
-    if top_ps is not None:
-        share = tl.load(top_ps + head)
+    if limits.top_ps is not None:
+        share = tl.load(limits.top_ps + head)
         bad = (share <= 0) | (share > 1) | (share != share)
-        tl.store(bad_top_p, 1, bad)
+        tl.store(flags.top_ps, 1, bad)
+    if limits.top_ks is not None:
+        too_few = tl.load(limits.top_ks + head) < 1
+        tl.store(flags.top_ks, 1, too_few)
+        bad |= too_few
     if sound is not None:
         bad |= tl.load(sound + batch) == 0
     keep, rows = _own_rows(target, batch, head)
@@ -258,3 +290,6 @@ def sparsetile_mark_bad_rows(
         if ~bad & (rows > 0):
             bad = is_spoiled(cache, batch, page_size)
     _mark(keep, tl.where(bad, rows.to(tl.int64) * width, 0))
+    if target.scores is not None:
+        all_rows, columns = values_of(target.score_sizes)
+        fill(_own_scores(target, batch, head, 0), tl.where(bad, all_rows.to(tl.int64) * columns, 0), float("nan"))

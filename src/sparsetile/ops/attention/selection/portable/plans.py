@@ -17,12 +17,14 @@ from sparsetile.ops.attention.selection.call import (
     BAD_CU_SEQLENS,
     BAD_MAX_SEQLEN,
     BAD_SCALES,
+    BAD_TOP_K,
     BAD_TOP_P,
     CACHE_FAULTS,
     Call,
 )
 from sparsetile.ops.attention.selection.portable.cache import describe_cache
 from sparsetile.ops.attention.selection.portable.choosing import (
+    Limits,
     Target,
     sparsetile_choose_blocks,
     sparsetile_mark_bad_rows,
@@ -38,7 +40,7 @@ _NO_CACHE = Cache()
 
 
 def plan(call: Call) -> Plan:
-    steps, heads = Steps(call), call.q.shape[-2]
+    steps = Steps(call)
     shape, dtype = call.results[0]
     keep, starts = steps.full(shape, LIST_END if call.listed else 0, dtype), None
     sound = None if call.cu_seqlens_q is None else steps.empty((call.batch,), torch.int8)
@@ -55,17 +57,28 @@ def plan(call: Call) -> Plan:
         steps.launch(TritonKernel(sparsetile_attention_screen), 1, screening)
         share = partial(row_starts, block=call.block_q, longest=call.mask_shape[2], stored=shape[2])
         starts = steps.make(*call.results[1], share, call.cu_seqlens_q, sound)
-    target = Target(keep, starts, unspecialized(*shape[1:]))
-    top_ps = call.top_ps
-    if top_ps is not None and (top_ps.dtype != torch.float32 or top_ps.stride() != (1,)):
-        top_ps = steps.empty((heads,), torch.float32)
-        steps.do(Tensor.copy_, top_ps, call.top_ps)
+    scores = steps.full(call.mask_shape, 0, torch.float32) if call.return_scores else None
+    target = Target(keep, starts, unspecialized(*shape[1:]), scores, unspecialized(*call.mask_shape[2:]))
+    limits = Limits(
+        _for_each_head(steps, call.top_ps, call.heads, torch.float32),
+        _for_each_head(steps, call.top_ks, call.heads, torch.int32),
+    )
     if call.has_pairs:
-        _select(steps, call, target, queries, keys, top_ps, cache, page_size)
-    if sound is not None or top_ps is not None or call.cache_seqlens is not None:
-        arguments = target, sound, top_ps, BAD_TOP_P.flag(steps.device), cache, page_size
-        steps.launch(TritonKernel(sparsetile_mark_bad_rows, warps=1), call.batch * heads, arguments)
-    return steps.returning(keep, steps.empty(*call.results[1]) if starts is None else starts)
+        _select(steps, call, target, queries, keys, limits, cache, page_size)
+    if any(values is not None for values in (sound, *limits, call.cache_seqlens)):
+        faults = Limits(BAD_TOP_P.flag(steps.device), BAD_TOP_K.flag(steps.device))
+        arguments = target, sound, limits, faults, cache, page_size
+        steps.launch(TritonKernel(sparsetile_mark_bad_rows, warps=1), call.batch * call.heads, arguments)
+    others = zip((starts, scores), call.results[1:], strict=True)
+    return steps.returning(keep, *(steps.empty(*form) if result is None else result for result, form in others))
+
+
+def _for_each_head(steps: Steps, values: Tensor | None, heads: int, dtype: torch.dtype) -> Tensor | None:
+    if values is None or (values.dtype == dtype and values.stride() == (1,)):
+        return values
+    copy = steps.empty((heads,), dtype)
+    steps.do(Tensor.copy_, copy, values)
+    return copy
 
 
 def _select(
@@ -74,7 +87,7 @@ def _select(
     target: Target,
     queries: Side,
     keys: Side,
-    top_ps: Tensor | None,
+    limits: Limits,
     cache: Cache,
     page_size: int,
 ) -> None:
@@ -100,7 +113,8 @@ def _select(
         tiles = band.planes * math.ceil(layout.groups(band) / tiling.own) * band.key_tiles
         filling = fillers if may_have_short_groups(call, layout, band) else None
         steps.launch(score, tiles, (view(q, align), view(k, align), filling, work, scale, geometry, spec))
-        steps.launch(choose, band.planes * band.rows, (work, target, top_ps, call.top_p, cap, geometry, spec))
+        choices = band.planes // call.sharing * band.rows
+        steps.launch(choose, choices, (work, target, limits, call.top_p, cap, geometry, spec))
 
 
 def _means(

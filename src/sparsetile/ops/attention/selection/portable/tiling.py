@@ -16,7 +16,7 @@ from sparsetile.ops.attention.portable.tiling import Tiling, family, padded
 from sparsetile.ops.attention.selection.call import Call
 
 WORKSPACE_VALUES = {"antidiagonal": 2**23, "pooled": 2**22}
-"""Exceeded only where a single row of tiles needs more."""
+"""Exceeded only where a single row of tiles of the heads that choose together needs more."""
 
 _TILES_THAT_SHARE_KEYS = 4
 """A band takes fewer planes rather than be lower than this, where reading keys from memory would bound it."""
@@ -42,6 +42,7 @@ class Geometry(NamedTuple):
     group_k: int
     cell: int  # key groups that share a value in the workspace: a block, or a part of one that divides the tile
     channels: int
+    share_heads: bool
     page_size: int = 0  # of a paged KV cache
 
 
@@ -72,9 +73,8 @@ def choose_layout(call: Call, capability: int, streamed: bool) -> Layout:
     tiling, channels = _TILINGS[family(capability) if streamed else "modest"]
     group_q, group_k = call.groups
     cell, channels = math.gcd(call.block_k // group_k, tiling.step), min(channels, padded(call.q.shape[-1]))
-    pooled = call.method == "pooled"
-    geometry = Geometry(pooled, call.causal, call.lag, call.block_q, call.block_k, group_q, group_k, cell, channels)
-    return Layout(tiling, geometry)
+    sizes = call.block_q, call.block_k, group_q, group_k, cell, channels
+    return Layout(tiling, Geometry(call.method == "pooled", call.causal, call.lag, *sizes, call.share_heads))
 
 
 def _key_tiles(call: Call, layout: Layout, end_row: int) -> int:
@@ -90,7 +90,7 @@ def bands(call: Call, layout: Layout) -> Iterator[Band]:
     all_rows = math.ceil(call.longest_q / call.block_q)
     step = min(all_rows, max(1, layout.tiling.own * layout.geometry.group_q // call.block_q))
     lowest = Band(0, 1, 0, min(all_rows, _TILES_THAT_SHARE_KEYS * step), _key_tiles(call, layout, all_rows))
-    planes = max(1, room // layout.values(lowest))
+    planes = max(1, room // layout.values(lowest) // call.sharing) * call.sharing  # Heads that choose together meet.
 
     def band(first_plane: int, first_row: int, rows: int) -> Band:
         rows = min(rows, all_rows - first_row)
