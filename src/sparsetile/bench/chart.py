@@ -52,7 +52,7 @@ _MARKS = tuple(  # for peers. Circles stand for lengths.
 _POINTS_OF_A_LINE = 10  # Straight lines between fewer would cut across 1 / density, and so seem to beat it.
 _TIMES = FuncFormatter(lambda value, _: f"{value:g}\N{MULTIPLICATION SIGN}")
 _MODEL_FIGURES = {
-    "ms": "Prefill in ms (speed-up)",
+    "ms": "Time in ms (speed-up)",
     "density": "Share of the blocks kept",
     "divergence": "Divergence from the default",
     "passkeys": "Passkeys found, of {prompts}",

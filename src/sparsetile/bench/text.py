@@ -85,6 +85,7 @@ _HOST = [
     Column("ours over peer", "ours\n/ peer", "{:.2f}"),
     Column("fastest peer over ours", "peer\n/ ours", "{:.2f}", gain=True),
 ]
+_STEP = Column("ms", "step\nms")  # of a diffusion transformer
 _MODEL = [
     _BACKEND,
     Column("ms", "prefill\nms"),
@@ -138,7 +139,7 @@ def column_groups(report: Report) -> list[list[Column]]:
     """The figures, in groups that stay side by side. Columns that no row fills are left out."""
     filled = {key for row in report.measured() for key, value in row.items() if value is not None}
     if of_a_model(report):
-        groups = [_MODEL]
+        groups = [[_STEP if column.key == "ms" and "size" in filled else column for column in _MODEL]]
     elif of_the_host(report):
         groups = [[_BACKEND, *_HOST]]
     else:

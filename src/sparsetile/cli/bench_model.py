@@ -3,7 +3,7 @@
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ from sparsetile.bench.model.twins import twin
 from sparsetile.bench.results import Report
 from sparsetile.bench.timing import Effort
 from sparsetile.cli import models
+from sparsetile.cli.bench_denoiser import bench_denoiser, denoiser_entries
 from sparsetile.cli.benchmarking import Benchmark, bench_device, outputs_of
 from sparsetile.cli.options import Half, Recording, option_groups, torch_dtype
 from sparsetile.pruning.perplexity import CHARACTERS_PER_TOKEN
@@ -42,6 +43,9 @@ class Subject:
         bool, typer.Option("--random-weights", help="Only time the configuration, which MODEL may name as a file.")
     ] = False
     layers: Annotated[int | None, typer.Option(min=1, help="With --random-weights: build only so many layers.")] = None
+    size: Annotated[
+        str | None, typer.Option(help="For a diffusion transformer: FRAMESxHEIGHTxWIDTH or HEIGHTxWIDTH, in pixels.")
+    ] = None
 
 
 @dataclass
@@ -161,7 +165,7 @@ def _check_options(subject: Subject, scoring: Scoring) -> None:
 
 @option_groups
 def bench_model(subject: Subject, scoring: Scoring, recording: Recording) -> Benchmark:
-    """What each kind of attention gains and costs in a language model."""
+    """What each kind of attention gains and costs in a language model, or gains in a diffusion transformer."""
     _check_options(subject, scoring)
     saved = [_SettingsFile("json", scoring.save, recording.overwrite)] if scoring.save else []
     check_outputs([*outputs_of(recording), *saved])
@@ -169,6 +173,12 @@ def bench_model(subject: Subject, scoring: Scoring, recording: Recording) -> Ben
     counts = scoring.prompts or _PROMPTS, scoring.samples or _SAMPLES
     longest = subject.length or _LENGTHS[device.type]
     with models.as_bad_argument():
+        if subject.random_weights and (entries := denoiser_entries(subject.model)):
+            density = subject.density or _RANDOM_DENSITY
+            benchmark = bench_denoiser(entries, subject, density, dtype or torch.bfloat16, device, recording)
+            return replace(benchmark, remarks=_remarks)
+        if subject.size is not None:
+            raise ValueError("--size is for a diffusion transformer with --random-weights")
         path, needed = scoring.text, sum(counts) * longest * CHARACTERS_PER_TOKEN
         text = read_text(path, field=scoring.field, encoding=scoring.encoding, needed=needed) if path else None
         config = models.language_config(subject.model)

@@ -51,7 +51,7 @@ def load_tokenizer(source: str) -> Any:
     return tokenizer
 
 
-def _config_file(source: str) -> Path:
+def config_file(source: str) -> Path:
     """A transformers model's or a diffusers pipeline's. No weights are downloaded."""
     path, names = Path(source).expanduser(), ("config.json", "model_index.json")
     if path.exists() or source.startswith((".", "~", "/")):
@@ -70,11 +70,11 @@ def _config_file(source: str) -> Path:
 
 def language_config(source: str) -> Any:
     """The configuration of a causal language model. Any other model is refused by its name."""
-    transformers, file = require("transformers"), _config_file(source)
+    transformers, file = require("transformers"), config_file(source)
     with loading(source):
         entries = read_json(file)
     if "_class_name" in entries:
-        raise ValueError(f"{source} is diffusers' {entries['_class_name']}; only causal language models are supported")
+        raise ValueError(f"{source} is diffusers' {entries['_class_name']}, which needs --random-weights")
     try:
         with as_utf8(file.parent) as folder:
             config = transformers.AutoConfig.from_pretrained(folder / file.name, trust_remote_code=False)
