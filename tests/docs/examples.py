@@ -18,6 +18,7 @@ OPTIONAL = ("diffusers", "safetensors", "transformers")
 
 MARKS = {
     "calibration.md": {"book.txt": "file"},
+    "diffusers.md": {"WanPipeline.from_pretrained": "download", '.to("cuda")': "gpu"},
     "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
     "pruning.md": {'"smol-2-4"': "file"},
     "sparse-decoding.md": {"sparse_decoding(model": "download"},

@@ -179,12 +179,15 @@ class Custom:
         return hidden_states
 
 
-def test_another_processor_gives_way_in_wan_and_is_refused_elsewhere():
+def test_another_processor_gives_way_only_to_a_sparse_setting_in_wan_and_is_refused_elsewhere():
     case, custom = build("wan"), Custom()
     expected = sparse_run(case, **WINDOW)[0]
     case.model.blocks[0].attn1.set_processor(custom)
     assert torch.equal(sparse_run(case, **WINDOW)[0], expected)
     assert case.model.blocks[0].attn1.processor is custom
+    expected = case.run()
+    with dense_attention(case.model):
+        assert torch.equal(case.run(), expected)
     model = build("flux").model
     model.single_transformer_blocks[0].attn.set_processor(custom)
     with pytest.raises(TypeError, match=r"single_transformer_blocks\.0\.attn has the processor Custom"):

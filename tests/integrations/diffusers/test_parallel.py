@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sparsetile.integrations.diffusers import dense_attention, parallel, sparse_attention
-from tests.integrations.diffusers.tiny import CLOSE, REACH, SELECTION, WINDOW, build, diffusers
+from tests.integrations.diffusers.tiny import CLOSE, REACH, SELECTION, WINDOW, build, diffusers, settings_for
 from tests.integrations.distributed.ranks import Ranks
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
@@ -38,7 +38,8 @@ def check_settings(kind):
     model = copy.deepcopy(case.model)
     with sparse_attention(model, **WINDOW):  # It may come before or after a setting.
         split(model, ulysses_degree=2)
-    for options in (WINDOW, SELECTION | {"window": (0, 0, 0)}, SELECTION | {"layers": [0], "dense_above": 100}):
+    early, calibrated = SELECTION | {"layers": [0], "dense_above": 100}, {"settings": settings_for(model)}
+    for options in (WINDOW, SELECTION | {"window": (0, 0, 0)}, early, calibrated):
         with sparse_attention(model, **options), sparse_attention(case.model, **options):
             torch.testing.assert_close(case.run(model), case.run(), **CLOSE)
     with dense_attention(model, "int8") as setting:

@@ -6,16 +6,23 @@ from torch import nn
 
 from sparsetile.integrations.diffusers import dense_attention, sparse_attention
 from tests.integrations.diffusers.test_wan import _exact_convolutions  # noqa: F401
-from tests.integrations.diffusers.tiny import CLOSE, HEADS, VIDEO, WINDOW, Case, build, diffusers, masked, sparse_run
+from tests.integrations.diffusers.tiny import (
+    CLOSE,
+    HEADS,
+    VIDEO,
+    WINDOW,
+    Case,
+    build,
+    diffusers,
+    masked,
+    sparse_run,
+    wan_pipeline,
+)
 
 
 def test_both_transformers_of_a_wan_pipeline(device):
     first, second = build("wan", device), build("wan", device)
-    vae = diffusers.AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
-    parts = {"tokenizer": None, "text_encoder": None, "vae": vae, "transformer": first.model}
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    pipeline = diffusers.WanPipeline(**parts, scheduler=scheduler, transformer_2=second.model, boundary_ratio=0.7)
-    pipeline.to(device).set_progress_bar_config(disable=True)
+    pipeline = wan_pipeline(first, second)
 
     def generate():
         size = {"num_frames": 4 * VIDEO[0] - 3, "height": 16 * VIDEO[1], "width": 16 * VIDEO[2]}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sparsetile
-from sparsetile.integrations.diffusers import sparse_attention
+from sparsetile.integrations.diffusers import dense_attention, sparse_attention
 from sparsetile.integrations.diffusers.tiles import tile_order, window_blocks
 
 diffusers = pytest.importorskip("diffusers")
@@ -128,6 +128,20 @@ def test_bf16_is_as_close_as_diffusers_own(backend, device):
     inputs = {name: x.bfloat16() if x.is_floating_point() else x for name, x in inputs.items()}
     errors = [(run(torch.nn.Module.bfloat16(m), inputs) - exact).abs().mean() for m in (model, stock)]
     assert errors[0] < 1.5 * errors[1]
+
+
+def test_the_rotary_embedding_is_one_kernel_unless_its_tables_learn(device):
+    model, inputs = build(device)
+    expected = run(model, inputs)
+    with dense_attention(model), sparsetile.trace() as calls:
+        torch.testing.assert_close(run(model, inputs), expected, **CLOSE)
+    assert [call.operation for call in calls] == ["rotary", "rotary", "attention"] * 2
+    table = model.rope.freqs_cos.requires_grad_()
+    expected = torch.autograd.grad(model(**inputs).sample.sum(), table)
+    with dense_attention(model):
+        torch.testing.assert_close(
+            torch.autograd.grad(model(**inputs).sample.sum(), table), expected, rtol=0, atol=0.01
+        )
 
 
 def test_other_layers_and_early_steps_stay_dense(device):

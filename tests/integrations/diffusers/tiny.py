@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sparsetile.integrations.diffusers import sparse_attention
+from sparsetile.integrations.diffusers import DiffusionSettings, sparse_attention
 from sparsetile.integrations.diffusers.attention import Layer
+from sparsetile.integrations.diffusers.settings import shape_of
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -22,6 +23,7 @@ HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 WINDOW = {"method": "window", "window": REACH, "block_size": BLOCK}
 SELECTION = {"method": "pooled", "top_p": [0.2, 0.5], "block_size": BLOCK}
+ROWS = [[0.3, 1.0], [0.7, 0.1], [0.1, 0.5]]
 
 
 class Case(NamedTuple):
@@ -122,6 +124,21 @@ def build(kind, device="cpu"):
         inputs["image_rotary_emb"] = tuple(x.to(device) for x in inputs["image_rotary_emb"])
     inputs = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
     return Case(model.to(device).eval(), inputs, where.to(device))
+
+
+def wan_pipeline(first, second):
+    """Wan 2.2's, with no text encoder."""
+    vae = diffusers.AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    parts = {"tokenizer": None, "text_encoder": None, "vae": vae, "transformer": first.model}
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.WanPipeline(**parts, scheduler=scheduler, transformer_2=second.model, boundary_ratio=0.7)
+    pipeline.to(first.places.device).set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def settings_for(model):
+    name, modules, _ = shape_of(model)
+    return DiffusionSettings([name], "pooled", BLOCK, None, [[750, 250]], [[ROWS] * modules], 0.5, 0.01)
 
 
 def sparse_run(case, **options):

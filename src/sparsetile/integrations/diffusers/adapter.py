@@ -50,9 +50,17 @@ class Adapter(ABC):
     def tokens(self, model: Any, given: Arguments) -> Tokens:
         """From the arguments of the transformer and of its `rope`, without waiting for the device."""
 
+    def timestep(self, given: Arguments) -> Tensor:
+        """The call's highest, on the scheduler's scale. Tokens that are given as a condition have a lower one."""
+        return given["timestep"].max().float() * self.timestep_unit
+
     def stand_in(self) -> type | None:
-        """The class to run in place of a processor that is not in `processors`. With None, that one is refused."""
+        """What a sparse setting runs in place of a processor that is not in `processors`. With None, it refuses."""
         return None
+
+    def fused(self, module: Any, given: Arguments) -> tuple[Any, Arguments]:
+        """The module and the arguments with which one of `processors` gives the same result in fewer kernels."""
+        return module, given
 
     def reordered(self, given: Arguments, order: Tensor) -> Arguments | None:
         """A processor's arguments with the tokens in `order`, if that is cheaper than reordering q, k and v."""

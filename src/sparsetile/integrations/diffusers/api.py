@@ -1,21 +1,23 @@
 """`sparse_attention`, `dense_attention` and their handle."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from sparsetile.integrations._setting import SparseSetting, selection_keywords, wrappers_and_model
+from sparsetile.integrations.diffusers.adapter import Adapter
 from sparsetile.integrations.diffusers.installation import Installation, attention_layers
 from sparsetile.integrations.diffusers.layout import Pattern
 from sparsetile.integrations.diffusers.models import ADAPTERS, adapter_for
-from sparsetile.integrations.diffusers.tiles import Reach
+from sparsetile.integrations.diffusers.settings import DiffusionSettings
+from sparsetile.integrations.diffusers.tiles import reach_of
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.runtime.scalars import check_count, check_finite, check_int
+from sparsetile.runtime.scalars import check_finite, check_int
 
 _METHODS = ("antidiagonal", "pooled", "window")
 _TIMESTEPS = 1000
-_WHOLE_AXIS = 2**30
 
 
 class SparseAttention(SparseSetting):
@@ -48,6 +50,7 @@ def sparse_attention(
     dense_above: float | None = None,
     block_size: int = 128,
     precision: str | None = None,
+    settings: DiffusionSettings | str | os.PathLike[str] | None = None,
 ) -> SparseAttention:
     """Make self-attention over a video or image block-sparse. Text stays dense, and an earlier setting waits.
 
@@ -62,14 +65,17 @@ def sparse_attention(
         dense_above: Steps with a higher timestep keep every block. The scheduler's timesteps fall from 1000 to 0.
         block_size: Tokens in a block: 16, 32 or a multiple of 64.
         precision: Of all self-attention, in dense layers and steps too. With "int8", training keeps the model's own.
+        settings: What `calibrate` returned, or its file. It decides the method, the blocks, the window and `top_p`.
     """
-    models = _transformers(transformer)
+    models, options = transformers_of(transformer), {"top_p": top_p, "top_k": top_k, "stride": stride}
+    if settings is not None:
+        settings = _read_settings(settings, method, block_size, window, options)
+        method, block_size, window = settings.method, settings.block_size, settings.window
     if method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
     if method == "window" and window is None:
         raise ValueError("method='window' needs window=(frames, rows, columns)")
     block_size = block_pair(check_int("block_size", block_size))[0]
-    options = {"top_p": top_p, "top_k": top_k, "stride": stride}
     if method == "window" and (given := [name for name, value in options.items() if value is not None]):
         raise ValueError(f"{' and '.join(given)} would have no effect with method='window'")
     if dense_above is not None and not 1 < (dense_above := check_finite("dense_above", dense_above)) <= _TIMESTEPS:
@@ -77,22 +83,21 @@ def sparse_attention(
             f"dense_above is a timestep, not a share of the steps. The timesteps fall from {_TIMESTEPS} to 0, so it "
             f"must be above 1 and at most {_TIMESTEPS}; got {dense_above:g}"
         )
-    reach = None if window is None else _reach(window)
+    reach = None if window is None else reach_of(window)
     layers = list(layers) if isinstance(layers, Iterable) else layers  # An iterator must serve each transformer.
+    adapters = [_adapter(model) for model in models]
+    if settings is not None:
+        settings._check_fits(models)
     installations = []
-    for model in models:
-        if (adapter := adapter_for(model)) is None:
-            raise TypeError(
-                f"sparse_attention does not know where the tokens of {type(model).__name__} lie. It takes "
-                f"{', '.join(name for known in ADAPTERS for name in known.models)}; dense_attention takes more models"
-            )
+    for index, (model, adapter) in enumerate(zip(models, adapters, strict=True)):
         selection = None
         if method != "window":
             heads = model.config.num_attention_heads
             selection = selection_keywords(heads, method=method, block_size=block_size, **options)
-        pattern, modules = Pattern(reach, block_size, dense_above, selection), adapter.layers(model)
+        boundaries, tables = ((), ()) if settings is None else (settings.boundaries[index], settings.top_p[index])
+        pattern, modules = Pattern(reach, block_size, dense_above, selection, boundaries), adapter.layers(model)
         patterns = [pattern if chosen else None for chosen in _layers(layers, len(modules))]
-        installations.append(Installation(model, adapter, modules, patterns, precision))
+        installations.append(Installation(model, adapter, modules, patterns, precision, tables))
     return SparseAttention(installations)
 
 
@@ -103,14 +108,14 @@ def dense_attention(transformer: Any, precision: str | None = None) -> SparseAtt
     The handle's exact calls are those that kept the model's own precision, as training does.
     """
     installations = []
-    for model in _transformers(transformer):
+    for model in transformers_of(transformer):
         adapter = adapter_for(model)
         modules = attention_layers(model, adapter)
         installations.append(Installation(model, adapter, modules, [None] * len(modules), precision))
     return SparseAttention(installations)
 
 
-def _transformers(given: Any) -> list[Any]:
+def transformers_of(given: Any) -> list[Any]:
     """The model inside its wrappers, or those of a pipeline."""
     if isinstance(given, nn.Module):
         return [wrappers_and_model(given)[-1]]
@@ -123,13 +128,34 @@ def _transformers(given: Any) -> list[Any]:
     return list(dict.fromkeys(wrappers_and_model(model)[-1] for model in models))
 
 
-def _reach(window: Sequence[int | None]) -> Reach:
-    if not isinstance(window, (tuple, list)) or len(window) != 3:
-        raise TypeError(f"window must be (frames, rows, columns), each an int or None; got {window!r}")
-    frames, rows, columns = (
-        _WHOLE_AXIS if size is None else min(check_count("each size in window", size), _WHOLE_AXIS) for size in window
-    )
-    return frames, rows, columns
+def _adapter(model: nn.Module) -> Adapter:
+    if (adapter := adapter_for(model)) is None:
+        raise TypeError(
+            f"sparse_attention does not know where the tokens of {type(model).__name__} lie. It takes "
+            f"{', '.join(name for known in ADAPTERS for name in known.models)}; dense_attention takes more models"
+        )
+    return adapter
+
+
+def _read_settings(
+    settings: Any, method: str, block_size: int, window: Any, others: dict[str, Any]
+) -> DiffusionSettings:
+    """Refuses the arguments that the settings would overrule."""
+    if isinstance(settings, str | os.PathLike):
+        settings = DiffusionSettings.load(settings)
+    if not isinstance(settings, DiffusionSettings):
+        raise TypeError(
+            f"settings must be what diffusers' calibrate returns, or its file; got {type(settings).__name__}"
+        )
+    agree = {name: value is None for name, value in others.items()}
+    agree |= {
+        "method": method in (_METHODS[0], settings.method),
+        "block_size": block_size in (128, settings.block_size),
+    }
+    agree["window"] = window is None or reach_of(window) == (settings.window and reach_of(settings.window))
+    if given := [name for name, agrees in agree.items() if not agrees]:
+        raise ValueError(f"{' and '.join(given)} cannot be given with settings, which decide that")
+    return settings
 
 
 def _layers(layers: Iterable[int] | None, count: int) -> list[bool]:

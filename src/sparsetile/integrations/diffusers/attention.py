@@ -1,5 +1,6 @@
 """One layer's attention, on tensors `(batch, tokens, heads, dim)`: its blocks, its padding and its precision."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,25 @@ from sparsetile.integrations._setting import Tally
 from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.layout import Layout, Pattern
 from sparsetile.ops.attention.mask_parts import BAD_ROW, keep_as_bytes
+from sparsetile.runtime.checks import is_recording
 
 EARLY_STEP = "the timestep is above dense_above"
 OWN_ATTENTION = "the processor ran other attention than the dispatcher's"
 UNSUPPORTED = "sparsetile does not take their shapes"
+
+
+class Shares:
+    """One module's calibrated `top_p`. The row is picked on the device, so all timesteps share one compiled graph."""
+
+    def __init__(self, table: Sequence[Sequence[float]], device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self._table = torch.tensor(table, dtype=torch.float32, device=device)
+
+    def of_step(self, step_range: Tensor, q: Tensor) -> Tensor:
+        if self._table.device != q.device and not is_recording(q):
+            with torch.inference_mode(False):
+                self._table = self._table.to(q.device)
+        return self._table.to(q.device).index_select(0, step_range)[0]
 
 
 class Layer:
@@ -44,14 +60,20 @@ class Layer:
             return _without_padding(q, k, v, bias[:, 0, 0], {**options, "bias": None})
         return sparsetile.attention(q, k, v, **options)
 
+    def attend_sparsely(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], packs: bool, layout: Layout
+    ) -> Tensor:
+        return self.attend(module, q, k, v, {**options, "block_mask": self.blocks(module, q, k, layout)}, packs, False)
+
     def blocks(self, module: Any, q: Tensor, k: Tensor, layout: Layout) -> sparsetile.BlockMask:
         """For q and k in the layout's order. Selection sees only the picture, so no padding can sway it."""
         assert self.pattern is not None
         keep, selection = (layout.always | ~layout.is_sparse).to(torch.uint8), self.pattern.selection
         if selection is not None:
-            if isinstance(selection.get("top_p"), (list, tuple)):
-                top_p = parallel.own_heads(self.name, selection["top_p"], q.shape[2], module.processor)
-                selection = {**selection, "top_p": top_p}
+            shares = module.sparsetile_route.shares
+            top_p = selection.get("top_p") if shares is None else shares.of_step(layout.step_range, q)
+            if isinstance(top_p, (list, tuple, Tensor)):
+                selection = {**selection, "top_p": parallel.own_heads(self.name, top_p, q.shape[2], module.processor)}
             mask = sparsetile.select_blocks(q[:, : layout.picture], k[:, : layout.picture], **selection)
             text = keep.shape[3] - mask.shape[3]
             chosen = nn.functional.pad(keep_as_bytes(mask.parts), (0, text, 0, text))

@@ -1,6 +1,7 @@
 """Puts a setting on one transformer, and takes it off again."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -9,9 +10,10 @@ from torch.utils.hooks import RemovableHandle
 from sparsetile.integrations._setting import device_of
 from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.adapter import Adapter
-from sparsetile.integrations.diffusers.attention import Layer
+from sparsetile.integrations.diffusers.attention import Layer, Shares
 from sparsetile.integrations.diffusers.layout import LayoutHooks, Pattern
 from sparsetile.integrations.diffusers.processor import Route, twin_of
+from sparsetile.integrations.diffusers.settings import Table
 
 _ATTRIBUTE = "_sparsetile_settings"
 """Of a transformer: its installations, oldest first. Only the last one applies."""
@@ -28,6 +30,11 @@ def attention_layers(model: nn.Module, adapter: Adapter | None) -> list[list[Any
             "so sparsetile cannot run its attention"
         )
     return layers
+
+
+def hooks_of(module: nn.Module) -> dict[str, Any]:
+    """diffusers' own, by name."""
+    return getattr(getattr(module, "_diffusers_hook", None), "hooks", {})
 
 
 def _class_of(processor: Any) -> Any:
@@ -60,16 +67,22 @@ class Installation:
         layers: list[list[Any]],
         patterns: list[Pattern | None],
         precision: str | None,
+        tables: Sequence[Table] = (),
+        kind: type[Layer] = Layer,
     ) -> None:
+        """`tables` holds the calibrated `top_p` of each module in `layers`."""
         self._model, self._adapter = model, adapter
         names = {module: f"{type(model).__name__}.{name}" for name, module in model.named_modules()}
         self.layers = [
-            Layer(names[modules[0]], pattern, precision, device_of(modules[0]))
+            kind(names[modules[0]], pattern, precision, device_of(modules[0]))
             for modules, pattern in zip(layers, patterns, strict=True)
         ]
         pattern = next((pattern for pattern in patterns if pattern is not None), None)
+        self._is_sparse = pattern is not None
+        every = (module for modules in layers for module in modules)
+        shares = {module: Shares(table, device_of(module)) for module, table in zip(every, tables, strict=False)}
         self._routes = {
-            module: Route(layer, adapter, pattern is not None)
+            module: Route(layer, adapter, self._is_sparse, shares.get(module))
             for modules, layer in zip(layers, self.layers, strict=True)
             for module in modules
         }
@@ -103,7 +116,9 @@ class Installation:
     def _base(self, processor: Any) -> Any:
         """The class that runs in the processor's place."""
         base = _class_of(processor)
-        return base if self._adapter is None or self._knows(base) else self._adapter.stand_in() or base
+        if self._adapter is None or not self._is_sparse or self._knows(base):
+            return base
+        return self._adapter.stand_in() or base
 
     def _knows(self, base: type) -> bool:
         known = () if self._adapter is None else self._adapter.processors
@@ -119,17 +134,17 @@ class Installation:
             )
         if getattr(base, "_attention_backend", None) == "flex":
             raise TypeError(f"{name} has the processor {base.__name__}, which runs only on FlexAttention")
-        hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", {})
-        if any(getattr(hook, "skip_attention_scores", False) for hook in hooks.values()):
+        if any(getattr(hook, "skip_attention_scores", False) for hook in hooks_of(module).values()):
             raise ValueError(f"{name} has diffusers' skip_attention_scores, which replaces its attention too")
 
     def _install(self) -> None:
         self._hooks = [] if self._layout is None else self._layout.register()
         self._swaps = []
         for module, route in self._routes.items():
-            twin = twin_of(module.processor, self._base(module.processor))
+            base = self._base(module.processor)
+            twin = twin_of(module.processor, base)
             self._swaps.append((module, module.processor, twin))
-            module.sparsetile_route = route
+            module.sparsetile_route = route._replace(knows_processor=self._knows(base))
             _set_processor(module, twin)
 
     def _uninstall(self) -> None:

@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     inverse: Tensor
     always: Tensor  # bool (1, 1, blocks, blocks): the blocks that are kept whatever selection finds
     is_sparse: Tensor  # bool (): whether this step is
+    step_range: Tensor  # int64 (1,): which of the pattern's ranges of timesteps it lies in
     picture: int  # how many of the tokens are not text
 
 
@@ -29,6 +30,7 @@ class Pattern(NamedTuple):
     block_size: int
     dense_above: float | None
     selection: dict[str, Any] | None
+    boundaries: tuple[float, ...] = ()  # between the ranges of timesteps
 
 
 def parameter_names(method: Any) -> tuple[str, ...]:
@@ -94,7 +96,7 @@ class LayoutHooks:
         context = self._context()
         try:
             tokens = self.adapter.tokens(self.model, given)
-            is_sparse = self._is_sparse(given, device)
+            is_sparse, step_range = self._is_sparse(given, device), self._step_range(given, device)
         except KeyError as error:
             raise ValueError(
                 f"sparse_attention needs the argument {error} of {type(self.model).__name__}; "
@@ -106,7 +108,7 @@ class LayoutHooks:
             order = self._with_text(order, tokens.text, context)
             whole, blocks = picture // size, (picture + tokens.text + size - 1) // size
             always = nn.functional.pad(always[:whole, :whole], (0, blocks - whole) * 2, value=True)
-        return Layout(order, order.argsort(), always[None, None], is_sparse, picture)
+        return Layout(order, order.argsort(), always[None, None], is_sparse, step_range, picture)
 
     def _context(self) -> Any:
         for name, module in self.modules.items():
@@ -121,6 +123,13 @@ class LayoutHooks:
         if self.pattern.dense_above is None:
             return torch.ones((), dtype=torch.bool, device=device)
         return (given["timestep"].max() <= self.pattern.dense_above / self.adapter.timestep_unit).to(device)
+
+    def _step_range(self, given: Arguments, device: torch.device) -> Tensor:
+        index = torch.zeros(1, dtype=torch.int64, device=device)
+        if not self.pattern.boundaries:
+            return index
+        timestep = self.adapter.timestep(given).to(device)
+        return index + torch.stack([timestep < boundary for boundary in self.pattern.boundaries]).sum()
 
     def _tiles(self, tokens: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
         """The order of the picture's tokens, and the blocks of its window."""

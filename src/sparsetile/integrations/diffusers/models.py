@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsetile.integrations.diffusers.adapter import Adapter, Arguments, Tokens
+from sparsetile.ops.rotary.api import rotary
 
 
 def _text(given: Arguments) -> int:
@@ -14,6 +15,25 @@ def _text(given: Arguments) -> int:
 
 def _both_streams(model: Any) -> list[list[nn.Module]]:
     return [[block.attn] for block in (*model.transformer_blocks, *model.single_transformer_blocks)]
+
+
+class _RotatingNorms:
+    """Stands for a Wan attention module whose norms of q and k also apply the rotary embedding, in one kernel."""
+
+    def __init__(self, module: Any, cos: Tensor, sin: Tensor) -> None:
+        self._module, self._tables = module, (cos[0, :, 0, 0::2].contiguous(), sin[0, :, 0, 1::2].contiguous())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def norm_q(self, q: Tensor) -> Tensor:
+        return self._rotated(self._module.norm_q(q))
+
+    def norm_k(self, k: Tensor) -> Tensor:
+        return self._rotated(self._module.norm_k(k))
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        return rotary(x.unflatten(2, (self.heads, -1)), *self._tables, interleaved=True).flatten(2)
 
 
 class Wan(Adapter):
@@ -36,6 +56,12 @@ class Wan(Adapter):
         from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
         return WanAttnProcessor
+
+    def fused(self, module: Any, given: Arguments) -> tuple[Any, Arguments]:
+        tables, shape = given.get(self.rotary), (1, given["hidden_states"].shape[1], 1)
+        if tables is None or any(table.shape[:-1] != shape or table.requires_grad for table in tables):
+            return module, given
+        return _RotatingNorms(module, *tables), {**given, self.rotary: None}
 
     def reordered(self, given: Arguments, order: Tensor) -> Arguments | None:
         if given.get("encoder_hidden_states") is not None or given.get("attention_mask") is not None:

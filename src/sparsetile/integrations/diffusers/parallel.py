@@ -37,7 +37,7 @@ def check_mask(name: str, picture: int, text: int, context: Any) -> None:
         )
 
 
-def own_heads(name: str, values: list[float], heads: int, processor: Any) -> list[float]:
+def own_heads(name: str, values: Any, heads: int, processor: Any) -> Any:
     """Those of `values`, one for each of the model's heads, that belong to this process's `heads`."""
     if len(values) == heads:
         return values

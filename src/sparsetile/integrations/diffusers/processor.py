@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.adapter import Adapter, Arguments
-from sparsetile.integrations.diffusers.attention import OWN_ATTENTION, UNSUPPORTED, Layer
+from sparsetile.integrations.diffusers.attention import OWN_ATTENTION, UNSUPPORTED, Layer, Shares
 from sparsetile.integrations.diffusers.layout import Layout, by_name, parameter_names, split_rotary
 from sparsetile.ops.attention.arguments import MAX_HEAD_DIM
 from sparsetile.runtime import private
@@ -28,6 +28,8 @@ class Route(NamedTuple):
     layer: Layer
     adapter: Adapter | None
     has_layout: bool  # The dense layers of a sparse setting get one too.
+    shares: Shares | None
+    knows_processor: bool = False  # It is one of the adapter's `processors`.
 
 
 def twin_of(processor: Any, base: type) -> Any:
@@ -72,14 +74,15 @@ def _twin_class(base: Any) -> type:
 def _follow_route(
     own: Callable[..., Any], processor: Any, module: Any, arguments: tuple[Any, ...], keywords: Arguments
 ) -> Any:
-    layer, adapter, has_layout = module.sparsetile_route
+    layer, adapter, has_layout, _, knows_processor = module.sparsetile_route
     context, layout, ordered = parallel.context_of(processor), None, None
     parallel.check_context(layer.name, context)
     inputs = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
     replayed = context is not None and torch.is_grad_enabled()
     replayed = replayed and any(x.requires_grad for x in (*inputs, *module.parameters()))
-    if has_layout:
+    if knows_processor:
         arguments, keywords = (), by_name(processor.sparsetile_names, arguments, keywords)
+    if has_layout:
         keywords[adapter.rotary], layout = split_rotary(layer.name, keywords.get(adapter.rotary))
     if layer.pattern is None:
         layout = None
@@ -91,8 +94,10 @@ def _follow_route(
     elif context is None and layout is not None and keywords["hidden_states"].shape[1] == layout.order.shape[0]:
         ordered = adapter.reordered(keywords, layout.order)
 
-    takeover = _Takeover(module, layout, ordered is not None, replayed)
-    out = takeover.run(own, (processor, module, *arguments), ordered or keywords)
+    takeover, keywords = _Takeover(module, layout, ordered is not None, replayed), ordered or keywords
+    if knows_processor and not torch.compiler.is_compiling():  # The compiler fuses the processor's own code.
+        module, keywords = adapter.fused(module, keywords)
+    out = takeover.run(own, (processor, module, *arguments), keywords)
     if not takeover.calls and layout is not None:
         raise ValueError(
             f"{layer.name} did not attend over the {layout.order.shape[0]} tokens that its transformer was given; "
@@ -130,7 +135,7 @@ class _Takeover(TorchFunctionMode):
 
     def _attend(self, given: Arguments) -> Tensor | None:
         """None leaves the call to PyTorch."""
-        (layer, adapter, _), layout = self.module.sparsetile_route, self.layout
+        (layer, adapter, *_), layout = self.module.sparsetile_route, self.layout
         q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
         causal = bool(given.get("is_causal"))
         tokens = q.shape[-2] if layout is None else layout.order.shape[0]
@@ -152,8 +157,7 @@ class _Takeover(TorchFunctionMode):
                 mask = mask if mask.shape[dim] == 1 else mask.index_select(dim, layout.order)
         if not self.is_ordered:
             q, k, v = (x.index_select(1, layout.order) for x in (q, k, v))
-        options = {**options, "bias": mask, "block_mask": layer.blocks(self.module, q, k, layout)}
-        out = layer.attend(self.module, q, k, v, options, adapter.masks_only_text, False)
+        out = layer.attend_sparsely(self.module, q, k, v, {**options, "bias": mask}, adapter.masks_only_text, layout)
         return (out if self.is_ordered else out.index_select(1, layout.inverse)).transpose(1, 2)
 
 

@@ -9,15 +9,29 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from sparsetile.runtime.scalars import check_count
 
 Grid = tuple[int, int, int]
 """Tokens along frames, rows and columns."""
 
 Reach = tuple[int, int, int]
 """How far a window extends to either side along each of them."""
+
+_WHOLE_AXIS = 2**30
+
+
+def reach_of(window: Sequence[int | None]) -> Reach:
+    if not isinstance(window, (tuple, list)) or len(window) != 3:
+        raise TypeError(f"window must be (frames, rows, columns), each an int or None; got {window!r}")
+    frames, rows, columns = (
+        _WHOLE_AXIS if size is None else min(check_count("each size in window", size), _WHOLE_AXIS) for size in window
+    )
+    return frames, rows, columns
 
 
 @functools.lru_cache(maxsize=4096)
