@@ -45,7 +45,7 @@ def test_a_growing_cache_never_repeats_a_length(cli, on_cpu, monkeypatch):
     assert seen == [(length, new) for new in (False, True) for length in (*[64] * 5, *range(65, 70))]
 
 
-@pytest.mark.parametrize("call", [call for call in host.CALLS if call != "generate"])
+@pytest.mark.parametrize("call", [call for call in host.CALLS if not call.startswith("generate")])
 def test_a_wrong_result_gets_no_time(cli, on_cpu, monkeypatch, call):
     spoil(monkeypatch, *((getattr(sparsetile, call), "forward") if call[0].isupper() else (sparsetile, call)))
     assert cli(f"bench host --calls {call} {QUICK}").status == 1
@@ -58,6 +58,15 @@ def test_generate_with_wrong_attention_gets_no_time(cli, on_cpu, monkeypatch):
     wrong = {"sparsetile": lambda module, q, *_, **__: (q.transpose(1, 2), None)}
     monkeypatch.setattr(functions, "_local_mapping", wrong)
     assert cli(f"bench host --calls generate {QUICK}").status == 1 and rows()[0]["status"] == "wrong result"
+
+
+@pytest.mark.parametrize(
+    ("call", "layer"), [("generate_pruned", "SparseLinear"), ("generate_experts", "QuantizedExperts")]
+)
+def test_generate_with_a_wrong_layer_gets_no_time(cli, on_cpu, monkeypatch, call, layer):
+    pytest.importorskip("transformers")
+    spoil(monkeypatch, getattr(sparsetile, layer), "forward")
+    assert cli(f"bench host --calls {call} {QUICK}").status == 1 and rows()[0]["status"] == "wrong result"
 
 
 def test_without_transformers_generate_is_named_as_absent(cli, on_cpu, monkeypatch):

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import sparsetile
 from sparsetile.bench import moe
+from sparsetile.bench.generation import Models
 from sparsetile.bench.limits import Work
 from sparsetile.bench.results import Record
 from sparsetile.bench.runner import Job, Trial, check_norm
@@ -23,10 +24,6 @@ DISTRIBUTIONS = ("transformers",)
 
 _TOKENS, _HEADS, _KV_HEADS, _HEAD_DIM = 256, 8, 2, 128
 _TOLERANCE = 0.02  # of a result's norm. bf16 rounds each value by up to 0.004 of its size.
-_LOGIT_TOLERANCE = 0.1  # Two right bf16 models differ by about 0.01 for each layer.
-_LLAMA_3_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-_NARROW_LLAMA = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
-
 
 _check = partial(check_norm, tolerance=_TOLERANCE)
 
@@ -47,7 +44,7 @@ class Contenders:
         self._device, self._on_gpu = device, device.type == "cuda"
         self._dtype = torch.bfloat16 if self._on_gpu else torch.float32
         self._generator = torch.Generator(device).manual_seed(0)
-        self._llama = cache(self._make_llama)
+        self._models = Models(device, self._wait)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self._dtype, device=self._device, generator=self._generator)
@@ -146,66 +143,14 @@ class Contenders:
         x, layer = self._normal(tokens, side).bfloat16(), sparsetile.SparseLinear.from_dense(dense) if sparse else dense
         return self._repeated(partial(layer, x), x.float() @ dense.weight.float().T, with_gpu=True)
 
-    def _make_llama(self) -> tuple[Any, str]:
-        """Four layers with random weights, and the attention that transformers chose for them."""
-        from transformers import AutoModelForCausalLM, LlamaConfig
-
-        from sparsetile.integrations.transformers import register
-
-        register()
-        sizes: dict[str, Any] = _LLAMA_3_8B if self._on_gpu else _NARROW_LLAMA
-        config = LlamaConfig(
-            **sizes,
-            num_hidden_layers=4,
-            num_key_value_heads=sizes["num_attention_heads"] // 4,
-            max_position_embeddings=8192,
-            rope_parameters={"rope_type": "default", "rope_theta": 500_000.0},
-            eos_token_id=None,
-        )
-        with self._device:
-            model = AutoModelForCausalLM.from_config(config, dtype=self._dtype).eval()
-        return model, model.config._attn_implementation
-
-    def _prompts(self, vocabulary: int, batch: int, length: int) -> tuple[Tensor, Tensor]:
-        """Tokens and their mask. Each prompt has a sixteenth of the length more padding on its left than the last."""
-        length = length if self._on_gpu else length // 32
-        generator = torch.Generator(self._device).manual_seed(0)
-        padding = torch.arange(batch, device=self._device)[:, None] * (length // 16)
-        mask = torch.arange(length, device=self._device) >= padding
-        return torch.randint(vocabulary, mask.shape, device=self._device, generator=generator), mask.long()
-
     def generate(self, ours: bool = True, batch: int = 1, length: int = 2048) -> Loop:
-        """The clock runs from the prefill's logits to the last step's. Every loop decodes at the same lengths."""
-        from transformers import LogitsProcessorList
+        return self._models.with_attention(ours, batch, length)
 
-        model, default = self._llama()
-        prompt, mask = self._prompts(model.config.vocab_size, batch, length)
+    def generate_pruned(self, ours: bool = True) -> Loop:
+        return self._models.with_layers("pruned", ours)
 
-        def run(steps: int, **options: Any) -> Any:
-            model.set_attn_implementation("sparsetile" if ours else default)
-            return model.generate(prompt, attention_mask=mask, max_new_tokens=steps + 1, do_sample=False, **options)
-
-        def loop(steps: int) -> float:
-            stamps = []
-
-            def stamp(ids: Tensor, scores: Tensor) -> Tensor:
-                if ids.shape[1] - prompt.shape[1] in (0, steps):
-                    self._wait()
-                    stamps.append(time.perf_counter())
-                return scores
-
-            run(steps, logits_processor=LogitsProcessorList([stamp]))
-            return stamps[1] - stamps[0]
-
-        found = run(2, return_dict_in_generate=True, output_logits=True)
-        model.set_attn_implementation(default)
-        for row in {0, batch - 1}:
-            alone = found.sequences[row, None, int((mask[row] == 0).sum()) : -1]
-            with torch.no_grad():
-                want = model(alone, use_cache=False, logits_to_keep=3).logits[0].float()
-            for logits, wanted in zip(found.logits, want, strict=True):
-                check_norm(logits[row], wanted, _LOGIT_TOLERANCE)
-        return loop
+    def generate_experts(self, ours: bool = True) -> Loop:
+        return self._models.with_layers("experts", ours)
 
 
 class Case(NamedTuple):
@@ -252,6 +197,10 @@ CASES = (
         )
         for name, batch, length in (("one step", 1, 2048), ("one step, batch of 8", 8, 4096))
     ),
+    *(
+        Case(call.__name__, name, call, "default layers", partial(call, ours=False), loop=32)
+        for call, name in ((_C.generate_pruned, "one step, 2:4"), (_C.generate_experts, "one step, int8"))
+    ),
 )
 CALLS = tuple(dict.fromkeys(case.call for case in CASES))
 
@@ -266,9 +215,10 @@ def _microseconds(row: Record) -> Record:
 def make_jobs(calls: Sequence[str], device: torch.device, with_peers: bool) -> tuple[list[Job], dict[str, str]]:
     """The jobs of those of `CALLS`, or of all that can run here, and what is absent."""
     absent = {} if find_spec("transformers") else {"transformers": "is not installed (pip install transformers)"}
-    if absent and "generate" in calls:
-        raise ValueError("--calls generate needs transformers: pip install transformers")
-    chosen = calls or [call for call in CALLS if call != "generate" or not absent]
+    barred = [call for call in calls or CALLS if absent and call.startswith("generate")]
+    if calls and barred:
+        raise ValueError(f"--calls {barred[0]} needs transformers: pip install transformers")
+    chosen = [call for call in calls or CALLS if call not in barred]
     contenders = Contenders(device)
 
     def job(case: Case) -> Job:
