@@ -19,7 +19,11 @@ OPTIONAL = ("diffusers", "safetensors", "transformers")
 MARKS = {
     "calibration.md": {"book.txt": "file"},
     "diffusers.md": {"WanPipeline.from_pretrained": "download", '.to("cuda")': "gpu"},
-    "distributed.md": {"init_device_mesh": "processes", "context_parallel_attention(": "processes"},
+    "distributed.md": {
+        "init_device_mesh": "processes",
+        "context_parallel_attention(": "processes",
+        "DistributedConfig(": "processes",
+    },
     "pruning.md": {'"smol-2-4"': "file"},
     "sparse-decoding.md": {"sparse_decoding(model": "download"},
     "transformers.md": {

@@ -18,9 +18,7 @@ def take_experts(tensors: dict[str, Tensor]) -> dict[str, QuantizedExperts]:
             found = storage.describe(own)
         except ValueError as error:
             raise ValueError(f"{name} is damaged: {error}") from error
-        layer = layers[name] = QuantizedExperts(
-            *found[:3], dtype=found.dtype, activation=found.activation, device="meta"
-        )
+        layer = layers[name] = QuantizedExperts(**found._asdict(), device="meta")
         layer.load_state_dict({key: tensors.pop(f"{name}.{key}") for key in layer.state_dict()}, assign=True)
     return layers
 
@@ -51,5 +49,7 @@ def expert_places(model: nn.Module, layers: Mapping[str, QuantizedExperts]) -> d
             raise ValueError(
                 f"{name}.down_weight is {tuple(layer.down_weight.shape)}, and the model's is {tuple(shape)}"
             )
+        if (first := getattr(model.get_submodule(names[0]), "first_expert", 0)) != layer.first_expert:
+            raise ValueError(f"{name} holds the experts from {layer.first_expert} on, and the model those from {first}")
         placed[names[0]] = layer
     return placed

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 300  # seconds for one check, which may have to compile kernels on a busy machine
+_IF_INSTALLED = "transformers.modeling_utils", "transformers.models.auto.modeling_auto"
 
 
 def _serve(rank, size, backend, store, connection):
@@ -41,7 +42,7 @@ class Ranks:
         # A fork server imports PyTorch once for all the CPU processes. CUDA does not survive a fork, so it is hidden.
         on_cpu = self._backend == "gloo"
         context = multiprocessing.get_context("forkserver" if on_cpu else "spawn")
-        context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "pytest"])
+        context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "pytest", *_IF_INSTALLED])
         self._starts += 1
         store = self._folder / f"store{self._starts}"
         for rank in range(self.size):

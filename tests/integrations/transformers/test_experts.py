@@ -1,8 +1,12 @@
 """Quantising a model's experts, and saving and loading the result."""
 
 import copy
+import gc
 import json
+import weakref
+from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -122,6 +126,77 @@ def test_calibration_sees_each_layers_real_tokens(device):
         )
 
 
+def live_bytes():
+    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor and each.is_cpu)
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def test_calibration_keeps_no_tokens():
+    model, held = tiny("mixtral", "cpu"), []
+
+    def batches():
+        for number in range(7):
+            yield torch.randint(64, (1, 100))
+            if number in (1, 6):
+                held.append(live_bytes())
+
+    quantize_experts(model, batches())
+    assert held[1] <= held[0]
+
+
+def offloaded(model, how, device, folder):
+    """The same model, with the experts of its second layer in the CPU's memory or on disk."""
+    if how == "cpu_offload":
+        return accelerate.cpu_offload(copy.deepcopy(model), device)
+    model.save_pretrained(folder / "float")
+    main = device.index if device.type == "cuda" else "cpu"
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), main)
+    places["model.layers.1"] = "disk"
+    if how == "embeddings too":
+        places["model.embed_tokens"] = "disk"
+    options = {
+        "attn_implementation": "eager",
+        "experts_implementation": "eager",
+        "offload_folder": folder / "offloaded",
+    }
+    return AutoModelForCausalLM.from_pretrained(folder / "float", device_map=places, **options)
+
+
+@pytest.mark.parametrize(("how", "dtype"), [("cpu_offload", FP8), ("one layer", FP8), ("embeddings too", torch.int8)])
+def test_an_offloaded_model_gets_the_same_experts_and_they_stay_offloaded(device, tmp_path, how, dtype):
+    whole, batches = tiny("mixtral", device), [padded("left", 60, "cpu"), torch.arange(64)]
+    model, inputs = offloaded(whole, how, device, tmp_path), padded("no mask", 20, device)
+    floats = weakref.ref(model.model.layers[1].mlp.experts._hf_hook.weights_map["down_proj"])
+    quantize_experts(whole, batches, dtype=dtype)
+    quantize_experts(model, batches, dtype=dtype)
+    gc.collect()
+    assert floats() is None and torch.equal(model(**inputs).logits, whole(**inputs).logits)
+    assert all(tensor.is_meta for tensor in model.model.layers[1].mlp.experts.state_dict().values())
+    if how != "cpu_offload":
+        assert not model.model.layers[0].mlp.experts.down_weight.is_meta
+        if (maps := Path("/proc/self/maps")).exists():  # What was on disk is still there, in a file without a name.
+            assert sum(f"{tmp_path}/offloaded/tmp" in line for line in maps.read_text().splitlines()) == 1
+        model.save_pretrained(tmp_path / "quantised")
+        assert_same_tensors(AutoModelForCausalLM.from_pretrained(tmp_path / "quantised").to(device), whole)
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_spread_over_devices_stays_so(device):
+    model, inputs = tiny("mixtral", "cpu"), padded("no mask", 20, device)
+    places = {name: 0 for name, _ in model.named_modules() if name.count(".") == 1 and name != "model.layers"}
+    places |= {"lm_head": 0, "model.layers.0": 0, "model.layers.1": "cpu"}
+    model = accelerate.dispatch_model(model, places, main_device="cpu")
+    expected = model(**inputs).logits
+    names = quantize_experts(model, padded("left", 60, "cpu"))
+    assert [model.get_submodule(name).down_weight.device.type for name in names] == ["cuda", "cpu"]
+    assert 0 < ((model(**inputs).logits - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.03
+
+
+def test_a_model_without_weights_is_refused():
+    with pytest.raises(ValueError, match="its weights are on the meta device"):
+        quantize_experts(tiny("mixtral", "meta"), torch.arange(64))
+
+
 def test_the_dtype_of_loading_leaves_the_experts_alone(tmp_path):
     model = tiny("granitemoe", "cpu")
     (name, _) = quantize_experts(model, torch.arange(64), dtype=FP8)
@@ -147,7 +222,7 @@ def test_an_error_leaves_the_model_unchanged(options, error, message):
     model.model.layers[1].mlp.experts.down_proj[0, 0, 0] = torch.nan
     with pytest.raises(error, match=message):
         quantize_experts(model, **{"calibration": torch.arange(64), **options})
-    assert not any(isinstance(module, QuantizedExperts) or module._forward_pre_hooks for module in model.modules())
+    assert not any(isinstance(module, QuantizedExperts) or "forward" in vars(module) for module in model.modules())
     assert not hasattr(model.config, "quantization_config")
 
 

@@ -113,7 +113,8 @@ def test_a_file_cut_short_is_refused(tmp_path, kept):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("header", lambda old: old.new_tensor([2, 0, 0]), "format version 2.*upgrade sparsetile"),
+        ("header", lambda old: old.new_tensor([3, 0, 0]), "format version 3.*upgrade sparsetile"),
+        ("header", lambda old: old.new_tensor([2, 0, -1]), "names no first expert"),
         ("header", lambda old: old.new_tensor([1, 99]), "names no activation"),
         ("header", None, "no saved QuantizedExperts"),
         ("down_smooth", None, "it lacks down_smooth"),

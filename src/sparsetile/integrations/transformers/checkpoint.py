@@ -1,18 +1,30 @@
 """Lets `from_pretrained` load a model that was saved with `SparseLinear` and `QuantizedExperts` layers."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.distributed.utils import is_dtensor
 from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from sparsetile import QuantizedExperts, SparseLinear
+from sparsetile.integrations.transformers.expert_parallel import (
+    ShardedExperts,
+    has_local_ids,
+    local,
+    mesh_of,
+    plan_sharding,
+    run_experts,
+    together,
+)
 from sparsetile.integrations.transformers.float_experts import find_experts, read_experts
+from sparsetile.integrations.transformers.placement import hook_like
+from sparsetile.ops.moe.module import TENSORS
 from sparsetile.ops.sparse24 import pretrained, saved
 from sparsetile.ops.sparse24.offloading import offloading_hook
 from sparsetile.pruning.layers import HALVES, is_linear, matrix, swap
@@ -23,20 +35,12 @@ _USE_LOAD_SPARSE = "open the checkpoint with sparsetile.load_sparse"
 
 def register_checkpoints() -> None:
     for implementation in (pretrained.IMPLEMENTATION, pretrained.EXPERTS_METHOD):
-        ExpertsInterface.register(implementation, _refuse_float_experts)
+        ExpertsInterface.register(implementation, run_experts)
     for method in (pretrained.METHOD, pretrained.EXPERTS_METHOD):
         if method not in auto.AUTO_QUANTIZER_MAPPING:
             auto.register_quantization_config(method)(_Settings)
             auto.register_quantizer(method)(_Loader)
     pretrained.wrap_saving()
-
-
-def _refuse_float_experts(module: nn.Module, *arguments: Any, **options: Any) -> NoReturn:
-    """The entry in `ExpertsInterface`. Only experts that `from_pretrained` did not set up reach it."""
-    raise ValueError(
-        f"{type(module).__name__} has float weights, but its configuration is that of a compressed model; "
-        "load that model with from_pretrained, and keep the quantization_config in its config.json"
-    )
 
 
 class _Settings(QuantizationConfigMixin):
@@ -75,10 +79,12 @@ class _Slots(nn.Module):
     """Stands for a layer while transformers loads it, with a parameter for each entry of the layer's state dict."""
 
     _is_hf_initialized = True  # So no model draws random values for it, or for a `weight` that is one of these.
+    forward = run_experts
 
     def __init__(self, layer_name: str, state: dict[str, Tensor]) -> None:
         super().__init__()
         self.layer_name = layer_name
+        self.num_experts = len(state.get("down_weight", ()))  # Expert parallelism sets it to this process's number.
         self.register_parameter("bias", None)
         matrix_entries = {key.removeprefix("weight."): state[key] for key in state if key in saved.LAYER_KEYS}
         if matrix_entries:
@@ -89,6 +95,8 @@ class _Slots(nn.Module):
 
     def __setattr__(self, key: str, value: Any) -> None:
         """transformers only warns of a missing tensor, and puts uninitialised memory in its place."""
+        if is_dtensor(value) and value.is_meta:
+            raise ValueError(f"cannot load {self.layer_name}: compressed layers cannot be sharded by FSDP")
         if isinstance(value, Tensor) and not getattr(value, "_is_hf_initialized", False):
             raise ValueError(f"cannot load {self.layer_name} from the checkpoint: it lacks {key}, or has another shape")
         super().__setattr__(key, value)
@@ -116,6 +124,8 @@ class _Loader(HfQuantizer):
         swap(model, {model.get_submodule(name): layer for name, layer in self.empty.items()})
         for name, layer in self.empty.items():
             model.set_submodule(name, _Slots(name, layer.state_dict()))
+        if self.quantization_config.experts_dtype:
+            plan_sharding(model)
         for part in model.modules():
             if isinstance(part, PreTrainedModel) and part.config._experts_implementation == pretrained.IMPLEMENTATION:
                 part.config._experts_implementation = part.get_correct_experts_implementation(None)
@@ -161,8 +171,9 @@ class _Loader(HfQuantizer):
         model.hf_quantizer, model.is_quantized = None, False
         vars(model).pop("quantization_method", None)
         del model.config.quantization_config
+        local_ids = has_local_ids(model)
         for name in list(self.empty):
-            model.set_submodule(name, _filled(name, self.empty.pop(name), model.get_submodule(name)))
+            model.set_submodule(name, _filled(self.empty.pop(name), model.get_submodule(name), local_ids))
         return model
 
     def is_serializable(self, *arguments: Any, **options: Any) -> bool:
@@ -173,22 +184,27 @@ class _Loader(HfQuantizer):
         return True
 
 
-def _filled(name: str, layer: nn.Module, slots: _Slots) -> nn.Module:
-    """The layer with the slots' tensors, checked, and placed or offloaded as they were."""
+def _filled(layer: nn.Module, slots: _Slots, local_ids: bool) -> nn.Module:
+    """The layer with the slots' tensors, checked, and placed, offloaded or sharded as they were."""
+    mesh, entries = None, None
     try:
-        layer.load_state_dict(slots.tensors(), assign=True)
+        if isinstance(layer, QuantizedExperts):
+            if mesh := mesh_of(slots):
+                sizes, dtype = (slots.num_experts, layer.hidden, layer.intermediate), layer.down_weight.dtype
+                layer = QuantizedExperts(*sizes, dtype=dtype, activation=layer.activation, device="meta")
+            elif local_ids:
+                raise ValueError(f"its router is split among processes, so tp_plan must split {', '.join(TENSORS)}")
+        with together(mesh):
+            tensors = slots.tensors()
+            layer.load_state_dict({key: local(tensors[key]) for key in tensors} if mesh else tensors, assign=True)
     except ValueError as error:
-        raise ValueError(f"cannot load {name} from the checkpoint: {error}") from error
+        raise ValueError(f"cannot load {slots.layer_name} from the checkpoint: {error}") from error
+    if mesh and isinstance(layer, QuantizedExperts):
+        return ShardedExperts(layer, mesh, slots).eval()
     holder: Any = getattr(slots, "weight", slots)
-    if hasattr(holder, "_hf_hook"):
-        from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+    if offloading := offloading_hook(holder):
         from accelerate.utils import PrefixedDataset
 
-        hook = AlignDevicesHook(holder._hf_hook.execution_device)
-        if offloading := offloading_hook(holder):
-            entries = PrefixedDataset(offloading.weights_map.dataset, f"{name}.")
-            hook = AlignDevicesHook(
-                offloading.execution_device, True, weights_map=entries, offload_buffers=offloading.offload_buffers
-            )
-        add_hook_to_module(layer, hook)
+        entries = PrefixedDataset(offloading.weights_map.dataset, f"{slots.layer_name}.")
+    hook_like(holder, layer, entries, bool(offloading and offloading.offload_buffers))
     return layer.eval()

@@ -6,13 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
+from sparsetile.integrations.transformers.expert_parallel import local
 from sparsetile.runtime.numerics import ACTIVATIONS
 
-_LACKING = {
-    "has_bias": "biases",
-    "has_post_expert_norm": "a norm after each expert",
-    "_is_expert_parallel": "expert parallelism",
-}
+_LACKING = {"has_bias": "biases", "has_post_expert_norm": "a norm after each expert"}
 
 
 class FloatExperts(NamedTuple):
@@ -29,7 +26,7 @@ def find_experts(model: nn.Module) -> list[str]:
 
 
 def read_experts(name: str, module: Any) -> FloatExperts:
-    """Raises ValueError for experts of another form."""
+    """Those that this process holds. Raises ValueError for experts of another form."""
     features = [feature for flag, feature in _LACKING.items() if getattr(module, flag, False)]
     if not module.has_gate:
         features.append("no gate")
@@ -39,7 +36,7 @@ def read_experts(name: str, module: Any) -> FloatExperts:
         features.append(f"an activation other than {', '.join(ACTIVATIONS)}")
     if features or activation is None:
         raise ValueError(f"cannot quantise {name}: its experts have {' and '.join(features)}")
-    gate_up, down = module.gate_up_proj.detach(), module.down_proj.detach()
+    gate_up, down = local(module.gate_up_proj.detach()), local(module.down_proj.detach())
     return FloatExperts(*((gate_up.mT, down.mT) if module.is_transposed else (gate_up, down)), activation)
 
 

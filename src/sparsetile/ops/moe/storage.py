@@ -12,7 +12,8 @@ from sparsetile.runtime.files import new_file
 from sparsetile.runtime.numerics import ACTIVATIONS, LARGEST
 from sparsetile.runtime.saved import unreadable
 
-VERSION = 1
+VERSION = 2
+"""It adds `first_expert` to the header. Where that is 0, a layer is saved in version 1, which every release opens."""
 
 
 class Description(NamedTuple):
@@ -23,9 +24,14 @@ class Description(NamedTuple):
     intermediate: int
     dtype: torch.dtype
     activation: str
+    first_expert: int = 0
+
+    def ids(self) -> range:
+        return range(self.first_expert, self.first_expert + self.experts)
 
     def header(self) -> list[int]:
-        return [VERSION, list(ACTIVATIONS).index(self.activation)]
+        activation = list(ACTIVATIONS).index(self.activation)
+        return [VERSION, activation, self.first_expert] if self.first_expert else [1, activation]
 
     def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor but the header."""
@@ -38,25 +44,28 @@ class Description(NamedTuple):
         return layout
 
 
-def _activation_in(header: Any) -> str:
+def _read_header(header: Any) -> tuple[str, int]:
+    """The activation and the first expert."""
     if not isinstance(header, Tensor) or header.dtype != torch.int32 or header.dim() != 1 or not len(header):
         raise ValueError("it has no int32 vector named header, so it is no saved QuantizedExperts")
     version, *rest = header.tolist()
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         advice = "; upgrade sparsetile" if version > VERSION else ""
-        raise ValueError(f"it has format version {version}, and this sparsetile reads version {VERSION}{advice}")
-    if len(rest) != 1 or not 0 <= rest[0] < len(ACTIVATIONS):
+        raise ValueError(f"it has format version {version}, and this sparsetile reads versions 1 to {VERSION}{advice}")
+    if len(rest) != version or not 0 <= rest[0] < len(ACTIVATIONS):
         raise ValueError(f"its header {header.tolist()} names no activation that this sparsetile knows")
-    return list(ACTIVATIONS)[rest[0]]
+    if version > 1 and rest[1] < 1:
+        raise ValueError(f"its header {header.tolist()} names no first expert above 0")
+    return list(ACTIVATIONS)[rest[0]], rest[1] if version > 1 else 0
 
 
 def describe(tensors: Mapping[str, Any]) -> Description:
     """What these tensors hold. Raises ValueError unless they are a whole and consistent layer."""
-    activation, down = _activation_in(tensors.get("header")), tensors.get("down_weight")
+    (activation, first_expert), down = _read_header(tensors.get("header")), tensors.get("down_weight")
     if not isinstance(down, Tensor) or down.dim() != 3 or down.dtype not in LARGEST or not down.numel():
         raise ValueError("its down_weight must be (experts, hidden, intermediate) in int8 or float8_e4m3fn")
     experts, hidden, intermediate = down.shape
-    description = Description(experts, hidden, intermediate, down.dtype, activation)
+    description = Description(experts, hidden, intermediate, down.dtype, activation, first_expert)
     if missing := [name for name in description.layout() if name not in tensors]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     check_tensors(tensors, description)
@@ -68,8 +77,10 @@ def check_tensors(tensors: Mapping[str, Tensor], description: Description) -> No
     for name in ("header", *description.layout()):
         if name in tensors and (problem := unreadable(tensors[name])):
             raise ValueError(f"its {name} {problem}")
-    if "header" in tensors and (activation := _activation_in(tensors["header"])) != description.activation:
-        raise ValueError(f"it was saved with activation {activation!r}, and the layer has {description.activation!r}")
+    if "header" in tensors:
+        for name, saved in zip(("activation", "first_expert"), _read_header(tensors["header"]), strict=True):
+            if saved != (own := getattr(description, name)):
+                raise ValueError(f"it was saved with {name} {saved!r}, and the layer has {own!r}")
     for name, (shape, dtype) in description.layout().items():
         if (tensor := tensors.get(name)) is None:
             continue

@@ -70,6 +70,8 @@ def _settings(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def _noting_for_transformers(model: Any, options: dict[str, Any]) -> Iterator[None]:
+    if options.get("distributed_checkpoint") and any(_instances(model, "ShardedExperts")):
+        raise ValueError("transformers could not open 8-bit experts from a distributed_checkpoint; save without it")
     entries, settings = vars(model.config), _settings(model)
     before = {key: entries[key] for key in ("quantization_config", "experts_implementation") if key in entries}
     old = before.get("quantization_config")
@@ -81,8 +83,8 @@ def _noting_for_transformers(model: Any, options: dict[str, Any]) -> Iterator[No
         entries["quantization_config"] = settings
         entries["experts_implementation"] = IMPLEMENTATION if "layers" in settings else EXPERTS_METHOD
     try:
-        if options.get("state_dict") is None and (offloaded := dict(_offloaded_weights(model))):
-            options["state_dict"] = model.state_dict() | offloaded
+        if options.get("state_dict") is None and (distant := dict(_distant_weights(model))):
+            options["state_dict"] = model.state_dict() | distant
         yield
     finally:
         entries.pop("quantization_config", None)
@@ -90,8 +92,11 @@ def _noting_for_transformers(model: Any, options: dict[str, Any]) -> Iterator[No
         entries.update(before)
 
 
-def _offloaded_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """transformers fetches an offloaded tensor only if it is a parameter or a buffer under its saved name."""
+def _distant_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that transformers cannot fetch: an offloaded one that is saved under another name, or one in fp8 shards."""
+    for name, layer in _instances(model, "ShardedExperts"):
+        if layer.down_weight.is_floating_point():
+            yield from ((f"{name}.{key}", weight) for key, weight in layer.gathered_weights())
     for name, layer in _instances(model, "SparseLinear"):
         if hook := offloading_hook(layer):
             yield from ((f"{name}.{key}", hook.weights_map[key]) for key in saved.LAYER_KEYS)
