@@ -32,10 +32,9 @@ def device_of(module: nn.Module) -> torch.device:
 
 
 def selection_keywords(heads: int, **options: Any) -> dict[str, Any]:
-    """Those that are not None, with `top_p` as numbers. `select_blocks` refuses bad ones now, not in the first call."""
+    """Those that are not None, with limits as numbers. `select_blocks` refuses bad ones now, not in the first call."""
     given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(given.get("top_p"), Tensor):
-        given["top_p"] = given["top_p"].tolist()
+    given |= {name: given[name].tolist() for name in ("top_p", "top_k") if isinstance(given.get(name), Tensor)}
     sample = torch.empty(1, 0, heads, 8, device="cpu")
     with sparsetile.use_backend("torch"):
         sparsetile.select_blocks(sample, sample, **given)

@@ -266,6 +266,13 @@ def test_layers_have_their_own_settings(device):
     assert second.layer_densities == {2: 1.0}
 
 
+def test_each_head_may_have_its_own_top_k(device):
+    model, ids = tiny("llama", device), padded("no mask", TOKENS, device)["input_ids"]
+    prefill = sparse_prefill(model, top_k=torch.tensor([2, 7, 2, 2], device=device), local_tokens=1, **SMALL)
+    model(ids)
+    assert prefill.density == (3 * 13 + 28) / (4 * 28)
+
+
 def test_layers_that_stay_exact_say_why(device, monkeypatch):
     model, ids = tiny("gemma2", device), padded("no mask", TOKENS, device)["input_ids"]
     prefill, warnings = sparse_prefill(model, top_k=2, local_tokens=1, **SMALL), []

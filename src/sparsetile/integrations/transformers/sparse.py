@@ -89,7 +89,7 @@ def sparse_prefill(
     method: str = "antidiagonal",
     *,
     top_p: float | Sequence[float] | Tensor | None = None,
-    top_k: int | None = None,
+    top_k: int | Sequence[int] | Tensor | None = None,
     stride: int | None = None,
     local_tokens: int | None = None,
     sink_tokens: int | None = None,
