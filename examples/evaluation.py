@@ -1,6 +1,8 @@
-"""What the examples share: a model, a text cut into windows, and the loss."""
+"""What the examples share: a model, a text cut into windows, passkeys, and the loss."""
 
+import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -34,6 +36,22 @@ def read_windows(path: Path, model: str, count: int, tokens: int) -> tuple[PreTr
     part = len(ids) // count
     first = (part - tokens) // 2
     return tokenizer, ids[: count * part].view(count, part)[:, first : first + tokens]
+
+
+def hide_passkeys(tokenizer: PreTrainedTokenizerBase, windows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each window a prompt, which of its tokens are the text's own, and the answer. Depths are spread evenly."""
+    asking = "\n\nWhat is the pass key? The pass key is"
+    for number, key in enumerate(random.Random(0).choices(range(10_000, 100_000), k=len(windows))):
+        texts = f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n", asking, f"{asking} {key}"
+        statement, question, answered = (
+            windows.new_tensor(tokenizer(text, add_special_tokens=False).input_ids) for text in texts
+        )
+        text = windows[number, len(statement) + len(answered) :]
+        place = int(len(text) * ((number + 0.5) / len(windows)))
+        prompt = torch.cat((text[:place], statement, text[place:], question))
+        is_text = torch.ones_like(prompt, dtype=torch.bool)
+        is_text[place : place + len(statement)] = is_text[-len(question) :] = False
+        yield prompt, is_text, answered[len(question) :]  # Alone, the key might be given other tokens.
 
 
 def losses(logits: Tensor, ids: Tensor) -> Tensor:

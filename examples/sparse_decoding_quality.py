@@ -14,12 +14,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from evaluation import load_model, losses, positive, read_windows
+from evaluation import hide_passkeys, load_model, losses, positive, read_windows
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 import sparsetile
-from sparsetile.bench.model.prompts import hide_passkeys  # internal: shared with `sparsetile bench model`
 
 PROMPT: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each layer's keys and values
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import types
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import sparsetile
 from sparsetile.bench.chart import chart
 from sparsetile.bench.results import Report
+from sparsetile.cli.models import language_config, random_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -57,7 +59,7 @@ def test_every_attention_is_timed_and_scored_and_the_settings_are_saved(cli, mod
     found = rows()
     assert list(found) == ["default", "exact", "8 bits", "sparse", "calibrated", "calibrated, 8 bits"]
     default, exact, int8, _, calibrated, both = found.values()
-    assert (default["backend"], exact["backend"], exact["density"]) == ("sdpa", "torch", 1)
+    assert (default["backend"], exact["backend"], exact["density"]) == ("sdpa/flash", "torch", 1)
     assert 0 == default["divergence"] <= exact["divergence"] < int8["divergence"]
     assert both["density"] == calibrated["density"] < 0.95 and both["divergence"] != calibrated["divergence"]
     assert exact["speedup"] == default["ms"] / exact["ms"]
@@ -75,10 +77,15 @@ def test_every_attention_is_timed_and_scored_and_the_settings_are_saved(cli, mod
 
 def test_random_weights_are_only_timed_and_say_so(cli, model):
     tiny("qwen3", "cpu", **SMALL | {"num_hidden_layers": 3}).config.save_pretrained("tiny")
-    ended = cli(f"{TIMED} --layers 1 --density 0.5 --json out.json")
+    ended = cli(f"{TIMED} --layers 1 --density 0.5 --method pooled --json out.json")
     assert ended.status == 0 and "The weights are random" in ended.out and "divergence" not in ended.out
     assert [row["density"] for row in rows().values()] == [1, 1, 1, 21 / 36, 21 / 36]
-    assert {(row["weights"], row["layers"]) for row in rows().values()} == {("random", 1)}
+    assert {(row["weights"], row["layers"], row["method"]) for row in rows().values()} == {("random", 1, "pooled")}
+
+
+def test_the_example_configuration_has_the_size_of_llama_3_8b():
+    config = language_config(str(Path(__file__).parents[2] / "examples/llama-3-8b.json"))
+    assert random_model(config, None, None, torch.device("meta")).num_parameters() == 8_030_261_248
 
 
 def test_a_wrong_result_fails_and_has_no_time(cli, model, monkeypatch):
@@ -100,30 +107,55 @@ def test_a_density_that_cannot_be_reached_ends_the_run(cli, model):
     assert (ended.status, ended.out) == (2, "") and "density must be at least" in ended.err
 
 
-def test_scored_tokens_follow_their_prompt_and_nothing_looks_ahead():
-    model, window = tiny("llama", "cpu", **SMALL), torch.randint(VOCABULARY, (700,))
-    want = model(window[None]).logits[0, -129:-1]
-    torch.testing.assert_close(quality.continuation(model, window), want, atol=1e-3, rtol=1e-3)
-    other = torch.cat((window[:-100], (window[-100:] + 1) % VOCABULARY))
-    with sparse_prefill(model, top_p=0.3, min_tokens=128):
-        first, second = (quality.continuation(model, ids) for ids in (window, other))
-    assert torch.equal(first[:29], second[:29]) and not torch.equal(first[29], second[29])
+def window_of(tokenizer, length=1024):
+    return prompts.cut(words(3 * length), tokenizer, 1, 2, length).windows[0]
 
 
-def test_a_passkey_is_found_only_if_all_of_it_is_decoded():
-    model, prompt = tiny("llama", "cpu", **SMALL), torch.randint(1, VOCABULARY, (30,))
-    answer = model.generate(prompt[None], max_new_tokens=3, do_sample=False)[0, 30:]
-    assert quality.finds(model, prompts.Passkey(prompt, None, answer))
-    assert not quality.finds(model, prompts.Passkey(prompt, None, answer ^ torch.tensor([0, 0, 1])))
+@pytest.mark.parametrize("options", [{"top_p": 1.0}, {"top_p": 0.3, "local_tokens": 1}], ids=["exact", "sparse"])
+def test_a_window_is_scored_as_its_whole_prompts_would_be(tokenizer, options):
+    """The tokens after each prompt are decoded, so that no selection has seen them."""
+    model, window = tiny("llama", "cpu", **SMALL | {"num_hidden_layers": 2}), window_of(tokenizer)
+    window = window._replace(passkeys=window.passkeys[:1])
+    with sparse_prefill(model, min_tokens=256, **options) as setting:
+        scores = quality.score(model, setting, window)
+    for ending in (1, prompts.ENDINGS):
+        cache = quality.new_cache(model)
+        with sparse_prefill(model, min_tokens=256, **options) as whole:
+            first = quality.prefill(model, torch.cat((window.start, *window.blocks[:ending])), cache)
+        want = torch.cat((first, model(window.blocks[None, ending, :-1], **cache).logits[0]))
+        torch.testing.assert_close(scores.logits.split(128)[ending - 1], want, atol=2e-3, rtol=2e-3)
+    assert scores.density == whole.density and (whole.density < 1) == (options["top_p"] < 1)
+
+
+def test_each_passkey_is_asked_alone_and_found_only_if_all_of_it_is_decoded(tokenizer):
+    model, window = tiny("llama", "cpu", **SMALL), window_of(tokenizer)
+    passkeys = []
+    for question in torch.randint(1, VOCABULARY, (2, 5)):
+        prompt = torch.cat((window.start, window.blocks.flatten()[:-8], question))
+        answer = model.generate(prompt[None], attention_mask=torch.ones(1, 1021), max_new_tokens=3, min_new_tokens=3)
+        passkeys += [prompts.Passkey(question, answer[0, -3:] ^ torch.tensor([0, 0, wrong]), 0.5) for wrong in (1, 0)]
+    assert quality.score(model, None, window._replace(passkeys=passkeys)).found == [False, True] * 2
+
+
+def test_passkeys_lie_at_their_depths_and_differ():
+    def tokenizer(text, **_):
+        return types.SimpleNamespace(input_ids=list(text.encode()))
+
+    window = prompts._hide_passkeys(tokenizer, torch.full((4100,), ord("-")), 0.5, random.Random(0))
+    start = bytes(window.start.tolist())
+    assert len(start) + window.blocks.numel() == 4096
+    assert len({tuple(passkey.answer.tolist()) for passkey in window.passkeys}) == 8
+    for question, answer, depth in window.passkeys:
+        statement = bytes([*question.tolist(), *answer.tolist()]).partition(b"? ")[2]
+        assert start.count(statement) == 1 and start.index(statement) / len(start) == pytest.approx(depth, abs=0.03)
 
 
 def test_calibration_sees_no_passage_of_the_prompts(tokenizer):
-    cut = prompts.cut(f"{words(1500)} {words(1500)}", tokenizer, 2, 4, 256)
-    passages = [{tuple(run) for run in part.unfold(1, 64, 1).flatten(0, 1).tolist()} for part in cut[::2]]
-    assert cut.calibration.shape == (4, 256) and not passages[0] & passages[1]
-    assert [len(key.prompt) + len(key.answer) for key in cut.passkeys] == [256, 256]
+    cut = prompts.cut(f"{words(3100)} {words(3100)}", tokenizer, 1, 3, 1024)
+    passages = [{tuple(run) for run in part.flatten().unfold(0, 64, 1).tolist()} for part in cut[::2]]
+    assert cut.calibration.shape == (3, 1024) and not passages[0] & passages[1]
     with pytest.raises(ValueError, match="repeats itself"):
-        prompts.cut(" ".join([words(100)] * 30), tokenizer, 2, 4, 256)
+        prompts.cut(" ".join([words(100)] * 50), tokenizer, 1, 3, 1024)
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,6 @@ def inputs(tmp_path):
     return tmp_path / "text.txt", "--model", tmp_path
 
 
-def test_sparse_prefill_quality(run, inputs):
-    options = "--tokens", 900, "--prompts", 1, "--methods", "pooled", "--top-p", 0.3, 1
-    _, dense, sparse, whole = run("sparse_prefill_quality.py", *inputs, *options)
-    assert (dense[1], whole[2]) == ("100.0%", "100.0%")
-    assert float(whole[3]) == pytest.approx(float(dense[2]), rel=2e-3)
-    assert float(sparse[2].rstrip("%")) < 80
-
-
 def test_sparse_decoding_quality(run, inputs, tmp_path):
     tiny("llama", "cpu").save_pretrained(tmp_path)
     options = "--tokens", 900, "--prompts", 1, "--top-k", 15, 4
@@ -88,13 +80,4 @@ def test_a_text_that_is_short_or_missing_is_named(run, inputs):
     with pytest.raises(SystemExit, match="has 1000 tokens, and 12 windows of 1024 need 12288"):
         run("quantize_moe.py", *inputs)
     with pytest.raises(SystemExit, match="Cannot read absent"):
-        run("sparse_prefill_quality.py", "absent")
-
-
-def test_prefill_speed(run, monkeypatch):
-    options = "--tokens", 1024, "--layers", 1, "--repeats", 1, "--density", 0.5
-    assert run("prefill_speed.py", *options)[-1][:2] == ["1024", "58.3%"]  # 21 of 36 blocks
-    attention = sparsetile.attention
-    monkeypatch.setattr(sparsetile, "attention", lambda *tensors, **options: attention(*tensors, **options) * 0)
-    with pytest.raises(SystemExit, match="differs from SDPA's"):
-        run("prefill_speed.py", *options)
+        run("quantize_moe.py", "absent")

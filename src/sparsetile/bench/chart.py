@@ -55,7 +55,7 @@ _MODEL_FIGURES = {
     "ms": "Time in ms (speed-up)",
     "density": "Share of the blocks kept",
     "divergence": "Divergence from the default",
-    "passkeys": "Passkeys found, of {prompts}",
+    "passkeys": "Passkeys found, of {hidden_passkeys}",
 }
 _LEAST_AXES_WIDTH = 3.5
 _SETTINGS: Any = {
@@ -241,7 +241,7 @@ def _gains_and_costs(report: Report) -> Panel:
             values = [record[key] or 0 for record in records]
             bars = part.barh(range(len(records)), values, 0.72, color="#93c5fd")
             part.bar_label(bars, [label(key, record) for record in records], padding=3, size=8.5)
-            most = records[0]["prompts"] if key == "passkeys" else max(values) or 1
+            most = records[0]["hidden_passkeys"] if key == "passkeys" else max(values) or 1
             part.set_xlim(0, most * (1.9 if key == "ms" else 1.4))  # room for the labels
             part.set_title(_MODEL_FIGURES[key].format_map(records[0]), loc="left", size=9, color=_MUTED)
             part.set_axis_off()

@@ -4,6 +4,7 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +30,11 @@ _PROMPTS, _SAMPLES, _RANDOM_DENSITY = 4, 4, 0.33
 _RANDOM = "The weights are random: the density was set and not found, and quality was not measured."
 
 
+class Method(StrEnum):
+    antidiagonal = "antidiagonal"
+    pooled = "pooled"
+
+
 @dataclass
 class Subject:
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
@@ -39,6 +45,7 @@ class Subject:
     density: Annotated[
         float | None, typer.Option(help="The share of the blocks to keep when calibrated, or with random weights.")
     ] = None
+    method: Annotated[Method | None, typer.Option(help="The estimator. By default antidiagonal.")] = None
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Only time the configuration, which MODEL may name as a file.")
     ] = False
@@ -53,7 +60,7 @@ class Scoring:
     text: Annotated[Path | None, typer.Option(help="Your text: plain, JSON Lines or JSON.")] = None
     field: Annotated[str | None, typer.Option(help="The field of each JSON record that holds its text.")] = None
     encoding: Annotated[str | None, typer.Option(help="Of a text without a byte order mark. By default UTF-8.")] = None
-    prompts: Annotated[int | None, typer.Option(min=1, help="Prompts and passkeys to score. By default 4.")] = None
+    prompts: Annotated[int | None, typer.Option(min=1, help="Windows to score, of 8 passkeys. By default 4.")] = None
     samples: Annotated[int | None, typer.Option(min=2, help="Other windows to calibrate on. By default 4.")] = None
     max_error: Annotated[
         float | None, typer.Option(help="The divergence that calibration may reach. By default, that of sparse.")
@@ -72,6 +79,7 @@ class _ModelBenchmark(Benchmark):
 
     model: Any
     length: int
+    method: str
     prompts: Prompts | None
     subject: Subject
     scoring: Scoring
@@ -90,16 +98,18 @@ class _ModelBenchmark(Benchmark):
             "dtype": dtype_name(self.model.dtype),
             "length": self.length,
             "prompts": len(prompts.windows) if prompts else None,
+            "hidden_passkeys": sum(len(window.passkeys) for window in prompts.windows) if prompts else None,
+            "method": self.method,
         }
-        timed = prompts.windows[0] if prompts else torch.randint(config.vocab_size, (self.length,))
+        timed = prompts.timed if prompts else torch.randint(config.vocab_size, (self.length,))
         comparison = Comparison(self.model, timed, prompts, self.report, parameters)
-        contenders.uncalibrated()["sparse"](twin(self.model))  # It refuses a model that cannot be switched.
+        contenders.uncalibrated(self.method)["sparse"](twin(self.model))  # It refuses a model that cannot be switched.
         self.report.interrupted = True
         with suppress(KeyboardInterrupt):
             if prompts is None:
-                switches = contenders.at_density(self.length, self.subject.density or _RANDOM_DENSITY)
+                switches = contenders.at_density(self.length, self.subject.density or _RANDOM_DENSITY, self.method)
             else:
-                switches = contenders.uncalibrated()
+                switches = contenders.uncalibrated(self.method)
                 refusals = (ValueError,) if self.subject.density else ()  # Only calibration finds the least density.
                 with comparison.attempt(*contenders.CALIBRATED, raising=refusals):
                     switches |= contenders.calibrated(self._calibrate(prompts))
@@ -110,7 +120,8 @@ class _ModelBenchmark(Benchmark):
         """Saves the settings at once, so that no later failure loses them."""
         from sparsetile.integrations.transformers import calibrate
 
-        settings = calibrate(self.model, list(prompts.calibration), self.subject.density, self.scoring.max_error)
+        goal = self.subject.density, self.scoring.max_error
+        settings = calibrate(self.model, list(prompts.calibration), *goal, method=self.method)
         if self.scoring.save:
             try:
                 settings.save(self.scoring.save, overwrite=self.reporting.overwrite)
@@ -135,7 +146,7 @@ def _remarks(report: Report) -> list[str]:
     rows = report.measured()
     lines = [f"{row['attention']}: {row['detail']}." for row in rows if row["detail"]]
     missed = {row["attention"]: row["missed_at"] for row in rows if row.get("missed_at")}
-    lines += [f"{name}: missed the passkey at {depths} of the prompt." for name, depths in missed.items()]
+    lines += [f"{name}: missed the passkeys at depths of {depths}." for name, depths in missed.items()]
     if any(row["weights"] == "random" for row in rows):
         lines.append(_RANDOM)
     elif rows:
@@ -174,6 +185,8 @@ def bench_model(subject: Subject, scoring: Scoring, recording: Recording) -> Ben
     longest = subject.length or _LENGTHS[device.type]
     with models.as_bad_argument():
         if subject.random_weights and (entries := denoiser_entries(subject.model)):
+            if subject.method:
+                raise ValueError("--method is for a language model; a diffusion transformer is timed with both")
             density = subject.density or _RANDOM_DENSITY
             benchmark = bench_denoiser(entries, subject, density, dtype or torch.bfloat16, device, recording)
             return replace(benchmark, remarks=_remarks)
@@ -198,6 +211,7 @@ def bench_model(subject: Subject, scoring: Scoring, recording: Recording) -> Ben
         remarks=_remarks,
         model=model,
         length=length,
+        method=(subject.method or Method.antidiagonal).value,
         prompts=prompts,
         subject=subject,
         scoring=scoring,

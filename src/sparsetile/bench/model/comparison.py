@@ -2,6 +2,8 @@
 
 import gc
 import math
+import re
+import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,8 +19,9 @@ from sparsetile.bench.results import Record, Report, Status
 from sparsetile.bench.runner import CheckFailedError, failure, traced
 from sparsetile.bench.timing import Effort, Timing, capturable_stream, race
 from sparsetile.integrations.transformers import SparsePrefill
-from sparsetile.integrations.transformers.patterns import DECODING
+from sparsetile.integrations.transformers.patterns import DECODING, SHORT
 from sparsetile.integrations.transformers.sparse import LayerSetting
+from sparsetile.runtime.private import TorchDispatchMode
 from sparsetile.runtime.progress import progress
 
 _ROUNDING = 0.1  # nats. Two right bf16 models differ by about 0.001, and by more where rounding picks other experts.
@@ -71,8 +74,8 @@ class Comparison:
                 figures: Record = {}
                 if name in timings:
                     with self.attempt(name):
-                        scores = self._score(name, ready[name].model, starting)
-                        figures = _speed(ready[name], timings[name], timings.get(DEFAULT)) | scores
+                        speed = _speed(ready[name], timings[name], timings.get(DEFAULT))
+                        figures = speed | self._score(name, ready[name], starting)
                 status, detail = self._failures.get(name, (Status.OK, ""))
                 if figures:
                     detail = _shortfall(ready[name].setting, self._parameters["layers"])
@@ -83,21 +86,22 @@ class Comparison:
         """Also compiles the kernels."""
         model = twin(self._model)
         setting = switch(model)
-        logits, backend = traced(partial(quality.prefill, model, self._timed))
+        call = partial(quality.prefill, model, self._timed)
+        logits, backend = traced(call) if setting else _with_kernels(call, model.config._attn_implementation)
         if not logits.float().softmax(1).isfinite().all():
             raise CheckFailedError("the logits are not finite; in fp16, try --dtype bf16")
         if name == EXACT and default:
             _check_rounding(quality.divergence([logits], [default.logits]))
-        return _Contender(model, setting, backend if setting else model.config._attn_implementation, logits)
+        return _Contender(model, setting, backend, logits)
 
-    def _score(self, name: str, model: Any, starting: Callable[[str], None]) -> Record:
+    def _score(self, name: str, contender: _Contender, starting: Callable[[str], None]) -> Record:
         if self._prompts is None:
             return {}
-        logits, found = [], []
-        for window, passkey in zip(self._prompts.windows, self._prompts.passkeys, strict=True):
+        scores = []
+        for window in self._prompts.windows:
             starting(f"scoring {name}")
-            logits.append(quality.continuation(model, window))
-            found.append(quality.finds(model, passkey))
+            scores.append(quality.score(contender.model, contender.setting, window))
+        logits = [each.logits for each in scores]
         if not math.isfinite(perplexity := quality.perplexity(logits, self._prompts.windows)):
             raise CheckFailedError(f"the perplexity is {perplexity}; in fp16, try --dtype bf16")
         if name == DEFAULT:
@@ -105,8 +109,35 @@ class Comparison:
         divergence = quality.divergence(logits, self._reference) if self._reference else None
         if name == EXACT and divergence is not None:
             _check_rounding(divergence)
-        missed = ", ".join(f"{(n + 0.5) / len(found):.0%}" for n, hit in enumerate(found) if not hit)
-        return {"divergence": divergence, "perplexity": perplexity, "passkeys": sum(found), "missed_at": missed or None}
+        depths = [passkey.depth for window in self._prompts.windows for passkey in window.passkeys]
+        found = [hit for each in scores for hit in each.found]
+        missed = sorted(depth for depth, hit in zip(depths, found, strict=True) if not hit)
+        return {
+            "density": statistics.fmean(each.density for each in scores),
+            "divergence": divergence,
+            "perplexity": perplexity,
+            "passkeys": sum(found),
+            "missed_at": ", ".join(f"{depth:.0%}" for depth in missed) or None,
+        }
+
+
+class _SdpaKernels(TorchDispatchMode):
+    """Notes which of SDPA's fused kernels run, since they differ severalfold in speed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.update(re.findall("_scaled_dot_product_([a-z]+)", function.name()))
+        return function(*args, **kwargs or {})
+
+
+def _with_kernels(call: Callable[[], Tensor], implementation: str) -> tuple[Tensor, str]:
+    """The result, and transformers' name for the attention with the kernels that PyTorch chose for it."""
+    with _SdpaKernels() as kernels:
+        result = call()
+    return result, "/".join((implementation, *sorted(kernels.names)))
 
 
 def _check_rounding(divergence: float) -> None:
@@ -130,7 +161,7 @@ def _shortfall(setting: LayerSetting | None, layers: int) -> str:
     if not isinstance(setting, SparsePrefill):
         return ""
     if setting.density is None:
-        reasons = (reason for reason in setting.exact_reasons if reason != DECODING)
+        reasons = (reason for reason in setting.exact_reasons if reason not in (DECODING, SHORT))
         return f"no layer was sparse, because {' or '.join(reasons)}"
     count = len(setting.layer_densities)
     return f"only {count} of {layers} layers were sparse, and the density is theirs" if count < layers else ""

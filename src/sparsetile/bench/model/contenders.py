@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from sparsetile.bench.model.prompts import BLOCK
 from sparsetile.integrations.transformers import PrefillSettings, set_precision, sparse_prefill
 from sparsetile.integrations.transformers.sparse import LayerSetting
 
 DEFAULT, EXACT = "default", "exact"
 CALIBRATED = ("calibrated", "calibrated, 8 bits")
-BLOCK = 128
-MIN_TOKENS = 512
-"""Below every prompt, which is a little shorter than its window."""
+MIN_TOKENS = 256
+"""Below the start of every window."""
 
 Switch = Callable[[Any], LayerSetting | None]
 """Puts a model on one kind of attention."""
@@ -34,15 +34,15 @@ def _in_both_precisions(names: tuple[str, str], **options: Any) -> dict[str, Swi
     return {names[0]: sparse, names[1]: partial(sparse, precision="int8")}
 
 
-def uncalibrated() -> dict[str, Switch]:
-    return _DENSE | {"sparse": partial(sparse_prefill, min_tokens=MIN_TOKENS)}
+def uncalibrated(method: str) -> dict[str, Switch]:
+    return _DENSE | {"sparse": partial(sparse_prefill, method=method, min_tokens=MIN_TOKENS)}
 
 
 def calibrated(settings: PrefillSettings) -> dict[str, Switch]:
     return _in_both_precisions(CALIBRATED, settings=settings)
 
 
-def at_density(tokens: int, density: float) -> dict[str, Switch]:
+def at_density(tokens: int, density: float, method: str) -> dict[str, Switch]:
     """Random weights attend evenly, so that a `top_p` would keep nearly every block."""
     top_k = blocks_per_row(tokens, density)
-    return _DENSE | _in_both_precisions(("sparse", "sparse, 8 bits"), top_k=top_k, local_tokens=1)
+    return _DENSE | _in_both_precisions(("sparse", "sparse, 8 bits"), method=method, top_k=top_k, local_tokens=1)

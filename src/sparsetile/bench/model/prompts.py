@@ -1,4 +1,4 @@
-"""Cuts the user's text into prompts to score, passkeys to find, and other windows to calibrate on."""
+"""Cuts the user's text into windows to score, with passkeys hidden in them, and other windows to calibrate on."""
 
 import random
 from typing import Any, NamedTuple
@@ -8,39 +8,56 @@ from torch import Tensor
 
 from sparsetile.pruning.perplexity import token_windows, tokenise, without_passages
 
+BLOCK = 128
+ENDINGS = 4
+"""A window stands for this many prompts, which end a block apart. The block after each is scored."""
+
+_WORDS = ("tiger", "doctor", "castle", "violin", "harbor", "banana", "pilot", "dragon")
+"""Each begins one of a window's passkeys. Small models cannot tell keys apart by a name that stands further off."""
+
 _SHARED_TOKENS = 64  # The shortest passage of a prompt that is kept out of calibration.
 
 
 class Passkey(NamedTuple):
-    prompt: Tensor
-    is_text: Tensor  # False for the tokens that state the passkey and ask for it
+    question: Tensor
     answer: Tensor
+    depth: float
+
+
+class Window(NamedTuple):
+    """Its parts are whole blocks, so that a prompt which is fed in parts keeps the blocks that it would keep whole."""
+
+    start: Tensor  # It states the passkeys.
+    blocks: Tensor  # (ENDINGS + 1, BLOCK): the text that follows
+    passkeys: list[Passkey]
 
 
 class Prompts(NamedTuple):
-    windows: Tensor  # (prompts, length)
-    passkeys: list[Passkey]  # one in each window, the earliest first
+    timed: Tensor  # (length,)
+    windows: list[Window]
     calibration: Tensor  # (samples, length)
 
 
-def _hide_passkey(tokenizer: Any, window: Tensor, depth: float, key: int, first: int) -> Passkey:
-    asking = "\n\nWhat is the pass key? The pass key is"
-    texts = f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n", asking, f"{asking} {key}"
-    statement, question, answered = (
-        window.new_tensor(tokenizer(text, add_special_tokens=False).input_ids) for text in texts
-    )
-    text = torch.cat((window[:first], window[first + len(statement) + len(answered) :]))
-    place = max(first, int(len(text) * depth))
-    prompt = torch.cat((text[:place], statement, text[place:], question))
-    is_text = torch.ones_like(prompt, dtype=torch.bool)
-    is_text[place : place + len(statement)] = is_text[-len(question) :] = False
-    return Passkey(prompt, is_text, answered[len(question) :])  # Alone, the key might be given other tokens.
+def _hide_passkeys(tokenizer: Any, text: Tensor, offset: float, draws: random.Random) -> Window:
+    """At evenly spread depths, `offset` of the way into each one's stretch. They displace the text after token 0."""
 
+    def tokens(words: str) -> Tensor:
+        return text.new_tensor(tokenizer(words, add_special_tokens=False).input_ids)
 
-def hide_passkeys(tokenizer: Any, windows: Tensor, first: int = 0) -> list[Passkey]:
-    """At evenly spread depths. A prompt and its answer are as long as the window, whose `first` tokens stay."""
-    keys = random.Random(0).choices(range(10_000, 100_000), k=len(windows))
-    return [_hide_passkey(tokenizer, windows[n], (n + 0.5) / len(keys), key, first) for n, key in enumerate(keys)]
+    statements, passkeys = [], []
+    keys = draws.sample(range(10_000, 100_000), len(_WORDS))
+    for number, (word, key) in enumerate(zip(draws.sample(_WORDS, len(_WORDS)), keys, strict=True)):
+        statements.append(tokens(f"\n\nThe pass key is {word}-{key}. Remember it. {word}-{key} is the pass key.\n\n"))
+        asking = f"\n\nWhat is the pass key that begins with {word}? The pass key is {word}-"
+        question, answered = tokens(asking), tokens(f"{asking}{key}")  # Alone, the key might be given other tokens.
+        asked = len(question) - (not torch.equal(question, answered[: len(question)]))  # The hyphen may join a digit.
+        passkeys.append(Passkey(answered[:asked], answered[asked:], (number + offset) / len(_WORDS)))
+    text = text[: len(text) // BLOCK * BLOCK]
+    ending = (ENDINGS + 1) * BLOCK
+    filler = text[1 + sum(map(len, statements)) : -ending]
+    first, *rest = filler.tensor_split([int(len(filler) * passkey.depth) for passkey in passkeys])
+    start = torch.cat([text[:1], first, *(part for pair in zip(statements, rest, strict=True) for part in pair)])
+    return Window(start, text[-ending:].view(-1, BLOCK), passkeys)
 
 
 def cut(text: str, tokenizer: Any, prompts: int, samples: int, length: int) -> Prompts:
@@ -58,4 +75,6 @@ def cut(text: str, tokenizer: Any, prompts: int, samples: int, length: int) -> P
             f"--text repeats itself: without the prompts' passages it fills {len(calibration)} of {samples} "
             "calibration samples; give more text, or other text"
         )
-    return Prompts(windows, hide_passkeys(tokenizer, windows, first=1), calibration)
+    draws = random.Random(0)
+    hidden = [_hide_passkeys(tokenizer, window, (n + 0.5) / prompts, draws) for n, window in enumerate(windows)]
+    return Prompts(windows[0], hidden, calibration)

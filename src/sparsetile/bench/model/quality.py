@@ -1,51 +1,71 @@
 """Runs a prompt as `generate` does, and scores the tokens after it, which no selection of blocks has seen."""
 
+import copy
 import inspect
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from sparsetile.bench.model.prompts import Passkey
+from sparsetile.bench.model.prompts import Passkey, Window
+from sparsetile.integrations._setting import SparseSetting
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.pruning.perplexity import divergences
 
-SCORED_TOKENS = 128
+Cache = dict[str, DynamicCache]
 
 
-def new_cache(model: Any) -> dict[str, DynamicCache]:
+class Scores(NamedTuple):
+    density: float  # of the longest prompt
+    logits: Tensor  # (scored tokens, vocabulary)
+    found: list[bool]
+
+
+def new_cache(model: Any) -> Cache:
     """An empty cache, under the model's keyword for it, which transformers has renamed."""
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     return {keyword: DynamicCache(config=model.config)}
 
 
 @torch.no_grad()
-def prefill(model: Any, prompt: Tensor, cache: dict[str, DynamicCache] | None = None) -> Tensor:
+def prefill(model: Any, prompt: Tensor, cache: Cache | None = None) -> Tensor:
     """Fills a cache, and returns the logits `(1, vocabulary)` of the next token."""
     last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
     return model(prompt[None], use_cache=True, **(cache or new_cache(model)), **last).logits[0, -1:]
 
 
 @torch.no_grad()
-def _logits_of(model: Any, prompt: Tensor, following: Tensor) -> Tensor:
+def _logits_of(model: Any, cache: Cache, first: Tensor, following: Tensor) -> Tensor:
     """What predicts each following token. They are fed in so few at a time that they count as decoding."""
-    cache = new_cache(model)
-    logits = [prefill(model, prompt.to(model.device), cache)]
+    logits = [first]
     for some in following[:-1].to(model.device).split(DECODED_TOKENS) if len(following) > 1 else ():
         logits.append(model(some[None], use_cache=True, **cache).logits[0])
     return torch.cat(logits).cpu()
 
 
-def continuation(model: Any, window: Tensor) -> Tensor:
-    """The logits of the window's last tokens, after the rest as a prompt."""
-    return _logits_of(model, window[:-SCORED_TOKENS], window[-SCORED_TOKENS:])
+def _finds(model: Any, cache: Cache, text: Tensor, passkey: Passkey) -> bool:
+    """Whether greedy decoding gives the answer, after a last block of the prompt that ends with the question."""
+    room = len(text) - len(passkey.question) - len(passkey.answer)
+    block = torch.cat((text[: max(room, 0)], passkey.question)).to(model.device)
+    logits = _logits_of(model, cache, prefill(model, block, cache), passkey.answer)
+    return torch.equal(logits.argmax(1), passkey.answer)
 
 
-def finds(model: Any, passkey: Passkey) -> bool:
-    """Whether greedy decoding gives the answer."""
-    return torch.equal(_logits_of(model, passkey.prompt, passkey.answer).argmax(1), passkey.answer)
+def score(model: Any, setting: SparseSetting | None, window: Window) -> Scores:
+    """One pass over the window serves all its prompts and questions. Each goes on from a copy of the cache."""
+    cache, logits = new_cache(model), []
+    if setting:
+        setting.reset()
+    prefill(model, window.start.to(model.device), cache)
+    for block, following in itertools.pairwise(window.blocks):
+        last = prefill(model, block.to(model.device), cache)
+        logits.append(_logits_of(model, copy.deepcopy(cache), last, following))
+    density = (setting and setting.density) or 1.0
+    found = [_finds(model, copy.deepcopy(cache), window.blocks[-1], passkey) for passkey in window.passkeys]
+    return Scores(density, torch.cat(logits), found)
 
 
 def divergence(logits: list[Tensor], reference: list[Tensor]) -> float:
@@ -54,6 +74,6 @@ def divergence(logits: list[Tensor], reference: list[Tensor]) -> float:
     return float(torch.cat(each).mean().clamp(min=0))
 
 
-def perplexity(logits: list[Tensor], windows: Tensor) -> float:
-    pairs = zip(logits, windows[:, -SCORED_TOKENS:], strict=True)
+def perplexity(logits: list[Tensor], windows: list[Window]) -> float:
+    pairs = zip(logits, (window.blocks[1:].flatten() for window in windows), strict=True)
     return float(torch.stack([F.cross_entropy(some.double(), targets) for some, targets in pairs]).mean().exp())
