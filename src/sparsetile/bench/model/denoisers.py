@@ -100,7 +100,9 @@ def _qwen(config: Any, grid: Size, noise: _Noise) -> dict[str, Any]:
         "encoder_hidden_states_mask": None,
         "img_shapes": [[grid]],
         "timestep": torch.tensor([0.5]),
-    } | ({"additional_t_cond": torch.tensor([0])} if config.get("use_additional_t_cond") else {})
+        "txt_seq_lens": [128],
+        "additional_t_cond": torch.tensor([0]) if config.get("use_additional_t_cond") else None,
+    }
 
 
 FAMILIES = {
@@ -122,10 +124,11 @@ def grid_of(model: Any, size: Size) -> Size:
 
 
 def random_inputs(model: Any, grid: Size, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """One video or image, halfway through its denoising."""
+    """One video or image, halfway through its denoising. Qwen-Image's arguments differ between diffusers' releases."""
     with device:
         inputs = FAMILIES[type(model).__name__].inputs(model.config, grid, lambda *n: torch.randn(n, dtype=dtype))
-        return {"timestep": torch.tensor([500]), **inputs}
+        inputs.setdefault("timestep", torch.tensor([500]))
+    return {name: value for name, value in inputs.items() if name in inspect.signature(model.forward).parameters}
 
 
 def first_layers(kind: Any, entries: dict[str, Any], layers: int | None) -> dict[str, Any]:
