@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import sparsetile
+from sparsetile.integrations._local import local_runs, longest_local_run
 from sparsetile.integrations._precision import TRAINING, Precision
 from sparsetile.integrations._setting import Tally
 from sparsetile.integrations.transformers.architectures import logger
@@ -127,19 +128,13 @@ class Pattern:
         raise NotImplementedError
 
     def _rows(self, q: Tensor, k: Tensor, packing: Packing | None) -> Rows:
-        block_q, block_k = self.block_size
         if packing is None:
             longest = q.shape[1]
             queries, keys = (torch.full((len(q), 1), x.shape[1], device=q.device) for x in (q, k))
         else:
             longest, queries, keys = packing[2], packing[0].diff()[:, None], packing[1].diff()[:, None]
-        first = torch.arange(0, longest, block_q, device=q.device) + (keys - queries)
-        last = torch.minimum(first + block_q, keys) - 1
-        return Rows(
-            (keys >= self.min_tokens) & (queries > DECODED_TOKENS),
-            (first - self.local + 1) // block_k,
-            torch.where(first < keys, last // block_k + 1, 0),
-        )
+        is_sparse = (keys >= self.min_tokens) & (queries > DECODED_TOKENS)
+        return Rows(is_sparse, *local_runs(queries, keys, longest, self.block_size, self.local))
 
 
 def call_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, **options: Any) -> Tensor:
@@ -179,8 +174,7 @@ class Selected(Pattern):
         ).parts
         # A sequence that stays exact keeps every block from its first.
         first = torch.where(rows.is_sparse, rows.nearby if self.local > 1 else rows.visible, 0)
-        block_q, block_k = self.block_size
-        local_blocks = (self.local + block_q + block_k - 3) // block_k + 1 if self.local > 1 else 0
+        local_blocks = longest_local_run(self.block_size, self.local) if self.local > 1 else 0
         mask = editing.with_runs(mask, first, rows.visible, min(local_blocks, mask.shape[3]))
         exact = None
         if mask.listed and packing is not None:  # Lists have no room for that, so those sequences get their own call.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from sparsetile.integrations._local import local_runs, longest_local_run
 from sparsetile.integrations.vllm.settings import Settings
 
 
@@ -79,10 +79,8 @@ def plan_batch(common: Any, settings: Settings, page_size: int, step: int = 1) -
 
 
 def _local_blocks(run: Run, block: int, local: int) -> tuple[Tensor, Tensor, int]:
-    keys = run.lengths[:, None]
-    first = torch.arange(0, run.longest, block, device=keys.device) + keys - run.starts.diff()[:, None]
-    ends = torch.where(first < keys, (torch.minimum(first + block, keys) - 1) // block + 1, 0)
-    return (first - local + 1) // block, ends, (local + 2 * block - 3) // block + 1
+    queries, keys, size = run.starts.diff()[:, None], run.lengths[:, None], (block, block)
+    return *local_runs(queries, keys, run.longest, size, local), longest_local_run(size, local)
 
 
 def _pages_for(keys: int, page_size: int) -> int:
