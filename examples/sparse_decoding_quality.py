@@ -9,8 +9,9 @@ own blocks, as it would in a decoding step. They are given together, which is mu
 
 import argparse
 from collections import defaultdict
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,12 @@ from transformers import AttentionInterface
 import sparsetile
 
 PROMPT: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each layer's keys and values
+
+
+class Setting(NamedTuple):
+    fp8_layers: Container[int] = ()
+    rotated: bool = False
+    selection: dict[str, Any] | None = None  # keywords of `select_decoding_blocks`
 
 
 def prefill(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -34,18 +41,21 @@ def prefill(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(parts, 1).transpose(0, 1)[None]
 
 
-def decode(q: Tensor, k: Tensor, v: Tensor, setting: str) -> Tensor:
-    """Of `(1, tokens, heads, dim)`. `setting` is "exact", "fp8", or a number of blocks."""
+def decode(q: Tensor, k: Tensor, v: Tensor, setting: Setting, layer: int) -> Tensor:
+    """Of `(1, tokens, heads, dim)`."""
     queries, keys = q.shape[1], k.shape[1]
     positions = torch.arange(keys, device=q.device)
     lengths = positions[-queries:] + 1
-    if setting == "fp8":
+    if layer in setting.fp8_layers:
+        if setting.rotated:
+            rotation = sparsetile.key_rotation(q.shape[3]).to(q)
+            q, k = q @ rotation, k @ rotation
         caches = [torch.empty_like(x, dtype=torch.float8_e4m3fn) for x in (k, v)]
         sparsetile.write_cache(*caches, k[0], v[0], positions)
         return sparsetile.attention_with_cache(q, *caches, lengths[-1:], causal=True)
     seen = positions < lengths[:, None]
-    if setting != "exact":  # Each token stands for a sequence that ends with it, and all of them share one cache row.
-        options = {"top_k": int(setting), "share": 0, "cache_rows": torch.zeros_like(lengths)}
+    if setting.selection is not None:  # Each token stands for a sequence that ends with it. All share one cache row.
+        options = {**setting.selection, "cache_rows": torch.zeros_like(lengths)}
         mask = sparsetile.select_decoding_blocks(q[0, :, None], k, sparsetile.summarize_keys(k), lengths, **options)
         kept = mask.to_dense().transpose(0, 2)[..., positions // mask.block_size[1]]
         seen = (seen & kept).repeat_interleave(q.shape[2] // k.shape[2], 1)
@@ -54,12 +64,23 @@ def decode(q: Tensor, k: Tensor, v: Tensor, setting: str) -> Tensor:
     )
 
 
-def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: None, setting: str, **__: Any) -> tuple[Tensor, None]:
-    if setting == "prefill":
+def attend(
+    layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: None, setting: Setting | None, **__: Any
+) -> tuple[Tensor, None]:
+    """The prefill has no setting."""
+    if setting is None:
         PROMPT[layer] = k, v
         return prefill(q, k.contiguous(), v.contiguous()), None
     k, v = (torch.cat(parts, 2) for parts in zip(PROMPT[layer], (k, v), strict=True))
-    return decode(*(x.transpose(1, 2) for x in (q, k, v)), setting), None
+    return decode(*(x.transpose(1, 2) for x in (q, k, v)), setting, layer.layer_idx), None
+
+
+def settings_for(arguments: argparse.Namespace, layers: set[int]) -> dict[str, Setting]:
+    settings = {"exact": Setting(), "fp8": Setting(layers), "fp8,rotated": Setting(layers, rotated=True)}
+    if skipped := arguments.skip_layers:
+        settings[f"fp8,rotated,skip={','.join(map(str, skipped))}"] = Setting(layers - set(skipped), rotated=True)
+    settings["sparse"] = Setting(selection={})
+    return settings | {f"sparse,blocks={n}": Setting(selection={"top_k": n, "share": 0}) for n in arguments.top_k}
 
 
 @torch.no_grad()
@@ -70,7 +91,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=positive, default=4096, help="in a prompt and its decoded tokens")
     parser.add_argument("--decoded", type=positive, default=80, help="tokens, with the question and the answer")
     parser.add_argument("--prompts", type=positive, default=32, help="their passkeys lie at evenly spread depths")
-    parser.add_argument("--top-k", nargs="+", type=positive, default=[32, 16], help="blocks of 64 keys")
+    parser.add_argument("--top-k", nargs="+", type=positive, default=[32, 16], help="blocks of 64, beside the defaults")
+    parser.add_argument("--skip-layers", nargs="+", type=int, default=[], help="keep 16 bits in another fp8 row")
     arguments = parser.parse_args()
     if not 32 <= arguments.decoded < arguments.tokens:
         parser.error("--decoded must be at least 32, and less than --tokens")
@@ -78,24 +100,34 @@ def main() -> None:
     AttentionInterface.register("measured", attend)
     model = load_model(arguments.model, attn_implementation="measured")
 
-    each, found = defaultdict(list), defaultdict(int)
+    layers = set(range(model.config.num_hidden_layers))
+    if not layers.issuperset(arguments.skip_layers):
+        parser.error(f"--skip-layers must be from 0 to {len(layers) - 1} for this model")
+
+    each, divergences, found = defaultdict(list), defaultdict(list), defaultdict(int)
     for prompt, is_text, answer in hide_passkeys(tokenizer, windows):
         ids, cut = torch.cat((prompt, answer)), len(prompt) + len(answer) - arguments.decoded
-        model(ids[None, :cut], setting="prefill", use_cache=False, logits_to_keep=1)
+        model(ids[None, :cut], setting=None, use_cache=False, logits_to_keep=1)
         positions, scored = torch.arange(cut, len(ids), device=ids.device), F.pad(is_text[cut + 1 :], (0, len(answer)))
-        for setting in ("exact", "fp8", *map(str, arguments.top_k)):
+        for name, setting in settings_for(arguments, layers).items():
             logits = model(ids[None, cut:], position_ids=positions[None], setting=setting, use_cache=False).logits[0]
-            each[setting].append(losses(logits, ids[cut:])[scored])
-            found[setting] += torch.equal(logits[-len(answer) - 1 : -1].argmax(1), answer)
+            predicted = logits[:-1][scored].float().log_softmax(1)
+            if name == "exact":
+                expected = predicted
+            each[name].append(losses(logits, ids[cut:])[scored])
+            divergences[name].append((expected.exp() * (expected - predicted)).sum(1))
+            found[name] += torch.equal(logits[-len(answer) - 1 : -1].argmax(1), answer)
 
     exact = torch.cat(each["exact"])
-    print(f"{len(exact)} tokens\n{'setting':<12}{'perplexity':>12}{'change':>9}{'standard error':>16}  passkeys")
-    for setting, parts in each.items():
-        name, more = f"top_k={setting}" if setting.isdigit() else setting, torch.cat(parts) - exact
+    print(
+        f"{len(exact)} tokens\n{'setting':<24}{'perplexity':>12}{'change':>9}{'standard error':>16}{'KL':>9}  passkeys"
+    )
+    for name, parts in each.items():
+        more = torch.cat(parts) - exact
         figures = (
             f"{torch.cat(parts).mean().exp():12.3f}{more.mean().expm1():+9.2%}{more.std() / len(more) ** 0.5:16.2%}"
         )
-        print(f"{name:<12}{figures}  {found[setting]} of {len(windows)}")
+        print(f"{name:<24}{figures}{torch.cat(divergences[name]).mean():9.4f}  {found[name]} of {len(windows)}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from sparsetile.ops.attention.api import attention, attention_varlen, attention_
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.cache_writing.api import write_cache
 from sparsetile.ops.attention.dropout import dropout_mask, dropout_state
+from sparsetile.ops.attention.key_rotation import key_rotation
 from sparsetile.ops.attention.merge import merge_attention
 from sparsetile.ops.attention.selection.api import select_blocks
 from sparsetile.ops.attention.summaries.api import select_decoding_blocks, summarize_keys, update_summaries
@@ -36,6 +37,7 @@ __all__ = [
     "dropout_state",
     "is_2_4",
     "keep_2_4",
+    "key_rotation",
     "load_sparse",
     "merge_attention",
     "moe_smoothquant",

@@ -45,10 +45,10 @@ def inputs(tmp_path):
 
 def test_sparse_decoding_quality(run, inputs, tmp_path):
     tiny("llama", "cpu").save_pretrained(tmp_path)
-    options = "--tokens", 900, "--prompts", 1, "--top-k", 15, 4
-    _, _, exact, fp8, whole, sparse = run("sparse_decoding_quality.py", *inputs, *options)
+    options = "--tokens", 900, "--prompts", 1, "--top-k", 15, 4, "--skip-layers", 0
+    _, _, exact, *fp8, _, whole, sparse = run("sparse_decoding_quality.py", *inputs, *options)
     assert whole[1:] == exact[1:] and sparse[1] != exact[1]
-    assert 0 < abs(float(fp8[1]) / float(exact[1]) - 1) < 0.1
+    assert len({row[1] for row in fp8}) == 3 and all(0 < abs(float(row[1]) / float(exact[1]) - 1) < 0.1 for row in fp8)
 
 
 def test_int8_accuracy(run, inputs, tmp_path):

@@ -124,7 +124,7 @@ def test_sparse_prefill_gives_each_prompt_its_result_in_generate(method, device)
 def test_sparse_decoding_leaves_requests_exact(device):
     model, prompts = tiny("llama", device), prompts_of(200, 7)
     expected = [alone(model, prompt) for prompt in prompts]
-    with sparse_decoding(model, top_k=1, local_tokens=16) as decoding:
+    with sparse_decoding(model, top_k=1, share=0, local_tokens=16) as decoding:
         assert_match(batched(model, prompts, max_batch_tokens=256), expected)
     assert decoding.exact_calls and not decoding.sparse_calls
 

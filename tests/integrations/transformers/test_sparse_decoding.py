@@ -10,10 +10,10 @@ from transformers import DynamicCache, StaticCache
 import sparsetile
 from sparsetile.integrations.transformers import sparse_decoding, sparse_prefill, steps
 from tests.integrations.transformers.models import assert_close, padded, tiny, twins
-from tests.ops.attention.summaries.oracle import summaries_of
+from tests.ops.attention.summaries.oracle import assert_current
 
 TOKENS = 396
-FEW = {"top_k": 4, "local_tokens": 16}
+FEW = {"top_k": 4, "share": 0, "local_tokens": 16}
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def masks(monkeypatch):
     def checking(q, k, summaries, ends, **options):
         if len(q):
             whole = int(ends.min()) // 16
-            assert torch.equal(summaries[:, :whole].double(), summaries_of(k)[:, :whole])
+            assert_current(summaries[:, :whole], k[:, : 16 * whole])
         mask = select(q, k, summaries, ends, **options)
         found.extend([mask] * bool(len(q)))
         return mask

@@ -11,11 +11,12 @@ from tests.integrations.vllm.replay import DIM, HEADS, KV_HEADS, PAGE, WINDOW, R
 
 FP8 = torch.float8_e4m3fn
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-FEW_BLOCKS = {"top_k": 4, "local_tokens": 16}
+FEW_BLOCKS = {"top_k": 4, "share": 0, "local_tokens": 16}
 CASES = {
     "plain": {},
     "tokens first": {"heads_first": False},
     "fp8": {"fp8": True},
+    "fp8 without rotation": {"settings": {"rotate_keys": False}, "fp8": True},
     "window, sinks and softcap": {
         "sliding_window": WINDOW,
         "logits_soft_cap": 2.0,
@@ -77,6 +78,8 @@ def test_each_request_gets_the_formulas_result(name, place):
         with sparsetile.trace() as calls:
             out = runner.run(step, q, k, v).cpu()
         assert place == "cpu" or all(call.backend != "torch" for call in calls)
+        if fp8 and settings.rotate_keys:
+            q, k = ((x.to(place) @ sparsetile.key_rotation(DIM).to(place, x.dtype)).cpu() for x in (q, k))
         rounded, keys[slots] = stored(k, runner.layer._k_scale, fp8)
         held[slots], values[slots] = rounded.float(), stored(v, runner.layer._v_scale, fp8)[1]
         for (first, end), length, pages in zip(

@@ -43,6 +43,7 @@ def test_top_p_has_its_default_unless_top_k_is_given():
     ("given", "words"),
     [
         (True, "sparsetile takes a JSON object"),
+        ({"rotate_keys": "yes"}, "rotate_keys takes true or false"),
         ({"sparse_prefill": 0.9}, "sparse_prefill takes a JSON object"),
         ({"sparse_prefill": {"topp": 0.9}}, "sparse_prefill has no setting topp"),
         ({"sparse_prefill": {"top_p": 2}}, "top_p"),

@@ -13,6 +13,7 @@ from sparsetile.bench.limits import Work, dtype_name
 from sparsetile.bench.results import Record
 from sparsetile.bench.runner import CheckFailedError
 from sparsetile.ops.attention.cache_format import FP8
+from sparsetile.ops.attention.summaries.call import CLASSES, SPAN
 
 PAGE, BLOCK, SHARE = 16, 128, 0.1
 _CPU_DIVISOR = 32
@@ -71,8 +72,9 @@ class Case:
         return record | ({"block": BLOCK, "share": SHARE} if self.suite == "sparse" else {})
 
     def work(self) -> Work:
-        """A sparse step reads its share of the cache, and summaries of a sixteenth of the cache's size."""
-        share = SHARE + 1 / PAGE if self.suite == "sparse" else 1
+        """A sparse step reads its share of the cache, and a summary for every span of keys."""
+        summaries = (self.head_dim + CLASSES) / (2 * self.head_dim * SPAN)
+        share = SHARE + summaries if self.suite == "sparse" else 1
         pairs = sum(queries * (keys - (queries - 1) / 2) for queries, keys in self.requests) * share
         queries, keys = map(sum, zip(*self.requests, strict=True))
         moved = queries * self.heads * self.dtype.itemsize + share * keys * self.kv_heads * self.cache_dtype.itemsize

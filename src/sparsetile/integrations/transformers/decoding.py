@@ -27,8 +27,8 @@ class SparseDecoding(LayerSetting):
 def sparse_decoding(
     model: nn.Module,
     *,
-    top_k: int = 64,
-    share: float = 0.1,
+    top_k: int = 40,
+    share: float = 0.5,
     block_size: int = 64,
     local_tokens: int = 128,
     layers: Iterable[int] | None = None,

@@ -60,7 +60,13 @@ class SparsetileImpl(LayerAttention, AttentionImpl):
         refused += [] if SparsetileBackend.supports_kv_cache_dtype(kv_cache_dtype) else [f"a {kv_cache_dtype} cache"]
         if refused:
             raise ValueError(f"{NAME} does not support {', '.join(refused)}; choose another --attention-backend")
-        settings = _settings_of(get_current_vllm_config())
+        config = get_current_vllm_config()
+        settings = _settings_of(config)
+        if settings.rotate_keys and kv_cache_dtype.startswith("fp8") and config.kv_transfer_config is not None:
+            raise ValueError(
+                f"{NAME} does not support rotate_keys with a KV connector, whose other side may not rotate them; "
+                """pass --additional-config '{"sparsetile": {"rotate_keys": false}}'"""
+            )
         SparsetileBackend.summarized = settings.sparse_decoding is not None
         super().__init__(settings, scale, alibi_slopes, sliding_window, logits_soft_cap, sinks)
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads

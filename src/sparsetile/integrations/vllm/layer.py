@@ -11,6 +11,7 @@ from sparsetile.integrations.vllm.batch import Batch, Kind, Run
 from sparsetile.integrations.vllm.pages import Pages, view_pages
 from sparsetile.integrations.vllm.settings import Prefill, Settings
 from sparsetile.ops.attention.block_mask import BlockMask
+from sparsetile.ops.attention.cache_format import FP8
 from sparsetile.ops.attention.mask_building import editing
 
 
@@ -32,13 +33,15 @@ class LayerAttention:
         self._options: dict[str, Any] = {"causal": True, "scale": self.scale, "softcap": logits_soft_cap or None}
         self._options["window"] = None if sliding_window is None else (sliding_window - 1, 0)
         self._options["sink_logits"] = sinks  # The model's own parameter, which is loaded later.
+        self._rotation: Tensor | None = None
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         """`key` and `value` may have more rows than `slots`, as padding. While vLLM profiles, there is no cache."""
         if not kv_cache.numel():
             return
         pages = view_pages(layer, kv_cache, self._summarized)
-        sparsetile.write_cache(pages.k, pages.v, key[: len(slots)], value[: len(slots)], slots, **pages.scales)
+        key = self._rotated(key[: len(slots)], pages)
+        sparsetile.write_cache(pages.k, pages.v, key, value[: len(slots)], slots, **pages.scales)
         if pages.summaries is not None and self._may_be_sparse:
             sparsetile.update_summaries(pages.summaries, pages.k, slots)
 
@@ -63,7 +66,7 @@ class LayerAttention:
             return output.zero_()
         pages = view_pages(layer, kv_cache, self._summarized)
         for run in attn_metadata.runs:
-            q = query[run.tokens]
+            q = self._rotated(query[run.tokens], pages)
             sparsetile.attention_with_cache(
                 q,
                 pages.k,
@@ -78,6 +81,14 @@ class LayerAttention:
                 **self._options,
             )
         return output
+
+    def _rotated(self, x: Tensor, pages: Pages) -> Tensor:
+        """vLLM runs a step eagerly before it captures one, so the matrix is never copied inside a CUDA graph."""
+        if not self._settings.rotate_keys or pages.k.dtype != FP8:
+            return x
+        if self._rotation is None:
+            self._rotation = sparsetile.key_rotation(x.shape[2]).to(x)
+        return x @ self._rotation
 
     def _choose(self, q: Tensor, pages: Pages, run: Run) -> BlockMask | None:
         prefill, decoding = self._settings.sparse_prefill, self._settings.sparse_decoding

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsetile.ops.attention.cache_format import FP8
-from sparsetile.ops.attention.summaries.call import SPAN, summary_shape
+from sparsetile.ops.attention.summaries.call import CLASSES, SPAN, summary_shape
 
 
 class Pages(NamedTuple):
@@ -20,8 +20,8 @@ class Pages(NamedTuple):
 
 
 def summarized_row(head_size: int, head_size_v: int) -> int:
-    """The values in a row that has room for its token's share of a summary."""
-    return head_size + head_size_v + -(-2 * head_size // SPAN)
+    """The values in a row that has room for its token's share of a summary, rounded up to keep pages aligned."""
+    return head_size + head_size_v + 4 * -(-(head_size + CLASSES) // (4 * SPAN))
 
 
 def view_pages(layer: Any, cache: Tensor, summarized: bool) -> Pages:

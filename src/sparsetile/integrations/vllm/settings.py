@@ -27,6 +27,7 @@ class Prefill(NamedTuple):
 class Settings:
     sparse_prefill: Prefill | None = None
     sparse_decoding: dict[str, Any] | None = None  # keywords of `select_decoding_blocks`
+    rotate_keys: bool = True  # in the layers that have an fp8 cache
 
     @classmethod
     def read(cls, additional_config: object) -> Self:
@@ -34,17 +35,24 @@ class Settings:
         given = additional_config.get("sparsetile", {}) if isinstance(additional_config, Mapping) else {}
         given = _keywords("sparsetile", given, [field.name for field in fields(cls)])
         prefill, decoding = (given.get(name, False) for name in ("sparse_prefill", "sparse_decoding"))
+        if not isinstance(rotate_keys := given.get("rotate_keys", True), bool):
+            raise TypeError(f"rotate_keys takes true or false; got {rotate_keys!r}")
         return cls(
             None if prefill is False else _read_prefill({} if prefill is True else prefill),
             None if decoding is False else _read_decoding({} if decoding is True else decoding),
+            rotate_keys,
         )
 
     @property
+    def approximations(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value is not None and name != "rotate_keys"]
+
+    @property
     def exact(self) -> bool:
-        return self == Settings()
+        return not self.approximations
 
     def __str__(self) -> str:
-        return ", ".join(name for name, value in vars(self).items() if value is not None) or "none"
+        return ", ".join(self.approximations) or "none"
 
 
 def _keywords(name: str, given: object, known: Collection[str]) -> dict[str, Any]:

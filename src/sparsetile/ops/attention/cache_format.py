@@ -62,14 +62,18 @@ def check_scale(name: str, scale: float) -> float:
     return scale
 
 
+def check_cache_shape(name: str, cache: Tensor) -> None:
+    if len(cache.shape) != 4:
+        raise ValueError(f"{name} must be (rows or pages, tokens, heads, dim), got shape {tuple(cache.shape)}")
+    check_head_dim(name, cache.shape[3])
+
+
 def check_caches(k_cache: Tensor, v_cache: Tensor, scales: tuple[Scale, Scale], like: Tensor) -> None:
     """`like` has the device and the dtype of the real values."""
     check_tensor("k_cache", k_cache, (like.dtype, FP8) if like.dtype in FLOATS else (like.dtype,), like.device)
     check_tensor("v_cache", v_cache, (k_cache.dtype,), like.device)
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        if len(cache.shape) != 4:
-            raise ValueError(f"{name} must be (rows or pages, tokens, heads, dim), got shape {tuple(cache.shape)}")
-        check_head_dim(name, cache.shape[3])
+        check_cache_shape(name, cache)
     (pages, page_size, heads, _), v_shape = k_cache.shape, v_cache.shape
     if pages != v_shape[0] or page_size != v_shape[1] or heads != v_shape[2]:
         raise ValueError(f"v_cache must start with k_cache's sizes {(pages, page_size, heads)}, got {tuple(v_shape)}")

@@ -17,6 +17,7 @@ from tests.integrations.vllm.engine.serving import engine, generate
 
 PROMPTS, LONG_PROMPTS = models.prompts(), models.prompts((5, 150, 600))
 LONG = {"max_model_len": 1024, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 1 << 22}
+CONNECTOR = {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_the_recorded_batches_are_the_engines(tmp_path, monkeypatch):
 def test_sparse_settings_are_exact_with_every_block_and_else_ignore_the_batch(tmp_path, calls, setting):
     everything, few = {
         "sparse_prefill": ({"top_p": 1, "min_tokens": 200}, {"top_k": 3, "block_size": 32, "min_tokens": 200}),
-        "sparse_decoding": ({"share": 1}, {"top_k": 4, "local_tokens": 16}),
+        "sparse_decoding": ({"share": 1}, {"top_k": 4, "share": 0, "local_tokens": 16}),
     }[setting]
     want = models.continuations(models.build("sinks", tmp_path), LONG_PROMPTS)
     with engine(tmp_path, **LONG, additional_config={"sparsetile": {setting: everything}}) as llm:
@@ -104,11 +105,13 @@ def test_smollm2_gives_transformers_tokens(smol, calls):
     assert calls
 
 
-def test_smollm2_keeps_its_tokens_with_an_fp8_cache(smol, calls):
+def test_smollm2_keeps_its_tokens_with_fp8_in_all_layers_but_one(smol, calls):
     options, prompts, want = smol
-    with engine(**options, dtype="bfloat16", kv_cache_dtype="fp8") as llm:
+    cache = {"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": ["10"]}
+    settings = {"sparsetile": {"sparse_decoding": True}}
+    with engine(**options, **cache, dtype="bfloat16", additional_config=settings) as llm:
         assert generate(llm, prompts)[0] == want
-    assert {call["dtype"] for call in calls} == {torch.float8_e4m3fn}
+    assert [layer for layer, call in enumerate(calls[-30:]) if call["dtype"] != torch.float8_e4m3fn] == [10]
 
 
 @pytest.mark.parametrize(
@@ -120,12 +123,10 @@ def test_smollm2_keeps_its_tokens_with_an_fp8_cache(smol, calls):
         ({"hf_overrides": {"is_causal": False}, "runner": "pooling", "max_model_len": 32}, "type encoder_only not"),
         ({"additional_config": {"sparsetile": {"sparse": True}}}, "sparsetile has no setting sparse"),
         (
-            {
-                "additional_config": {"sparsetile": {"sparse_decoding": True}},
-                "kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"},
-            },
-            "sparse_decoding with a KV connector",
+            CONNECTOR | {"additional_config": {"sparsetile": {"sparse_decoding": True}}},
+            "sparse_decoding with a KV conn",
         ),
+        (CONNECTOR | {"kv_cache_dtype": "fp8"}, "rotate_keys with a KV connector"),
     ],
 )
 def test_what_cannot_run_is_refused_at_start_up(tmp_path, options, words):

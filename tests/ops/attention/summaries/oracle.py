@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 import torch
+import torch.nn.functional as F
 
 import sparsetile
 from sparsetile.ops.attention.mask_building.lists import in_order
@@ -12,30 +13,41 @@ from tests.poison import poison_free_memory
 PLACES = ("block_table", "cache_rows", "cache_starts")
 
 
+def _class_norms(x):
+    return torch.stack([x[..., first::16].norm(dim=-1) for first in range(16)], -1)
+
+
 def summaries_of(k_cache):
-    spans = k_cache.double().split(16, 1)
-    return torch.stack([torch.cat((span.amin(1), span.amax(1)), -1) for span in spans], 1)
+    """A short last span repeats its last slot."""
+    slots = torch.arange(math.ceil(k_cache.shape[1] / 16) * 16).clamp(max=k_cache.shape[1] - 1)
+    keys = k_cache.double()[:, slots].unflatten(1, (-1, 16))
+    offsets = keys - keys.mean(2, keepdim=True)
+    weights = F.normalize(offsets.norm(dim=4, keepdim=True) ** 4, 1, 2, eps=1e-300)
+    spreads = _class_norms(offsets).norm(dim=2) / math.sqrt(16 * math.ceil(keys.shape[4] / 16))
+    return torch.cat((keys.mean(2) + (weights * offsets).sum(2), spreads), -1)
 
 
 def places_of(scene, names=PLACES):
     return {name: scene.keywords[name] for name in names if name in scene.keywords}
 
 
-def _gaps(q, keys, start, blocks, size):
-    """For one KV head: how far each block's bound is below the highest, for the query that it is nearest to."""
-    bounds = []
-    for block in blocks:
-        first, end = (start + block * size) // 16 * 16, start + (block + 1) * size
-        spans = [keys[at : at + 16] for at in range(first, end, 16)]
-        each = [torch.maximum(q * span.amin(0), q * span.amax(0)).sum(1) for span in spans]
-        bounds.append(torch.stack(each).amax(0))
-    bounds = torch.stack(bounds)
-    return (bounds.amax(0) - bounds).amin(1)
+def _gaps(q, summaries, start, blocks, size):
+    """For one KV head: how far each block's estimate is below the highest, for the query that it is nearest to.
+
+    Also returns the largest part that the spreads have in an estimate.
+    """
+    spreads = summaries[:, -16:] @ _class_norms(q).T
+    each = summaries[:, :-16] @ q.T + spreads
+    spans = [slice((start + block * size) // 16, math.ceil((start + (block + 1) * size) / 16)) for block in blocks]
+    estimates = torch.stack([each[some].amax(0) for some in spans])
+    return (estimates.amax(0) - estimates).amin(1), max(spreads[some].max() for some in spans)
 
 
-def check_mask(mask, scene, top_k=64, share=0.1, block_size=64, local_tokens=128):
+def check_mask(mask, scene, top_k=40, share=0.5, block_size=64, local_tokens=128):
     """Against the scene's cache as it is now, and its lengths with the new tokens."""
-    cache, kept = scene.caches[0].double().cpu(), mask.to_dense().cpu()
+    cache, kept = scene.caches[0], mask.to_dense().cpu()
+    assert_current(summaries := sparsetile.summarize_keys(cache), cache)
+    summaries = summaries.double().cpu()
     assert mask.shape == (len(scene.q), cache.shape[2], 1, math.ceil(scene.capacity / block_size))
     assert mask.parts.listed and (mask.keep >= 0).all() and torch.equal(mask.keep, in_order(mask.keep))
     for b, (start, end) in enumerate(zip(scene.starts, scene.ends(), strict=True)):
@@ -47,9 +59,12 @@ def check_mask(mask, scene, top_k=64, share=0.1, block_size=64, local_tokens=128
             found = set(kept[b, head, 0].nonzero()[:, 0].tolist())
             assert len(found) == count and forced <= found <= set(range(blocks)), (b, head, found)
             if len(forced) < count < blocks:
-                gaps = _gaps(q.flatten(0, 1), cache[scene.slots(b, 0, end)][:, head], start, others, block_size)
+                pages, slots = scene.slots(b, 0, end)
+                own = summaries[pages, slots // 16][::16, head]
+                gaps, spread = _gaps(q.flatten(0, 1), own, start, others, block_size)
+                slack = 1e-4 * (1 + gaps.max()) + spread * torch.finfo(scene.q.dtype).eps  # Kernels round q's norms.
                 chosen = torch.tensor([block in found for block in others])
-                assert gaps[chosen].max() <= gaps[~chosen].min() + 1e-4 * (1 + gaps.max()), (b, head, found, gaps)
+                assert gaps[chosen].max() <= gaps[~chosen].min() + slack, (b, head, found, gaps)
 
 
 def select(scene, summaries, **options):
@@ -79,4 +94,11 @@ def assert_current(summaries, k_cache):
     """Only spans without unused slots mean anything."""
     expected = summaries_of(k_cache)
     whole = ~expected.isnan().any(-1)
-    assert summaries.dtype == k_cache.dtype and torch.equal(summaries.double()[whole], expected[whole])
+    assert summaries.dtype == k_cache.dtype
+    assert_rounded(summaries.double()[whole], expected[whole], k_cache.dtype)
+
+
+def assert_rounded(found, expected, dtype):
+    limits = torch.finfo(dtype)
+    in_sums = 1e-5 * expected.abs().amax(-1, keepdim=True)
+    assert ((found - expected).abs() <= limits.eps * (expected.abs() + limits.tiny) + in_sums).all()

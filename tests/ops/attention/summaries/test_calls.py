@@ -8,7 +8,7 @@ from tests.offline_triton import GPUS, assert_fit, compile_in_subprocess
 from tests.ops.attention.cache.caches import FP8, Scene, same
 from tests.ops.attention.summaries.oracle import assert_current, check_mask, select
 
-FEW = {"top_k": 4, "local_tokens": 16}
+FEW = {"top_k": 4, "share": 0, "local_tokens": 16}
 
 
 @pytest.mark.parametrize(
@@ -20,15 +20,15 @@ FEW = {"top_k": 4, "local_tokens": 16}
         ({"local_tokens": 15}, "local_tokens must be at least 16"),
         ({"q": torch.ones(1, 17, 2, 8)}, "q must have from 1 to 16 tokens"),
         ({"q": torch.ones(1, 1, 2, 4)}, "k_cache must have q's head dim"),
-        ({"summaries": torch.ones(1, 3, 1, 16)}, r"summaries must have shape \(1, 4, 1, 16\)"),
-        ({"summaries": torch.ones(1, 4, 1, 16).half()}, "summaries must have dtype"),
+        ({"summaries": torch.ones(1, 3, 1, 24)}, r"summaries must have shape \(1, 4, 1, 24\)"),
+        ({"summaries": torch.ones(1, 4, 1, 24).half()}, "summaries must have dtype"),
         ({"cache_seqlens": None}, "cache_seqlens must be a tensor"),
         ({"cache_seqlens": torch.tensor([65])}, r"cache_seqlens\[0\] must be"),
         ({"block_table": torch.tensor([[1]])}, r"block_table\[0, 0\] must be"),
     ],
 )
 def test_the_choice_names_a_wrong_argument(change, message):
-    given = {"q": torch.ones(1, 1, 2, 8), "k_cache": torch.ones(1, 64, 1, 8), "summaries": torch.ones(1, 4, 1, 16)}
+    given = {"q": torch.ones(1, 1, 2, 8), "k_cache": torch.ones(1, 64, 1, 8), "summaries": torch.ones(1, 4, 1, 24)}
     with pytest.raises((TypeError, ValueError), match=message):
         sparsetile.select_decoding_blocks(**given | {"cache_seqlens": torch.tensor([9])} | change)
 
@@ -38,7 +38,7 @@ def test_the_choice_names_a_wrong_argument(change, message):
     [
         ({}, "either slots or cache_seqlens"),
         ({"slots": [0], "cache_seqlens": [1]}, "either slots or cache_seqlens"),
-        ({"slots": [64]}, "slots must be -1 or one of the cache's 64 slots"),
+        ({"slots": [64]}, r"slots\[0\] must be -1 or one of the cache's 64 slots"),
         ({"slots": [[0]]}, "slots must have shape"),
         ({"slots": [0], "block_table": [[0]]}, "go with cache_seqlens"),
         ({"cache_seqlens": [1], "block_table": [[1]]}, r"block_table\[0, 0\] must be"),
@@ -47,7 +47,7 @@ def test_the_choice_names_a_wrong_argument(change, message):
 def test_the_update_names_a_wrong_argument(given, message):
     tensors = {name: torch.tensor(values) for name, values in given.items()}
     with pytest.raises(ValueError, match=message):
-        sparsetile.update_summaries(torch.ones(1, 4, 1, 16), torch.ones(1, 64, 1, 8), **tensors)
+        sparsetile.update_summaries(torch.ones(1, 4, 1, 24), torch.ones(1, 64, 1, 8), **tensors)
 
 
 def step(scene, summaries):
@@ -93,7 +93,7 @@ def test_the_choice_is_two_launches_that_never_get_the_keys(launches):
     scene = Scene(torch.device("cpu"), [591, 70], 640, page_size=16)
     select(scene, sparsetile.summarize_keys(scene.caches[0]))
     names = [launch.kernel.name for launch in launches]
-    assert names == ["sparsetile_summarize_keys", "sparsetile_bound_blocks", "sparsetile_rank_blocks"]
+    assert names == ["sparsetile_summarize_keys", "sparsetile_estimate_blocks", "sparsetile_rank_blocks"]
     given = torch.utils._pytree.tree_leaves([launch.arguments for launch in launches[1:]])
     assert all(x.data_ptr() != scene.caches[0].data_ptr() for x in given if torch.is_tensor(x))
 

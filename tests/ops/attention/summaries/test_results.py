@@ -8,11 +8,18 @@ import torch
 import sparsetile
 from tests.faults import noting
 from tests.ops.attention.cache.caches import Scene, same
-from tests.ops.attention.summaries.oracle import assert_current, check_mask, check_step, select, summaries_of
+from tests.ops.attention.summaries.oracle import (
+    assert_current,
+    assert_rounded,
+    check_mask,
+    check_step,
+    select,
+    summaries_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
 
-FEW = {"top_k": 4, "local_tokens": 16}
+FEW = {"top_k": 4, "share": 0, "local_tokens": 16}
 CACHES = {
     "paged": {"page_size": 16},
     "contiguous": {"capacity": 600},
@@ -38,12 +45,12 @@ def test_the_budget_follows_each_sequence(backend, device, options):
 
 
 def test_more_blocks_than_a_program_holds_at_once(backend, device):
-    """Every page but one is page 0, so most bounds are equal, and the lower blocks go first."""
+    """Every page but one is page 0, so most estimates are equal, and the lower blocks go first."""
     cache = torch.zeros(2, 16, 1, 16, dtype=torch.float16, device=device)
     q, table = torch.ones_like(cache[:1, :1]), torch.zeros(1, 4 * 2100, dtype=torch.int32, device=device)
     cache[1, 5], table[0, 4 * 2070 + 3] = 1, 1
     lengths, summaries = table.new_tensor([64 * 2100]), sparsetile.summarize_keys(cache)
-    mask = sparsetile.select_decoding_blocks(q, cache, summaries, lengths, block_table=table)
+    mask = sparsetile.select_decoding_blocks(q, cache, summaries, lengths, share=0.1, block_table=table)
     assert mask.keep.flatten().tolist() == [*range(207), 2070, 2098, 2099]
 
 
@@ -54,6 +61,21 @@ def test_a_quiet_head_gets_its_block_beside_a_loud_one(backend, device):
     summaries, lengths = sparsetile.summarize_keys(cache), torch.tensor([640], device=device)
     mask = sparsetile.select_decoding_blocks(q, cache.fill_(math.nan), summaries, lengths, **FEW)
     assert mask.keep.flatten().tolist() == [0, 3, 6, 9]
+
+
+def test_one_key_that_stands_out_beats_keys_that_differ_in_every_channel(backend, device):
+    """No key of block 2 scores above 8, and its channels' maxima would promise 128. Key 400 scores 48."""
+    cache, q = torch.zeros(1, 640, 1, 128, device=device).half(), torch.ones(1, 1, 1, 128, device=device).half()
+    cache[0, 128:192, 0], cache[0, 400] = torch.eye(16).repeat(4, 8), 0.375
+    summaries, lengths = sparsetile.summarize_keys(cache), torch.tensor([640], device=device)
+    mask = sparsetile.select_decoding_blocks(q, cache, summaries, lengths, top_k=3, share=0, local_tokens=16)
+    assert mask.keep.flatten().tolist() == [0, 6, 9]
+
+
+@pytest.mark.parametrize(("dim", "size"), [(8, 1e-25), (40, 1e25), (128, 0)])
+def test_keys_of_any_size_have_a_summary(backend, device, dim, size):
+    cache = torch.randn(1, 32, 1, dim, device=device).mul(size)
+    assert_current(sparsetile.summarize_keys(cache), cache)
 
 
 @pytest.mark.parametrize("size", [16, 40])
@@ -74,7 +96,8 @@ def test_an_update_leaves_the_other_spans(backend, device):
     sparsetile.update_summaries(by_lengths, cache, cache_seqlens=torch.tensor([49, 0], device=device), new_tokens=18)
     expected = summaries_of(cache)
     expected[0, 0] = expected[0, 4] = expected[1] = 0
-    assert same(by_slots, expected) and same(by_lengths, expected)
+    assert same(by_slots, by_lengths)
+    assert_rounded(by_slots, expected, cache.dtype)
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf])
@@ -105,7 +128,8 @@ def test_an_update_skips_a_bad_value(backend, device, unchecked, name):
     given = {"slots": [48, 31, -2]} if name == "slots" else given | {name: [17, 16] if "seq" in name else [[3], [1]]}
     with noting(f"update_summaries was given (a )?{name}"):
         sparsetile.update_summaries(summaries, cache, **{k: torch.tensor(v, device=device) for k, v in given.items()})
-    assert same(summaries[1], summaries_of(cache)[1]) and not summaries[::2].any()
+    assert_current(summaries[1:2], cache[1:2])
+    assert not summaries[::2].any()
 
 
 @pytest.mark.parametrize("shape", [(0, 16, 1), (2, 0, 1), (2, 16, 0)], ids=["no rows", "no slots", "no heads"])

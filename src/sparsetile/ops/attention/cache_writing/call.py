@@ -34,14 +34,18 @@ class Call(NamedTuple):
         return self.k_cache.shape[0] * self.k_cache.shape[1]
 
 
+def check_slots(slots: Tensor, cache: Tensor) -> None:
+    check_tensor("slots", slots, INDICES, cache.device)
+    if slots.dim() != 1:
+        raise ValueError(f"slots must have shape (tokens,), got {tuple(slots.shape)}")
+
+
 def check(call: Call) -> Call:
     k = call.k
     check_tensor("k", k, ALL_FLOATS)
     check_tensor("v", call.v, (k.dtype,), k.device)
     cache_format.check_caches(call.k_cache, call.v_cache, scales_of(call), k)
-    check_tensor("slots", call.slots, INDICES, k.device)
-    if call.slots.dim() != 1:
-        raise ValueError(f"slots must have shape (tokens,), got {tuple(call.slots.shape)}")
+    check_slots(call.slots, call.k_cache)
     for name, new, cache in (("k", k, call.k_cache), ("v", call.v, call.v_cache)):
         shape = (call.slots.shape[0], cache.shape[2], cache.shape[3])
         if new.shape != shape:
@@ -50,13 +54,18 @@ def check(call: Call) -> Call:
     return call
 
 
-def bad_slots(call: Call) -> Tensor:
-    slots = call.slots.long()
-    return (slots < SKIPPED) | (slots >= call.capacity)
+def bad_slots(slots: Tensor, cache: Tensor) -> Tensor:
+    slots = slots.long()
+    return (slots < SKIPPED) | (slots >= cache.shape[0] * cache.shape[1])
+
+
+def check_slot_values(slots: Tensor, cache: Tensor) -> None:
+    for at in bad_slots(slots, cache).nonzero()[:1, 0].tolist():
+        capacity = cache.shape[0] * cache.shape[1]
+        raise ValueError(f"slots[{at}] must be -1 or one of the cache's {capacity} slots, got {slots[at]}")
 
 
 def check_values(call: Call) -> None:
     """Reads the values, and so waits for the GPU."""
     cache_format.check_scale_values(scales_of(call))
-    for at in bad_slots(call).nonzero()[:1, 0].tolist():
-        raise ValueError(f"slots[{at}] must be -1 or one of the cache's {call.capacity} slots, got {call.slots[at]}")
+    check_slot_values(call.slots, call.k_cache)

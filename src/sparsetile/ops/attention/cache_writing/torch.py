@@ -10,7 +10,7 @@ def plan(spec: Call) -> Plan:
 
 
 def _write(call: Call) -> None:
-    bad = bad_slots(call)
+    bad = bad_slots(call.slots, call.k_cache)
     BAD_SLOT.note_if(bad)
     tokens = (~bad & (call.slots != SKIPPED)).nonzero()[:, 0]
     slots, page_size = call.slots[tokens].long(), call.k_cache.shape[1]

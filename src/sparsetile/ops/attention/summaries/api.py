@@ -15,8 +15,8 @@ def summarize_keys(k_cache: Tensor) -> Tensor:
     """Summarise all that a contiguous or paged cache holds now. The cache may still be empty.
 
     Returns:
-        `(rows or pages, ceil(tokens / 16), Hkv, 2 * D)` in the cache's dtype: for every 16 slots, each channel's
-        minimum and then each channel's maximum.
+        `(rows or pages, ceil(tokens / 16), Hkv, D + 16)` in the cache's dtype: for every 16 slots, a centre of the
+        keys and then 16 measures of their spread.
     """
     shape = summary_shape(k_cache)
     summaries = k_cache.new_empty(shape)
@@ -52,8 +52,8 @@ def select_decoding_blocks(
     summaries: Tensor,
     cache_seqlens: Tensor,
     *,
-    top_k: int = 64,
-    share: float = 0.1,
+    top_k: int = 40,
+    share: float = 0.5,
     block_size: int = 64,
     local_tokens: int = 128,
     block_table: Tensor | None = None,

@@ -1,8 +1,9 @@
 """The descriptions of the calls that write and read summaries, and their checks.
 
-A summary holds each channel's minimum, and then each channel's maximum, over a span of 16 slots of one KV head. It is
-always made from all of the span's slots as they are now, so it inherits nothing from an earlier user of the page. That
-of a span with unused slots is meaningless, and is never read: such a span lies in a block that is kept in any case.
+A summary describes a span of 16 slots of one KV head: a centre of the keys, and then their spread in each of 16 classes
+of channels. docs/guides/sparse-decoding.md has the formulas. It is always made from all of the span's slots as they are
+now, so it inherits nothing from an earlier user of the page. That of a span with unused slots is meaningless, and is
+never read: such a span lies in a block that is kept in any case.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -12,15 +13,16 @@ from torch import Tensor
 
 from sparsetile.ops.attention import call as attention
 from sparsetile.ops.attention import values
-from sparsetile.ops.attention.arguments import MAX_TOKENS, check_head_dim
-from sparsetile.ops.attention.cache_format import FP8
-from sparsetile.ops.attention.cache_writing.call import bad_slots
+from sparsetile.ops.attention.arguments import MAX_TOKENS
+from sparsetile.ops.attention.cache_format import FP8, check_cache_shape
+from sparsetile.ops.attention.cache_writing.call import check_slot_values, check_slots
 from sparsetile.ops.attention.selection.cache import attention_over, cache_faults, capacity_of
 from sparsetile.runtime.faults import Fault
 from sparsetile.runtime.scalars import check_count, check_finite, check_int
-from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor, check_writable
+from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor, check_writable
 
 SPAN = attention.PAGE_MULTIPLE
+CLASSES = 16  # Channel `c` is in class `c % CLASSES`.
 BLOCK_SIZES = (64, 128)
 MOST_QUERIES = 16
 
@@ -33,11 +35,9 @@ BAD_SLOTS = Fault("update_summaries", "slots", "that the cache does not have")
 
 def summary_shape(k_cache: Tensor) -> tuple[int, int, int, int]:
     check_tensor("k_cache", k_cache, (*ALL_FLOATS, FP8))
-    if k_cache.dim() != 4:
-        raise ValueError(f"k_cache must be (rows or pages, tokens, heads, dim), got shape {tuple(k_cache.shape)}")
+    check_cache_shape("k_cache", k_cache)
     pages, tokens, heads, dim = k_cache.shape
-    check_head_dim("k_cache", dim)
-    return pages, (tokens + SPAN - 1) // SPAN, heads, 2 * dim
+    return pages, (tokens + SPAN - 1) // SPAN, heads, dim + CLASSES
 
 
 def _check_summaries(summaries: Tensor, k_cache: Tensor) -> None:
@@ -78,10 +78,6 @@ class Update(NamedTuple):
         return attention_over(q, k, cache_seqlens=lengths, max_seqlen_q=1, **places)
 
     @property
-    def capacity(self) -> int:
-        return self.k.shape[0] * self.k.shape[1]
-
-    @property
     def spans(self) -> int:
         """The most that it can reach, counting those that it reaches twice."""
         if self.slots is not None:
@@ -94,9 +90,7 @@ class Update(NamedTuple):
         _check_summaries(self.summaries, self.k)
         check_writable("summaries", self.summaries)
         if self.slots is not None:
-            check_tensor("slots", self.slots, INDICES, self.k.device)
-            if self.slots.dim() != 1:
-                raise ValueError(f"slots must have shape (tokens,), got {tuple(self.slots.shape)}")
+            check_slots(self.slots, self.k)
         if self.cache_seqlens is not None:
             check_tensor("cache_seqlens", self.cache_seqlens)
             attention.check(self.reader)
@@ -107,8 +101,8 @@ class Update(NamedTuple):
     def check_values(self) -> None:
         if self.cache_seqlens is not None:
             values.check_values(self.reader._replace(left=self.new_tokens - 1))
-        elif self.slots is not None and len(bad := self.slots[bad_slots(self)]):  # type: ignore[arg-type]
-            raise ValueError(f"slots must be -1 or one of the cache's {self.capacity} slots, got {bad[0]}")
+        elif self.slots is not None:
+            check_slot_values(self.slots, self.k)
 
 
 def _check_share(name: str, share: float) -> float:

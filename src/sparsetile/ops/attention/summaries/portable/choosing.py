@@ -1,5 +1,5 @@
-"""Chooses a decoding step's blocks in two launches. The first reads the summaries, and bounds each block's scores for
-each query. The second ranks one KV head's blocks in each program, and writes its whole list."""
+"""Chooses a decoding step's blocks in two launches. The first reads the summaries, and estimates each block's highest
+score for each query. The second ranks one KV head's blocks in each program, and writes its whole list."""
 
 from typing import Any, NamedTuple
 
@@ -21,20 +21,22 @@ from sparsetile.ops.attention.selection.portable.choosing import (
     keep_all,
     keep_heaviest,
 )
-from sparsetile.ops.attention.summaries.call import CHOICE_FAULTS, SHARE_BITS, SPAN, Choice
+from sparsetile.ops.attention.summaries.call import CHOICE_FAULTS, CLASSES, SHARE_BITS, SPAN, Choice
+from sparsetile.ops.attention.summaries.portable.updating import class_means
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized, values_of
 
 _SPAN = tl.constexpr(SPAN)
+_CLASSES = tl.constexpr(CLASSES)
 _SHARE_BITS = tl.constexpr(SHARE_BITS)
 _LIST_END = tl.constexpr(LIST_END)
 _CHUNK = tl.constexpr(2048)  # blocks that the ranking holds in registers
-_ROWS = tl.constexpr(4)  # queries whose bounds it reads at once
+_ROWS = tl.constexpr(4)  # queries whose estimates it reads at once
 _RANKING_WARPS = 8
 
 
 class Work(NamedTuple):
-    bounds: Any  # fp32 (B * Hkv, rows, columns), where column 0 is block 1. A row is a token and a head of the group
+    estimates: Any  # fp32 (B * Hkv, rows, columns), where column 0 is block 1. A row is a token and a head of the group
     sizes: Any  # unspecialized: the KV heads, the heads of a group, the rows and the columns
     rule: Any  # unspecialized: the block size, and `Choice`'s `top_k`, `fixed_share` and `latest`
 
@@ -58,7 +60,7 @@ def _contest(work: Work, length: tl.tensor) -> Contest:
 
 
 @triton.jit
-def sparsetile_bound_blocks(
+def sparsetile_estimate_blocks(
     q: View, summaries: View, cache: Cache, work: Work, page_size: tl.constexpr, config: tl.constexpr
 ) -> None:
     """A tile of queries by blocks. Each step takes one span of every block. A missing page gives NaN.
@@ -78,35 +80,36 @@ def sparsetile_bound_blocks(
     row, column = pack * config.own + tl.arange(0, config.own), first + tl.arange(0, config.step)
     given = select_plane(q, batch, row // group, head * group + row % group, config)
     queries = load_rows(given.data, given.channel_stride, row < rows, config.dim, config.width).to(tl.float32)
-    negative = operand(tl.where(queries < 0, queries, 0.0), config)
-    others = operand(tl.where(queries < 0, 0.0, queries), config)
+    # A class's norm may overflow fp16, so its factor is applied after the product.
+    sizes, queries = operand(tl.sqrt(class_means(queries * queries, config)), config), operand(queries, config)
+    to_norm: tl.constexpr = ((config.dim + _CLASSES - 1) // _CLASSES) ** 0.5
     starts = keys.start + (1 + tl.minimum(column, candidates - 1)) * size
-    bounds, lost = tl.full((config.own, config.step), float("-inf"), tl.float32), column < 0
+    estimates, lost = tl.full((config.own, config.step), float("-inf"), tl.float32), column < 0
     for span in range(size // _SPAN + (cache.starts is not None)):  # A start may shift the blocks against the spans.
         page, slot, exists = find_slot(cache, batch, starts + tl.minimum(span * _SPAN, size - 1), page_size)
         valid, stored = exists & (column < candidates), select_plane(summaries, page, slot // _SPAN, head, config)
-        low = load_rows(stored.data, stored.channel_stride, valid, config.dim, config.width)
-        highs = stored.data + tl.cast(stored.channel_stride, tl.int64) * config.dim
-        high = load_rows(highs, stored.channel_stride, valid, config.dim, config.width)
-        sums = mma(negative, tl.trans(operand(widen(low), config)), None, config)
-        sums = mma(others, tl.trans(operand(widen(high), config)), sums, config)
-        bounds = tl.maximum(bounds, sums, propagate_nan=tl.PropagateNan.ALL)
+        centres = load_rows(stored.data, stored.channel_stride, valid, config.dim, config.width)
+        behind = stored.data + tl.cast(stored.channel_stride, tl.int64) * config.dim
+        spreads = load_rows(behind, stored.channel_stride, valid, _CLASSES, _CLASSES)
+        sums = mma(sizes, tl.trans(operand(widen(spreads), config)), None, config) * to_norm
+        sums = mma(queries, tl.trans(operand(widen(centres), config)), sums, config)
+        estimates = tl.maximum(estimates, sums, propagate_nan=tl.PropagateNan.ALL)
         lost |= ~exists
     tl.store(cache.flags[2], 1, tl.max(lost.to(tl.int32)) > 0)
     places = ((batch.to(tl.int64) * heads + head) * rows + row[:, None]) * columns + column[None, :]
     inside = (row < rows)[:, None] & (column < candidates)[None, :]
-    tl.store(work.bounds + places, tl.where(lost[None, :], float("nan"), bounds), inside)
+    tl.store(work.estimates + places, tl.where(lost[None, :], float("nan"), estimates), inside)
 
 
 @triton.jit
-def _merge_rows(bounds: tl.tensor, rows: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Replaces the first row by weights that fall with a block's least distance from any query's highest bound.
+def _merge_rows(estimates: tl.tensor, rows: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Replaces the first row by weights that fall with a block's least distance from any query's highest estimate.
 
-    Returns whether every bound was finite.
+    Returns whether every estimate was finite.
     """
     finite = count >= 0
     for first_row in range(0, rows, _ROWS):
-        starts = bounds + tl.minimum(first_row + tl.arange(0, _ROWS), rows - 1).to(tl.int64)[:, None] * columns
+        starts = estimates + tl.minimum(first_row + tl.arange(0, _ROWS), rows - 1).to(tl.int64)[:, None] * columns
         peaks = tl.full((_ROWS,), float("-inf"), tl.float32)
         for first in range(0, count, _CHUNK):
             column = (first + tl.arange(0, _CHUNK))[None, :]
@@ -117,9 +120,9 @@ def _merge_rows(bounds: tl.tensor, rows: tl.tensor, columns: tl.tensor, count: t
         for first in range(0, count, _CHUNK):
             block = first + tl.arange(0, _CHUNK)
             gaps = tl.min(peaks[:, None] - tl.load(starts + block[None, :], (block < count)[None, :], 0.0), 0)
-            weights = tl.maximum(1 / (1 + gaps), tl.load(bounds + block, (block < count) & (first_row > 0), 0.0))
+            weights = tl.maximum(1 / (1 + gaps), tl.load(estimates + block, (block < count) & (first_row > 0), 0.0))
             tl.debug_barrier()  # Every thread must have read the first row.
-            tl.store(bounds + block, weights, block < count)
+            tl.store(estimates + block, weights, block < count)
         tl.debug_barrier()  # Other threads read them next.
     return finite
 
@@ -130,7 +133,7 @@ def sparsetile_rank_blocks(lists: tl.tensor, cache: Cache, work: Work, sizes: tl
     heads, _, rows, columns = values_of(work.sizes)
     width = values_of(sizes)[0]
     plane, batch = tl.program_id(0).to(tl.int64), tl.program_id(0) // heads
-    keep, weights = lists + plane * width, work.bounds + plane * rows * columns
+    keep, weights = lists + plane * width, work.estimates + plane * rows * columns
     blocks, end, places = _contest(work, key_span(cache, batch).length)
     sound, kept = ~is_refused(cache, batch), tl.minimum(blocks, 1)
     if end > 1:
@@ -149,9 +152,9 @@ def sparsetile_rank_blocks(lists: tl.tensor, cache: Cache, work: Work, sizes: tl
 
 
 def _tiling(dim: int, element_size: int) -> Tiling:
-    """Queries by blocks. A step reads 16 KB at head dim 128, so that several programs share an SM."""
-    row_bytes = 2 * padded(dim) * element_size
-    return Tiling(own=16, step=32 if row_bytes <= 1024 else 16, warps=4, stages=3 if row_bytes <= 512 else 1)
+    """Queries by blocks. A step reads 18 KB at head dim 128, so that several programs share an SM."""
+    row_bytes = padded(dim) * element_size
+    return Tiling(own=16, step=64 if row_bytes <= 256 else 32, warps=4, stages=3 if row_bytes <= 512 else 1)
 
 
 def plan(call: Choice) -> Plan:
@@ -169,7 +172,7 @@ def plan(call: Choice) -> Plan:
     config = configure((dim, dim), tiling, (0, 0), align, OWN_PRECISION.get(call.q.dtype, "ieee"))
     programs = batch * kv_heads * -(-rows // tiling.own) * -(-call.columns // tiling.step)
     arguments = view(call.q, align), view(as_stored(call.summaries), align), cache, work, page_size, config
-    steps.launch(TritonKernel(sparsetile_bound_blocks, tiling.warps, tiling.stages), programs, arguments)
+    steps.launch(TritonKernel(sparsetile_estimate_blocks, tiling.warps, tiling.stages), programs, arguments)
     ranking = lists, cache, work, unspecialized(lists.shape[3])
     steps.launch(TritonKernel(sparsetile_rank_blocks, _RANKING_WARPS), batch * kv_heads, ranking)
     return steps.returning(lists)

@@ -1,25 +1,20 @@
-"""Summarises spans of the cache, one program for each span and head.
+"""Summarises spans of the cache, one program for each span and head."""
 
-It compares the keys as integers. That serves every float type, fp8 on any GPU too, and a NaN of either sign is then
-beyond every number, so that it reaches the summary.
-"""
-
-import torch
 import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.portable.cache import Cache, find_slot, is_refused, key_span
-from sparsetile.ops.attention.portable.fp8 import cache_alignment
-from sparsetile.ops.attention.portable.tiles import View, configure, load_rows, select_plane, view
+from sparsetile.ops.attention.portable.fp8 import as_stored, cache_alignment, narrow, widen
+from sparsetile.ops.attention.portable.tiles import Plane, View, configure, load_rows, select_plane, view
 from sparsetile.ops.attention.portable.tiling import Tiling
 from sparsetile.ops.attention.selection.portable.cache import describe_cache
-from sparsetile.ops.attention.summaries.call import BAD_SLOTS, SPAN, UPDATE_FAULTS, Update
+from sparsetile.ops.attention.summaries.call import BAD_SLOTS, CLASSES, SPAN, UPDATE_FAULTS, Update
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized, values_of
 
 _SPAN = tl.constexpr(SPAN)
+_CLASSES = tl.constexpr(CLASSES)
 _TILING = Tiling(own=SPAN, step=SPAN, warps=4, stages=1)
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 @triton.jit
@@ -49,9 +44,32 @@ def _span_of_new_tokens(cache: Cache, item: tl.tensor, sizes: tl.tuple, page_siz
 
 
 @triton.jit
-def _ordered(x: tl.tensor, bits: tl.constexpr) -> tl.tensor:
-    """From the sign-extended bits of floats to integers in the same order, and back."""
-    return x ^ ((x >> 31) & ((1 << (bits - 1)) - 1))
+def class_means(channels: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """From `(rows, channels)` to `(rows, classes)`."""
+    classes = tl.reshape(channels, (channels.shape[0], config.width // _CLASSES, _CLASSES))
+    return tl.sum(classes, 1) / ((config.dim + _CLASSES - 1) // _CLASSES)
+
+
+@triton.jit
+def _summarize(keys: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The centre and the spreads. Offsets are measured in units of the largest, so that no power of them overflows."""
+    mean = tl.sum(keys, 0) / _SPAN
+    offsets = keys - mean[None, :]
+    unit = tl.max(tl.abs(offsets))
+    ratios = offsets / tl.where(unit > 0, unit, 1.0)
+    distances = tl.sum(ratios * ratios, 1)
+    weights = distances * distances
+    weights /= tl.maximum(tl.sum(weights, 0), 1.0)
+    variances = tl.sum(class_means(ratios * ratios, config), 0) / _SPAN
+    return mean + tl.sum(offsets * weights[:, None], 0), unit * tl.sqrt(variances)
+
+
+@triton.jit
+def _store(target: Plane, first: tl.constexpr, values: tl.tensor, count: tl.constexpr) -> None:
+    kind: tl.constexpr = target.data.dtype.element_ty
+    stored = narrow(values, 1.0).to(kind, bitcast=True) if kind.primitive_bitwidth == 8 else values.to(kind)
+    channels = tl.arange(0, values.shape[0]).to(tl.int64)
+    tl.store(target.data + (first + channels) * target.channel_stride, stored, channels < count)
 
 
 @triton.jit
@@ -78,15 +96,12 @@ def sparsetile_summarize_keys(
     else:
         page, span, wanted = item // tl.cdiv(size, _SPAN), item % tl.cdiv(size, _SPAN), item >= 0
     if wanted:
-        kind: tl.constexpr = k.data.dtype.element_ty
         source = select_plane(k, page, tl.minimum(span * _SPAN + tl.arange(0, _SPAN), size - 1), head, config)
         keys = load_rows(source.data, source.channel_stride, None, config.dim, config.width)
-        keys = _ordered(keys.to(tl.int32), kind.primitive_bitwidth)
-        target, channels = select_plane(summaries, page, span, head, config), tl.arange(0, config.width).to(tl.int64)
-        for side in tl.static_range(2):
-            bound = _ordered(tl.max(keys, 0) if side else tl.min(keys, 0), kind.primitive_bitwidth)
-            pointers = target.data + (side * config.dim + channels) * target.channel_stride
-            tl.store(pointers, bound.to(kind), channels < config.dim)
+        centre, spreads = _summarize(widen(keys).to(tl.float32), config)
+        target = select_plane(summaries, page, span, head, config)
+        _store(target, 0, centre, config.dim)
+        _store(target, config.dim, spreads, _CLASSES)
 
 
 def plan(call: Update) -> Plan:
@@ -95,9 +110,8 @@ def plan(call: Update) -> Plan:
     if call.cache_seqlens is not None:
         cache, page_size = describe_cache(steps, call.reader, UPDATE_FAULTS)
     align = cache_alignment(call.k, call.summaries)
-    as_integers = [x.seen_as(dtype=_INTEGERS[x.element_size()]) for x in (call.k, call.summaries)]  # type: ignore[attr-defined]
     arguments = (
-        *[view(x, align) for x in as_integers],
+        *[view(as_stored(x), align) for x in (call.k, call.summaries)],
         steps.contiguous(call.slots),
         BAD_SLOTS.flag(steps.device),
         cache,
