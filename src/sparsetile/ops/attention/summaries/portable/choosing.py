@@ -14,13 +14,7 @@ from sparsetile.ops.attention.portable.fp8 import as_stored, cache_alignment, wi
 from sparsetile.ops.attention.portable.tiles import View, configure, load_rows, mma, operand, select_plane, view
 from sparsetile.ops.attention.portable.tiling import Tiling, padded
 from sparsetile.ops.attention.selection.portable.cache import describe_cache
-from sparsetile.ops.attention.selection.portable.choosing import (
-    Amount,
-    fill,
-    find_candidates,
-    keep_all,
-    keep_heaviest,
-)
+from sparsetile.ops.attention.selection.portable.choosing import fill, keep_all
 from sparsetile.ops.attention.summaries.call import CHOICE_FAULTS, CLASSES, SHARE_BITS, SPAN, Choice
 from sparsetile.ops.attention.summaries.portable.updating import class_means
 from sparsetile.runtime.plan import Plan, Steps
@@ -30,8 +24,10 @@ _SPAN = tl.constexpr(SPAN)
 _CLASSES = tl.constexpr(CLASSES)
 _SHARE_BITS = tl.constexpr(SHARE_BITS)
 _LIST_END = tl.constexpr(LIST_END)
-_CHUNK = tl.constexpr(2048)  # blocks that the ranking holds in registers
+_CHUNK = tl.constexpr(1024)  # blocks that the ranking holds in registers
 _ROWS = tl.constexpr(4)  # queries whose estimates it reads at once
+_MARKS = tl.constexpr(8)  # thresholds that it tries at once
+_TWO_BITS = tl.constexpr(0x40000000)
 _RANKING_WARPS = 8
 
 
@@ -128,6 +124,43 @@ def _merge_rows(estimates: tl.tensor, rows: tl.tensor, columns: tl.tensor, count
 
 
 @triton.jit
+def _load_bits(weights: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Weights are from 0 to 1, so their bits order them. Past the end stands a negative number."""
+    block = first + tl.arange(0, _CHUNK)
+    return tl.load(weights + block, block < count, -1.0).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _list_heaviest(keep: tl.tensor, weights: tl.tensor, count: tl.tensor, places: tl.tensor) -> None:
+    """Few programs run, so the time is that of the reductions in a row, and each round tries several thresholds.
+
+    The `sure` blocks have bits from `high` up. Those from `low` up fill the other places, the lower blocks first.
+    """
+    held = _load_bits(weights, 0, count)
+    low, high, sure, possible = count * 0, count * 0 + _TWO_BITS, count * 0, count
+    while (high - low > 1) & (possible > places):
+        step = tl.cdiv(high - low, _MARKS)
+        marks = tl.minimum(low + step * (1 + tl.arange(0, _MARKS)), high)[:, None]
+        reached = (held[None, :] >= marks).to(tl.int32)
+        for first in range(_CHUNK, count, _CHUNK):
+            reached += (_load_bits(weights, first, count)[None, :] >= marks).to(tl.int32)
+        counts = tl.sum(reached, 1)
+        enough = counts >= places
+        possible, sure = tl.min(tl.where(enough, counts, possible)), tl.max(tl.where(enough, sure, counts))
+        low += step * tl.sum(enough.to(tl.int32))
+        high = tl.minimum(low + step, high)
+    spare = places - sure
+    for first in range(0, count, _CHUNK):
+        bits = _load_bits(weights, first, count)
+        kinds = tl.where(bits >= high, 1 << 16, (bits >= low).to(tl.int32))  # One scan counts both.
+        ranks, totals = tl.cumsum(kinds, 0), tl.sum(kinds, 0)
+        kept = (bits >= high) | ((bits >= low) & ((ranks & 0xFFFF) <= spare))
+        tl.store(keep + (ranks >> 16) + tl.minimum(ranks & 0xFFFF, spare) - 1, 1 + first + tl.arange(0, _CHUNK), kept)
+        taken = tl.minimum(totals & 0xFFFF, spare)
+        keep, spare = keep + (totals >> 16) + taken, spare - taken
+
+
+@triton.jit
 def sparsetile_rank_blocks(lists: tl.tensor, cache: Cache, work: Work, sizes: tl.tuple) -> None:
     """`sizes` holds the width of a list."""
     heads, _, rows, columns = values_of(work.sizes)
@@ -139,9 +172,8 @@ def sparsetile_rank_blocks(lists: tl.tensor, cache: Cache, work: Work, sizes: tl
     if end > 1:
         sound &= _merge_rows(weights, rows, columns, end - 1)
         if sound:
-            nothing = Amount(tl.cast(0, tl.float32), tl.cast(0, tl.int32))
-            candidates = find_candidates(weights, 1, end - 1, _CHUNK)
-            kept += keep_heaviest(keep + 1, candidates, nothing, Amount(float("inf"), places))
+            _list_heaviest(keep + 1, weights, end - 1, places)
+            kept += places
     if sound:
         keep_all(keep, 0, tl.minimum(blocks, 1))
         keep_all(keep + (kept - end), end, blocks)
