@@ -377,7 +377,7 @@ CALLS = WITH_INDICES | {
     "sparse-few-tokens": (BOTH, partial(sparse_gemm, tokens=5)),
     "sparse-many-tokens": (BOTH, partial(sparse_gemm, tokens=601)),
     "sparse-row-major": (BOTH, partial(sparse_gemm, tokens=136, row_major=True)),
-    "sparse-fp8": (HOPPER, partial(sparse_gemm, tokens=601, dtype=FP8)),
+    "sparse-fp8": (BOTH, partial(sparse_gemm, tokens=601, dtype=FP8)),
     "sparse-int8-layer": (BOTH, quantized_sparse_layer),
 }
 

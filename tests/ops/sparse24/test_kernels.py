@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from sparsetile import SparseLinear, compress_2_4
+from sparsetile import SparseLinear, compress_2_4, sparse_linear
 from sparsetile.ops.sparse24 import hopper, portable
 from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.cuda import launch
@@ -14,6 +14,7 @@ from sparsetile.ops.sparse24.cuda.tiling import Shape
 from sparsetile.ops.sparse24.operation import spec_of
 from sparsetile.ops.sparse24.torch import quantize_rows
 from sparsetile.runtime import compiler, driver
+from tests.machine_code import instructions
 from tests.ops.sparse24 import oracle
 from tests.ops.sparse24.machine_code import main_loop, overwritten_operands
 from tests.ops.sparse24.oracle import BF16, F16, FP8, INT8, assert_matches, draw, draw_2_4, summing_error
@@ -81,12 +82,14 @@ def test_portable_compiles_and_fits(capability):
         fp8 = variant.dtype == FP8
         if fp8 and capability < (8, 9):
             continue
-        for tiling in portable.tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), gpu):
+        tilings = portable.tilings(Shape(1, tokens, 8, variant.dtype.itemsize, fp8=fp8), gpu)
+        for tiling in (tilings[0], tilings[-1]) if portable.widens(fp8, gpu) else tilings:
             store = Store.TOKEN_LINES if tiling.tokens > 64 else Store.DIRECT
             kernel = portable.kernel(variant, tiling, store, gpu)
-            assert compiled(kernel, gpu.architecture)[1] == 0 and kernel.shared_bytes <= portable.shared_limit(gpu), (
-                tiling
-            )
+            binary, spilled = compiled(kernel, gpu.architecture)
+            assert spilled == 0 and kernel.shared_bytes <= portable.shared_limit(gpu), tiling
+        if fp8:  # The compiler's emulation of the instruction passes every operand between the threads.
+            assert sum("SHFL" in line for line in instructions(binary)) < 4
 
 
 def test_portable_compiles_for_a_row_major_operand():
@@ -150,14 +153,25 @@ def test_every_portable_tiling(backend, dtype, mn_major, rows, tokens, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["portable"], indirect=True)
-@pytest.mark.parametrize("mn_major", [False, True])
+@pytest.mark.parametrize(("dtype", "mn_major"), [(F16, False), (F16, True), (FP8, False)], ids=str)
 @pytest.mark.parametrize("tokens", [16, 152])
-def test_the_portable_loop_ends_at_every_stage(backend, tokens, mn_major, device):
+def test_the_portable_loop_ends_at_every_stage(backend, tokens, dtype, mn_major, device):
     """The longest pipeline holds 24 steps of 64 columns."""
     for columns in range(8, 26 * 64, 56):
-        call, expected = gemm(F16, 72, tokens, columns, device, mn_major)
+        call, expected = gemm(dtype, 72, tokens, columns, device, mn_major)
         for tiling in portable.tilings(shape_of(spec_of(call)), driver.gpu(device.index)):
-            assert_matches(run(portable, tiling, call), expected, summing_error(F16))
+            assert_matches(run(portable, tiling, call), expected, summing_error(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+def test_the_portable_kernel_passes_on_every_fp8_value(backend, device):
+    """Each result is a single product, so it is exact. x is read in place, with gaps."""
+    values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num()
+    weight, x = values.diag(), torch.zeros(512, 288)
+    x[:, 16:272] = torch.cat([torch.eye(256), values.diag().flip(1)])
+    x, packed = x.to(FP8).to(device)[:, 16:272], compress_2_4(weight.to(FP8).to(device))
+    assert torch.equal(sparse_linear(x, packed, out_dtype=torch.float32).cpu(), x.float().cpu() @ weight.T)
 
 
 @pytest.mark.gpu
@@ -175,8 +189,13 @@ def test_the_quantizer_compiles(source, target, gpu):
     assert compiled(launch.quantizer(source, target), gpu)[1] == 0
 
 
+def test_the_kernels_that_widen_fp8_compile():
+    for kernel in (launch.WIDENER, launch.quantizer(BF16, FP8, widened=True)):
+        assert compiled(kernel, "sm_100")[1] == 0
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("backend", ["hopper", "portable"], indirect=True)
 @pytest.mark.parametrize(("source", "target"), [(F16, INT8), (BF16, FP8), (torch.float32, INT8)])
 def test_the_quantizer_matches_pytorch(backend, source, target, device):
     """A weight that picks every other column shows the quantised values."""

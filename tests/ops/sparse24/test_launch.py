@@ -130,6 +130,23 @@ def test_an_8_bit_layer_is_two_launches(last, launches, columns, width):
     assert (last().x_stride, last().x_scale_stride) == (width, 1)
 
 
+@pytest.mark.parametrize(
+    ("capability", "widened"), [((8, 9), 0), ((9, 0), 1), ((10, 0), 1), ((11, 0), 1), ((12, 0), 0)]
+)
+def test_fp8_is_widened_where_its_instruction_is_emulated(last, launches, monkeypatch, capability, widened):
+    monkeypatch.setattr(driver, "gpu", lambda device: driver.Gpu(capability, 132))
+    layer, x = SparseLinear(112, 64, dtype=FP8), draw(3, 112, dtype=FP8)
+    width = 256 if widened else 112  # in bytes. A widened token is whole runs of 32 columns.
+    with use_backend("portable"):
+        sparse_linear(x, layer.weight)
+        assert (last().WIDENED, last().x_stride, 16 * last().x_chunks) == (widened, width, width)
+        assert len(launches) == 1 + widened and last().x is (launches[0].arguments["widened"] if widened else x)
+        launches.clear()
+        layer(x.half())
+    (quantizer, _, first), _ = launches
+    assert dict(quantizer.program.defines)["WIDENED"] == widened and last().x is first["q"] and last().x_stride == width
+
+
 def test_fp8_is_folded_by_default_in_every_public_function(last):
     layer, x = SparseLinear(1024, 64, dtype=FP8), draw(3, 1024, dtype=FP8)
     for run in (

@@ -9,6 +9,7 @@ from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.cuda import launch
 from sparsetile.ops.sparse24.cuda.launch import Gemm, Store, Variant
 from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling, fills, recall, token_class
+from sparsetile.ops.sparse24.layout import STEP_BYTES, fragment_bytes
 from sparsetile.runtime import driver
 from sparsetile.runtime.backends import OtherDevice
 from sparsetile.runtime.kernel import Kernel
@@ -24,21 +25,25 @@ def shared_limit(gpu: driver.Gpu) -> int:
     return 1024 * kib.get(gpu.capability, 99)
 
 
-def _stage_bytes(tiling: Tiling, item_bytes: int, mn_major: bool) -> int:
+def widens(fp8: bool, gpu: driver.Gpu) -> bool:
+    """Whether the kernel multiplies in fp16. ptxas emulates fp8's `mma.sp` on these GPUs, at a tenth of its speed."""
+    return fp8 and 9 <= gpu.capability[0] < 12
+
+
+def _stage_bytes(tiling: Tiling, item_bytes: int, mn_major: bool, widened: bool) -> int:
     """`STAGE_BYTES` in portable.cu, which pads the 64 lines of an MN-major x to an odd multiple of 32 bytes."""
     padding = 64 * 32 if mn_major and tiling.tokens % 32 == 0 else 0
-    return tiling.splits * (tiling.step_bytes(item_bytes) + padding)
+    weight = tiling.bands * fragment_bytes(item_bytes) // (2 if widened else 1)
+    return tiling.splits * (weight + tiling.tokens * STEP_BYTES + padding)
 
 
 def tilings(shape: Shape, gpu: driver.Gpu) -> list[Tiling]:
     """Every tiling that suits the shape and leaves room for three stages, the largest first."""
-    # These GPUs have fp8 only in their own instructions. ptxas widens it for this one, which takes many registers.
-    if shape.fp8 and gpu.capability[0] in (9, 10):
-        return [Tiling(1, 1, min(32, token_class(shape.tokens)), splits=2)]
+    widened = widens(shape.fp8, gpu)
     found = [Tiling(1, bands, token_class(shape.tokens), splits=2) for bands in (2, 1)]
-    if shape.tokens > FEW_TOKENS:  # fp8 needs registers for the results that it is about to fold.
-        found = [Tiling(1, 4, 144), Tiling(1, 4, 128)] * (not shape.fp8) + [Tiling(1, 2, 128), *found]
-    return [t for t in found if 3 * _stage_bytes(t, shape.item_bytes, shape.mn_major) <= shared_limit(gpu)]
+    if shape.tokens > FEW_TOKENS:  # fp8's own instruction needs registers for the results that are about to be folded.
+        found = [Tiling(1, 4, 144), Tiling(1, 4, 128)] * (widened or not shape.fp8) + [Tiling(1, 2, 128), *found]
+    return [t for t in found if 3 * _stage_bytes(t, shape.item_bytes, shape.mn_major, widened) <= shared_limit(gpu)]
 
 
 def default_tiling(shape: Shape, gpu: driver.Gpu) -> Tiling:
@@ -51,10 +56,11 @@ def default_tiling(shape: Shape, gpu: driver.Gpu) -> Tiling:
 
 @functools.cache
 def kernel(variant: Variant, tiling: Tiling, store: Store, gpu: driver.Gpu) -> Kernel:
-    stage_bytes = _stage_bytes(tiling, variant.dtype.itemsize, variant.mn_major)
+    widened = widens(variant.dtype == torch.float8_e4m3fn, gpu)
+    stage_bytes = _stage_bytes(tiling, variant.dtype.itemsize, variant.mn_major, widened)
     stages = min(_MOST_STAGES, min(_PIPELINE_BYTES, shared_limit(gpu)) // stage_bytes)
     pipeline = {"THREADS": 256, "STAGES": stages, "SHARED_BYTES": stages * stage_bytes}
-    return launch.build_kernel("portable.cu", variant, tiling, **pipeline, STORE=store, STMATRIX=False)
+    return launch.build_kernel("portable.cu", variant, tiling, **pipeline, STORE=store, STMATRIX=False, WIDENED=widened)
 
 
 def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
@@ -66,9 +72,9 @@ def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
 def plan(spec: Call, tiling: Tiling | None = None) -> Plan | str:
     if problem := launch.unusable(spec):
         return problem
-    capability = driver.gpu(spec.x.get_device()).capability
-    if capability < (8, 0):
+    gpu, fp8 = driver.gpu(spec.x.get_device()), spec.dtype == torch.float8_e4m3fn
+    if gpu.capability < (8, 0):
         return OtherDevice("GPUs older than compute capability 8.0")
-    if capability < (8, 9) and spec.dtype == torch.float8_e4m3fn:
+    if gpu.capability < (8, 9) and fp8:
         return "fp8 on GPUs older than compute capability 8.9"
-    return launch.plan(spec, functools.partial(_choose, tiling))
+    return launch.plan(spec, functools.partial(_choose, tiling), widens(fp8, gpu))

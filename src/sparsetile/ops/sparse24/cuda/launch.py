@@ -24,7 +24,8 @@ from sparsetile.runtime.plan import Plan, Steps
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int8, torch.float8_e4m3fn)
 _TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
-_QUANTIZER_THREADS = 256
+_ROW_THREADS = 256  # of the quantizer and the widener
+_WIDENED_RUN = 32  # columns
 
 
 def unusable(spec: Call) -> str | None:
@@ -90,10 +91,17 @@ def build_kernel(file: str, variant: Variant, tiling: Tiling, **macros: int) -> 
 
 
 @functools.cache
-def quantizer(source: torch.dtype, target: torch.dtype) -> Kernel:
-    macros = ("SOURCE", _TYPE_CODES[source]), ("TARGET", _TYPE_CODES[target]), ("THREADS", _QUANTIZER_THREADS)
-    program = compiler.Program(Path(__file__).with_name("quantizer.cu"), macros)
-    return Kernel(program, "sparsetile_quantize_rows", _QUANTIZER_THREADS)
+def quantizer(source: torch.dtype, target: torch.dtype, widened: bool = False) -> Kernel:
+    macros = {"SOURCE": _TYPE_CODES[source], "TARGET": _TYPE_CODES[target], "WIDENED": widened, "THREADS": _ROW_THREADS}
+    program = compiler.Program(Path(__file__).with_name("quantizer.cu"), tuple(macros.items()))
+    return Kernel(program, "sparsetile_quantize_rows", _ROW_THREADS)
+
+
+WIDENER = Kernel(
+    compiler.Program(Path(__file__).with_name("widener.cu"), (("THREADS", _ROW_THREADS),)),
+    "sparsetile_widen_rows",
+    _ROW_THREADS,
+)
 
 
 def _has_aligned_lines(matrix: Tensor, along: int) -> bool:
@@ -129,14 +137,9 @@ def shape_of(spec: Call) -> Shape:
     return Shape(spec.rows, tokens, spec.packed.shape[1], size, mn_major, fp8, spec.fast_accum or not fp8)
 
 
-def _k_major(steps: Steps, spec: Call, tokens: int) -> Any:
-    """x in aligned lines of one token. If it is not, a copy that is padded with zeros."""
-    x, unit, transposed, columns = (
-        _by_token(spec, spec.x),
-        ALIGNMENT // spec.dtype.itemsize,
-        spec.transposed,
-        spec.columns,
-    )
+def _k_major(steps: Steps, spec: Call, tokens: int, unit: int) -> Any:
+    """x in aligned lines of one token, in whole units of columns. If it is not, a copy that is padded with zeros."""
+    x, transposed, columns = _by_token(spec, spec.x), spec.transposed, spec.columns
     if x is not None and columns % unit == 0 and _has_aligned_lines(x, 1):
         return x
     width = ceil_div(columns, unit) * unit
@@ -147,13 +150,20 @@ def _k_major(steps: Steps, spec: Call, tokens: int) -> Any:
     return steps.make((tokens, width), spec.x.dtype, copy, spec.x)
 
 
-def _quantized(steps: Steps, x: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+def _quantized(steps: Steps, x: Any, dtype: torch.dtype, widens: bool) -> tuple[Any, Any]:
     """The torch back end's `quantize_rows` in one kernel."""
     tokens, columns = x.shape
-    q, scales = steps.empty(x.shape, dtype), steps.empty((tokens,), torch.float32)
+    q, scales = steps.empty(x.shape, torch.float16 if widens else dtype), steps.empty((tokens,), torch.float32)
     arguments = {"x": x, "q": q, "scales": scales, "x_stride": x.stride(0) * x.element_size(), "octets": columns // 8}
-    steps.launch(quantizer(x.dtype, dtype), tokens, arguments)
+    steps.launch(quantizer(x.dtype, dtype, widens), tokens, arguments)
     return q, scales
+
+
+def _widened(steps: Steps, x: Any) -> Any:
+    widened, tokens, octets = steps.empty(x.shape, torch.float16), x.shape[0], x.shape[1] // 8
+    arguments = {"x": x, "widened": widened, "x_stride": x.stride(0), "tokens": tokens, "octets": octets}
+    steps.launch(WIDENER, ceil_div(tokens * octets, _ROW_THREADS), arguments)
+    return widened
 
 
 def _scale_arguments(steps: Steps, name: str, scale: Any) -> dict[str, Any]:
@@ -166,16 +176,22 @@ def _scale_arguments(steps: Steps, name: str, scale: Any) -> dict[str, Any]:
     return {name: scale, f"{name}_stride": stride}
 
 
-def plan(spec: Call, choose: Callable[[Gemm], tuple[Kernel, int, Any]]) -> Plan:
-    """`choose` gives the back end's kernel, its number of blocks, and the value of `x_map`."""
+def plan(spec: Call, choose: Callable[[Gemm], tuple[Kernel, int, Any]], widens: bool = False) -> Plan:
+    """`choose` gives the back end's kernel, its number of blocks, and the value of `x_map`.
+
+    With `widens`, that kernel takes an fp8 x in fp16, in the order of widening.cuh.
+    """
     if not (spec.rows and spec.x.numel()):  # There is nothing to multiply.
         return torch_backend.plan(spec)
     steps, shape, bias, c, out_dtype = Steps(spec), shape_of(spec), spec.bias, spec.added_c(), spec.out_dtype
     assert out_dtype is not None
     packed = steps.copy(spec.packed) if spec.packed.data_ptr() else steps.contiguous(spec.packed)
-    x, x_scale = _by_token(spec, spec.x) if shape.mn_major else _k_major(steps, spec, shape.tokens), spec.x_scale
+    unit = _WIDENED_RUN if widens else ALIGNMENT // shape.item_bytes
+    x, x_scale = _by_token(spec, spec.x) if shape.mn_major else _k_major(steps, spec, shape.tokens, unit), spec.x_scale
     if spec.quantize:
-        x, x_scale = _quantized(steps, x, spec.dtype)
+        x, x_scale = _quantized(steps, x, spec.dtype, widens)
+    elif widens:
+        x = _widened(steps, x)
     result = steps.empty(spec.out_shape(), out_dtype) if spec.out is None else spec.out
     out, c = _by_token(spec, result), None if c is None else _by_token(spec, c)
     c_dtype, c_strides = (None, (0, 0)) if c is None else (c.dtype, c.stride())
@@ -190,7 +206,7 @@ def plan(spec: Call, choose: Callable[[Gemm], tuple[Kernel, int, Any]]) -> Plan:
         "out": out,
         **_scale_arguments(steps, "x_scale", x_scale),
         **_scale_arguments(steps, "weight_scale", spec.weight_scale),
-        "x_stride": x.stride(int(shape.mn_major)) * shape.item_bytes,
+        "x_stride": x.stride(int(shape.mn_major)) * x.element_size(),
         "bias_stride": 0 if bias is None else bias.stride(0),
         "c_token_stride": c_strides[0],
         "c_row_stride": c_strides[1],
@@ -200,7 +216,7 @@ def plan(spec: Call, choose: Callable[[Gemm], tuple[Kernel, int, Any]]) -> Plan:
         "tokens": shape.tokens,
         "columns": x.shape[1],
         "steps": shape.steps,
-        "x_chunks": x.shape[1] * shape.item_bytes // ALIGNMENT,
+        "x_chunks": x.shape[1] * x.element_size() // ALIGNMENT,
         "bias_type": 0 if bias is None else _TYPE_CODES[bias.dtype],
         "alpha": spec.alpha,
         "beta": spec.beta,

@@ -7,7 +7,15 @@
 // Shared memory is nearly as busy as the tensor cores, so neither may wait for the other: operands are read a little
 // ahead of their MMAs, across the end of a stage too, and the copies are issued between the MMAs. Any other
 // instruction also delays the MMAs, so the unsplit tiles' loop is unrolled over the pipeline, with constant offsets.
+//
+// With WIDENED, the weight is fp8 and x has been widened to fp16. A step is then half a fragment, which is widened in
+// registers for the 16-bit instruction.
 #include "epilogue.cuh"
+#include "widening.cuh"
+
+// A band's part of a step: its values, and then their positions.
+constexpr int STEPS_A_FRAGMENT = WIDENED ? 2 : 1;
+constexpr int PART_BYTES = FRAGMENT_BYTES / STEPS_A_FRAGMENT, PART_VALUE_BYTES = VALUE_BYTES / STEPS_A_FRAGMENT;
 
 // A line of x is one token, or with X_MN_MAJOR one column of all tokens, padded to an odd multiple of 32 bytes.
 constexpr int LINES = X_MN_MAJOR ? 64 : TILE_TOKENS, LINE_BYTES = X_MN_MAJOR ? 2 * TILE_TOKENS | 32 : STEP_BYTES;
@@ -18,7 +26,7 @@ DEV u32 chunk_offset(int line, int chunk) { return line * LINE_BYTES + 16 * (chu
 
 struct Step {
   char x[LINES * LINE_BYTES];
-  char weight[BANDS][FRAGMENT_BYTES];
+  char weight[BANDS][PART_BYTES];
 };
 constexpr u32 STAGE_BYTES = SPLITS * sizeof(Step);
 
@@ -27,9 +35,11 @@ class Producer {
  public:
   DEV Producer(const Params& p, const Step& first_stage, int first_band, int first_token) : p(p) {
     const int step = threadIdx.x / LOADERS;
-    weight = opaque(first_fragment(p, first_band + band()) + step * FRAGMENT_BYTES + in_band());
+    const char* fragment = first_fragment(p, first_band + band()) + in_band();
+    weight = opaque(fragment + step * (WIDENED ? PART_VALUE_BYTES : FRAGMENT_BYTES));
+    if (WIDENED) positions = opaque(fragment + VALUE_BYTES + step * (PART_BYTES - PART_VALUE_BYTES));
     weight_to = opaque(shared_address(first_stage.weight[band()]) + in_band());
-    steps_left = p.steps - step;
+    steps_left = STEPS_A_FRAGMENT * p.steps - step;
     UNROLL for (int i = 0; i < X_COPIES; i++) {
       const int line = x_index(i) / LINE_CHUNKS, chunk = x_index(i) % LINE_CHUNKS, column = 64 * step + line;
       const int token = first_token + (X_MN_MAJOR ? 8 * chunk : line);
@@ -55,7 +65,15 @@ class Producer {
 
   DEV void end_step() {
     asm volatile("cp.async.commit_group;" ::: "memory");
-    steps_left -= SPLITS, weight += SPLITS * FRAGMENT_BYTES;
+    if (WIDENED && SPLITS == 1) {  // To the fragment's second half, or from there to the next fragment.
+      const bool second = steps_left & 1;
+      weight += second ? FRAGMENT_BYTES - PART_VALUE_BYTES : PART_VALUE_BYTES;
+      positions += second ? PART_BYTES + PART_VALUE_BYTES : PART_BYTES - PART_VALUE_BYTES;
+    } else {
+      weight += SPLITS * PART_BYTES;
+      if (WIDENED) positions += SPLITS * PART_BYTES;
+    }
+    steps_left -= SPLITS;
     UNROLL for (int i = 0; i < X_COPIES; i++)
       x_left[i] -= SPLITS * (X_MN_MAJOR ? 64 : 8), x[i] += SPLITS * (X_MN_MAJOR ? 64 * p.x_stride : STEP_BYTES);
   }
@@ -63,10 +81,11 @@ class Producer {
  private:
   static constexpr int LOADERS = THREADS / SPLITS, BAND_LOADERS = LOADERS / BANDS;
   static constexpr int LINE_CHUNKS = X_MN_MAJOR ? TILE_TOKENS / 8 : 8, X_CHUNKS = LINES * LINE_CHUNKS;
-  static constexpr int WEIGHT_COPIES = (FRAGMENT_BYTES / 16 - 1) / BAND_LOADERS + 1, X_COPIES = (X_CHUNKS - 1) / LOADERS + 1;
+  static constexpr int WEIGHT_COPIES = (PART_BYTES / 16 - 1) / BAND_LOADERS + 1, X_COPIES = (X_CHUNKS - 1) / LOADERS + 1;
+  static_assert(!WIDENED || PART_VALUE_BYTES % (16 * BAND_LOADERS) == 0, "a copy takes either values or positions");
 
   const Params& p;
-  const char *weight, *x[X_COPIES];
+  const char *weight, *positions, *x[X_COPIES];  // Only half a fragment has its positions apart.
   u32 weight_to, x_to[X_COPIES];
   int steps_left, x_left[X_COPIES];  // The second counts chunks, or with X_MN_MAJOR columns.
 
@@ -83,25 +102,26 @@ class Producer {
   }
 
   DEV void copy_weight(u32 stage, int first) const {
-    copy_chunk(weight_to + stage + first, weight + first, first + in_band() < FRAGMENT_BYTES, steps_left > 0);
+    const char* from = WIDENED && first >= PART_VALUE_BYTES ? positions + (first - PART_VALUE_BYTES) : weight + first;
+    copy_chunk(weight_to + stage + first, from, first + in_band() < PART_BYTES, steps_left > 0);
   }
 
   DEV void copy_x(u32 stage, int i) const { copy_chunk(x_to[i] + stage, x[i], x_index(i) < X_CHUNKS, x_left[i] > 0); }
 };
 
 // The tensor core's fp8 accumulator drops low bits, so each instruction's result is folded into fp32 at once.
-constexpr bool FOLDS = INPUT == E4M3;
+constexpr bool FOLDS = INPUT == E4M3 && !WIDENED;
 constexpr int WARP_TOKENS = TILE_TOKENS * SPLITS / 2, ACC_SIZE = WARP_TOKENS / 2;
 constexpr int OCTETS = WARP_TOKENS / 8;        // of tokens: each is one instruction for each band
 constexpr int LEAD = OCTETS < 3 ? OCTETS : 3;  // octets that are read ahead
 // A step's copies start in bursts between the octets of its second half, clear of the reads that follow the barrier.
 constexpr int BURST_OCTETS = 3, FIRST_BURST = OCTETS > 3 ? 3 : 0, BURSTS = (OCTETS - 1 - FIRST_BURST) / BURST_OCTETS + 1;
-// The split tiles wait for memory in any case. With fp8 widened, their unrolled loop would outgrow the instruction cache.
+// The split tiles wait for memory in any case.
 constexpr int UNROLLED_STAGES = SPLITS == 1 ? STAGES : 1;
 
 static_assert(THREADS == 256 && STAGES >= 3 && STAGES * STAGE_BYTES <= SHARED_BYTES);
 
-#if INPUT == F16
+#if INPUT == F16 || WIDENED
 #define FORM "k32.row.col.f32.f16.f16.f32"
 #elif INPUT == B16
 #define FORM "k32.row.col.f32.bf16.bf16.f32"
@@ -124,12 +144,13 @@ struct Consumer {
   Acc acc[BANDS][ACC_SIZE];
   uint4 values[2][BANDS], tokens[2][OCTETS];
   u32 positions[2][BANDS];
+  uint2 narrow[BANDS];  // With WIDENED, the values of the step's second half.
   u32 values_at, positions_at, tokens_at[2];  // in the first stage
 
   DEV Consumer(const Step& first_stage, int first_token) {
     const int lane = lane_index(), thread = threadIdx.x % 128;
     values_at = opaque(shared_address(first_stage.weight) + 16 * thread);
-    positions_at = opaque(shared_address(first_stage.weight) + VALUE_BYTES + 4 * thread);
+    positions_at = opaque(shared_address(first_stage.weight) + PART_VALUE_BYTES + 4 * (WIDENED ? thread & ~1 : thread));
     UNROLL for (int i = 0; i < 2; i++) {  // for each half, or with X_MN_MAJOR for the even and the odd octets
       const u32 at = X_MN_MAJOR ? chunk_offset(lane, first_token / 8 + i) : chunk_offset(first_token + lane % 8, 4 * i + lane / 8);
       tokens_at[i] = opaque(shared_address(first_stage.x) + at);
@@ -140,12 +161,33 @@ struct Consumer {
 
   // What `Fragment` reads, one half at a time.
   DEV void read_band(int stage, int half, int band) {
-    const u32 at = stage * STAGE_BYTES + band * FRAGMENT_BYTES;
-    uint4& a = values[half][band];
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w) : "r"(values_at + at + half * VALUE_BYTES / 2) : "memory");
+    const u32 at = stage * STAGE_BYTES + band * PART_BYTES;
+    if constexpr (WIDENED) return widen_band(at, half, band);
+    values[half][band] = read_values(at + half * VALUE_BYTES / 2);
     if (half && !EIGHT_BIT) positions[1][band] = positions[0][band];
     else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[half][band]) : "r"(positions_at + at + 512 * half) : "memory");
+  }
+
+  DEV uint4 read_values(u32 at) const {
+    uint4 a;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w) : "r"(values_at + at) : "memory");
+    return a;
+  }
+
+  // The operands of one 8-bit instruction become those of two 16-bit ones.
+  DEV void widen_band(u32 at, int half, int band) {
+    uint2 rows = narrow[band];
+    if (half) {
+      positions[1][band] = positions[0][band];
+    } else {
+      const uint4 both = read_values(at);
+      rows = {both.x, both.y}, narrow[band] = {both.z, both.w};
+      uint2 found;
+      asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(found.x), "=r"(found.y) : "r"(positions_at + at) : "memory");
+      positions[0][band] = widened_positions(found, threadIdx.x % 2);
+    }
+    const uint2 upper = widen(rows.x), lower = widen(rows.y);
+    values[half][band] = {upper.x, lower.x, upper.y, lower.y};
   }
 
   // Register r of the right operand is the r-th 16 bytes of the instruction's 64, for each of 8 tokens.
@@ -170,7 +212,7 @@ struct Consumer {
       UNROLL for (int band = octet; band < BANDS; band += OCTETS) read_band(next, 1 - HALF, band);
       UNROLL for (int band = 0; band < BANDS; band++) {
         Acc part[4] = {}, *total = acc[band] + 4 * octet;
-        mma_sparse<HALF * SECOND_SELECTOR>(FOLDS ? part : total, values[HALF][band], positions[HALF][band], tokens[HALF][octet]);
+        mma_sparse<WIDENED ? HALF : HALF * SECOND_SELECTOR>(FOLDS ? part : total, values[HALF][band], positions[HALF][band], tokens[HALF][octet]);
         UNROLL for (int i = 0; i < (FOLDS ? 4 : 0); i++) total[i] += part[i];
       }
       between(octet);
@@ -206,7 +248,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_sparse24_gem
   await_stages<STAGES - 2>();
   Consumer own(first_stage, own_token);
 
-  NO_UNROLL for (int left = p.steps;; left -= STAGES * SPLITS) {
+  NO_UNROLL for (int left = STEPS_A_FRAGMENT * p.steps;; left -= STAGES * SPLITS) {
 #pragma unroll UNROLLED_STAGES
     for (int stage = 0; stage < STAGES; stage++) {
       own.multiply<0>(stage, [](int) {});

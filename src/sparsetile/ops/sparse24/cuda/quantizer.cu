@@ -1,6 +1,8 @@
 // Quantises each token with a scale of its own. A block reads one token twice, the second time from the cache.
+// With WIDENED, the fp8 values are stored as widener.cu would store them.
 #include "element.cuh"
 #include "types.cuh"
+#include "widening.cuh"
 
 struct Params {
   const char* x;
@@ -67,6 +69,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void sparsetile_quantize_rows(c
       }
       pairs[i] = round_pair(rounded[0], rounded[1]);
     }
-    p.q[(i64)blockIdx.x * p.octets + octet] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+    const i64 at = (i64)blockIdx.x * p.octets + octet;
+    const uint2 eight = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+    if constexpr (WIDENED) store_widened(p.q, at, eight);
+    else p.q[at] = eight;
   }
 }
