@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -95,7 +96,9 @@ class Models:
             sparsetile.sparsify(default, "magnitude", compress=False, progress=False)
             sparsetile.sparsify(ours, "magnitude", progress=False)
         else:
-            quantize_experts(ours, self._prompts(ours, 1, 2048)[0])
+            with warnings.catch_warnings():  # Random routers leave some experts without a token.
+                warnings.filterwarnings("ignore", "calibration sent no token")
+                quantize_experts(ours, self._prompts(ours, 1, 2048)[0])
         return default, ours
 
     def _prompts(self, model: Any, batch: int, length: int) -> tuple[Tensor, Tensor]:
