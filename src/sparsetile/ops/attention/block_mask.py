@@ -218,8 +218,7 @@ class BlockMask:
         if parts.keep is None or parts.ranges is not None:
             kept = (mask_parts.as_bytes(parts) & 1).bool()
         else:
-            keep = distinct_planes(parts.keep)
-            kept = (keep >= 0) & (keep < LIST_END) if parts.listed else keep == 1
+            kept = mask_parts.kept_entries(distinct_planes(parts.keep))
         batch, _, rows, columns = parts.shape
         planes = kept.shape[1] * (kept.shape[0] if parts.row_starts is None else batch)
         return int(kept.count_nonzero()) / max(planes * rows * columns, 1)

@@ -218,6 +218,11 @@ def with_own_rows(mask: MaskParts) -> MaskParts:
     return mask._replace(keep=rows_of(mask, mask.shape[1], b[:, None, None], h[:, None], row), row_starts=None)
 
 
+def kept_entries(keep: Tensor) -> Tensor:
+    """Which entries of the bytes or lists of a mask without ranges stand for a kept block. A bad row has none."""
+    return (keep >= 0) & (keep < LIST_END) if keep.dtype == torch.int32 else keep == 1
+
+
 def keep_as_bytes(mask: MaskParts) -> Tensor:
     """uint8 `(B or 1, H or 1, rows, cols)`, whatever `keep` is. Blocks that only the ranges hide are still kept."""
     keep, (rows, columns) = with_own_rows(mask).keep, mask.shape[2:]

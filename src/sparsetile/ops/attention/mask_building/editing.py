@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.ops.attention.mask_building.lists import in_order
-from sparsetile.ops.attention.mask_parts import LIST_END, MaskParts
+from sparsetile.ops.attention.mask_parts import LIST_END, MaskParts, kept_entries
 
 
 def _as_stored(mask: MaskParts, values: Tensor) -> Tensor:
@@ -41,9 +41,8 @@ def of_chosen(mask: MaskParts, chosen: Tensor) -> MaskParts:
 
 def kept_blocks(mask: MaskParts) -> Tensor:
     """`(B, H)`: how many blocks each sequence's heads keep."""
-    keep = mask.keep
-    assert keep is not None
-    counts = ((keep >= 0) & (keep < LIST_END) if mask.listed else keep == 1).sum(3, dtype=torch.int32).long()
+    assert mask.keep is not None
+    counts = kept_entries(mask.keep).sum(3, dtype=torch.int32).long()
     if mask.row_starts is None:
         return counts.sum(2)
     sums = torch.nn.functional.pad(counts[0].cumsum(1), (1, 0))
