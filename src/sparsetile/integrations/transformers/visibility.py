@@ -63,7 +63,7 @@ def arrange(seen: Visibility, static: bool, device: torch.device | str) -> Visib
     """
     rule, batch, queries, slots, diagonal, real = seen[:6]
     if rule.sequences is not None and real is None and (texts := _split(rule.sequences)) is not None:
-        return seen._replace(texts=texts)
+        return Visibility(*seen[:6], texts=texts)  # Dynamo 2.11 cannot carry `_replace`'s result over a graph break.
     end = diagonal + queries if rule.causal else slots
     runs, unbroken, aligned = None, real is None, real is None
     if real is not None and is_readable(real):
@@ -85,7 +85,7 @@ def arrange(seen: Visibility, static: bool, device: torch.device | str) -> Visib
     if spans is not None or (simple and real is None and not isinstance(end, Tensor)):
         return seen
     bounds = torch.from_numpy(runs).to(device) if runs is not None and unbroken else None
-    return seen._replace(masks=masks_for(seen, device, bounds))
+    return Visibility(*seen[:6], masks=masks_for(seen, device, bounds))
 
 
 def masks_for(seen: Visibility, device: torch.device | str, bounds: Tensor | None = None) -> Masks:
