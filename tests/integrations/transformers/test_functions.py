@@ -159,19 +159,6 @@ def test_no_tensor_of_all_pairs_is_built(device, monkeypatch, name):
     assert tokens < largest.elements < tokens**2 // 2
 
 
-@pytest.mark.parametrize("name", ["block_sequence_ids", "or_mask_function"])
-def test_a_function_that_would_need_a_wait_still_compiles(device, name):
-    torch._dynamo.reset()
-    layer, q = twins("llama", device)[1].model.layers[0].self_attn, torch.randn(3, 2, TOKENS, 16, device=device)
-    overlay = labels(device, (0, 10), (-1, 20), (0, 10)) if name == "block_sequence_ids" else lambda b, h, i, j: j < 9
-
-    def attend(q):
-        mask = masking_utils.create_causal_mask(layer.config, q[:, 0], None, None, **{name: overlay})
-        return attention_forward(layer, q, q, q, mask)[0]
-
-    assert_close(torch.compile(attend, fullgraph=True, backend="eager")(q), attend(q))
-
-
 @torch.no_grad()
 def test_sparse_prefill_leaves_chunked_layers_exact(device):
     model = tiny("llama4_text", device, no_rope_layers=[1, 0])

@@ -6,10 +6,10 @@ They are closures. Each is known by its code object, and holds its sizes and ten
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from sparsetile.integrations.transformers import dynamo
 from sparsetile.runtime.checks import is_plain, is_recording
 
 MaskFunction = Callable[..., Any]
@@ -29,25 +29,15 @@ LOOK_AROUND = _code("sliding_window_bidirectional_overlay", 1)
 PACKED = _code("packed_sequence_mask_function", None)
 BY_POSITION = _code("remap_positions_for_packed_sequence", None, None)
 
-_COMPILER_READS_CELLS = torch.__version__ >= "2.14"
-
-
-def are_readable() -> bool:
-    return _COMPILER_READS_CELLS or not torch.compiler.is_compiling()
-
 
 def code_of(function: MaskFunction) -> Any:
     return getattr(function, "__code__", function)
 
 
 def cell(function: Any, name: str) -> Any:
+    if dynamo.IS_OLD and (found := dynamo.traced_cell(function, name)) is not None:
+        return found
     return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
-
-
-def is_packed(function: MaskFunction) -> bool:
-    """Whether its last part keeps packed sequences apart."""
-    parts: Any = cell(function, "mask_functions") if are_readable() and code_of(function) is AND else ()
-    return len(parts) == 2 and code_of(parts[1]) is PACKED
 
 
 def is_readable(tensor: Tensor) -> bool:

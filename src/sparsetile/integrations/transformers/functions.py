@@ -15,7 +15,7 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from transformers import masking_utils
 
 from sparsetile import BlockMask
-from sparsetile.integrations.transformers import closures
+from sparsetile.integrations.transformers import closures, traced
 from sparsetile.integrations.transformers.closures import MaskFunction, cell, code_of, is_readable
 from sparsetile.ops.attention.arguments import MAX_TOKENS
 
@@ -37,13 +37,11 @@ class Request(NamedTuple):
 
 
 def mask_of(function: MaskFunction, request: Request) -> BlockMask | None:
-    """None where the answer would take a wait that tracing or graph capture forbids."""
+    """None where the answer would take a wait that graph capture forbids, or a tracer other than Dynamo."""
     own = torch.arange(request.queries, device=request.device)[None] + request.q_offset
-    if closures.are_readable() and (run := _run(function, own, request)) is not None:
+    if (run := _run(function, own, request)) is not None:
         starts, ends = (side[:, None] - request.kv_offset for side in run)
         return BlockMask.from_ranges(starts, ends, request.slots)
-    if not is_readable(own):
-        return None
 
     def keep(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         indices = b, h, i + request.q_offset, j + request.kv_offset
@@ -52,6 +50,10 @@ def mask_of(function: MaskFunction, request: Request) -> BlockMask | None:
         with TransformGetItemToIndex():
             return function(*indices).bool()
 
+    if torch.compiler.is_dynamo_compiling():
+        return traced.from_function(keep, request.queries, request.slots, request.batch, request.device)
+    if not is_readable(own):
+        return None
     return BlockMask.from_function(keep, request.queries, request.slots, batch=request.batch, device=request.device)
 
 

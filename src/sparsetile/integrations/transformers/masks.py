@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import masking_utils
 
 from sparsetile.integrations.transformers.architectures import needs_mask_tensors, takes_bool_masks
-from sparsetile.integrations.transformers.closures import MaskFunction, is_packed
+from sparsetile.integrations.transformers.closures import MaskFunction
+from sparsetile.integrations.transformers.dynamo import trace_inversion
 from sparsetile.integrations.transformers.functions import Request, are_runs, mask_of
 from sparsetile.integrations.transformers.rules import Rule, recognise
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS, Visibility, arrange, kept_pairs
@@ -104,6 +105,7 @@ for _name in (
     *(side + name for side in ("", "r", "i") for name in ("add", "sub", "mul", "truediv", "and", "or", "xor")),
 ):
     setattr(LazyMask, f"__{_name}__", _as_on_tensor(f"__{_name}__"))
+trace_inversion(LazyMask)
 
 
 def make_mask(
@@ -124,14 +126,15 @@ def make_mask(
     is_bool, is_own = takes_bool_masks(config_class), bool(options.get("use_vmap"))
     rule = recognise(mask_function)
     diagonal = q_offset - kv_offset  # A new tensor, if it is one: the cache is about to advance its own.
-    # transformers forbids skipping a mask for packing, in a static cache's steps, and if the model computes with it.
+    # transformers forbids skipping a mask with overlays, in a static cache's steps, and if the model reads it.
     causal = "allow_is_bidirectional_skip" not in options if rule is None else rule.causal
     may_skip = options.get("allow_is_causal_skip" if causal else "allow_is_bidirectional_skip", True)
     static = not may_skip and q_length == 1
+    is_plain = rule is not None and rule.sequences is None and not is_own
     if (
         needs_mask_tensors(config_class)
         or (attention_mask is not None and attention_mask.ndim != 2)
-        or (not may_skip and not static and torch.compiler.is_compiling() and not is_packed(mask_function))
+        or (not may_skip and not static and is_plain and torch.compiler.is_compiling())
     ):
         rule = None
     elif rule is None or not _fits(rule, q_length, kv_length, diagonal, is_own):

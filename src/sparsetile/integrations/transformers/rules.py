@@ -30,8 +30,6 @@ def recognise(function: MaskFunction, packed: bool = False) -> Rule | None:
         return Rule(causal=True)
     if function is masking_utils.bidirectional_mask_function:
         return Rule()
-    if not closures.are_readable():
-        return None
     code = code_of(function)
     if code is closures.BY_POSITION and packed:  # Within one sequence, positions are as far apart as indices.
         return recognise(cell(function, "mask_function"), packed)
