@@ -25,6 +25,11 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def broadcast_strides(x: torch.Tensor) -> tuple[int, ...]:
+    """With 0 for each dimension of size 1, whose own stride may be anything."""
+    return tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
 class Form(_Base):
     """A tensor without its memory. It answers the questions about layout that a tensor does.
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsetile.runtime import private
-from sparsetile.runtime.form import Form
+from sparsetile.runtime.form import Form, broadcast_strides
 from sparsetile.runtime.plan import Steps
 from sparsetile.runtime.scalars import check_finite, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor, check_writable
@@ -108,10 +108,6 @@ class Rows(NamedTuple):
 
     sizes: Sizes
     strides: tuple[Sizes, ...]  # for each tensor
-
-
-def broadcast_strides(tensor: Tensor) -> Sizes:
-    return tuple([stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
 
 
 @functools.lru_cache(1024)

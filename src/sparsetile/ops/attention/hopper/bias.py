@@ -9,7 +9,7 @@ from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.hopper.kernels import survey_bias_kernel
 from sparsetile.ops.attention.hopper.parameters import Parameters
 from sparsetile.ops.attention.int8 import with_padding_hidden
-from sparsetile.runtime.form import ALIGNMENT, Form
+from sparsetile.runtime.form import ALIGNMENT, Form, broadcast_strides
 from sparsetile.runtime.plan import Steps
 
 _GROUP = 64  # as in masks.cuh
@@ -27,7 +27,7 @@ def kernel_dtype(spec: Call) -> torch.dtype | None:
 def unsupported(spec: Call) -> str | None:
     if spec.bias is None:
         return None
-    if max(_strides(spec.bias)[2:]) >= 2**31:
+    if max(broadcast_strides(spec.bias)[2:]) >= 2**31:
         return "a bias with strides of 2**31 or more within a head"
     if not spec.bias_grad:
         return None
@@ -39,13 +39,9 @@ def unsupported(spec: Call) -> str | None:
     return None
 
 
-def _strides(form: Any) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(form.shape, form.stride(), strict=True)]
-
-
 def _in_fp32(steps: Steps, bias: Any) -> Form:
     """What `expand` repeats is converted once."""
-    shape = [size if stride else min(size, 1) for size, stride in zip(bias.shape, _strides(bias), strict=True)]
+    shape = [size if stride else min(size, 1) for size, stride in zip(bias.shape, broadcast_strides(bias), strict=True)]
     distinct = tuple(slice(size) for size in shape)
     return steps.make(shape, torch.float32, lambda x: x[distinct].float().contiguous(), bias)
 
@@ -57,7 +53,7 @@ def describe(steps: Steps, spec: Call, parameters: Parameters) -> None:
     bias: Any = with_padding_hidden(steps, spec).bias if int8 else spec.bias
     if bias.dtype not in (torch.bool, torch.float32, kernel_dtype(spec)):
         bias = _in_fp32(steps, bias)
-    strides = _strides(bias)
+    strides = broadcast_strides(bias)
     values.update(bias_strides=parameters.strides(bias))
     values.update(bias_query_stride=strides[2], bias_key_stride=strides[3])
     if int8:
@@ -71,12 +67,12 @@ def describe(steps: Steps, spec: Call, parameters: Parameters) -> None:
 def _survey(steps: Steps, spec: Call, parameters: Parameters, bias: Any) -> None:
     """Along a dimension that the bias broadcasts over, one group stands for all."""
     scores = spec.batch, spec.q.shape[-2], -(-spec.longest_q // _GROUP), -(-spec.longest_k // _GROUP)
-    shape = tuple(size if stride else 1 for size, stride in zip(scores, _strides(bias), strict=True))
+    shape = tuple(size if stride else 1 for size, stride in zip(scores, broadcast_strides(bias), strict=True))
     groups, is_bool = math.prod(shape), bias.dtype == torch.bool
     if 0 in scores or (not is_bool and _SURVEYED_FROM * groups > math.prod(scores)):
         return
     states = steps.empty(shape, torch.uint8)
-    _, _, row_stride, column_stride = _strides(states)
+    _, _, row_stride, column_stride = broadcast_strides(states)
     parameters.values.update(
         bias_states=states,
         bias_bits=steps.empty((groups, _GROUP, _GROUP // 32), torch.int32) if is_bool else None,
@@ -93,7 +89,7 @@ def gradient_sums(steps: Steps, spec: Call, parameters: Parameters) -> Form | No
     if spec.bias is None or not spec.bias_grad:
         return None
     sums = steps.full(spec.bias.shape, 0, torch.float32)
-    _, _, query_stride, key_stride = _strides(sums)
+    _, _, query_stride, key_stride = broadcast_strides(sums)
     parameters.values.update(
         grad_bias=sums,
         grad_bias_strides=parameters.strides(sums),

@@ -10,7 +10,8 @@ import triton.language as tl
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.mask_building.turning import distinct_sizes, lists_by_column
 from sparsetile.ops.attention.mask_parts import BAD_ROW
-from sparsetile.ops.attention.portable.tiles import broadcast_strides, clamp
+from sparsetile.ops.attention.portable.tiles import clamp
+from sparsetile.runtime.form import broadcast_strides
 from sparsetile.runtime.plan import Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized, values_of
 
@@ -81,7 +82,7 @@ def sparsetile_attention_list_blocks(keep: tl.tensor, lists: tl.tensor, sizes: t
 
 
 def _count_bytes(steps: Steps, keep: Any, transposed: bool) -> tuple[Any, int]:
-    strides, (rows, columns), (batch, heads) = broadcast_strides(keep), keep.shape[2:], distinct_sizes(keep)
+    strides, (rows, columns), (batch, heads) = [*broadcast_strides(keep)], keep.shape[2:], distinct_sizes(keep)
     if transposed:
         strides[2:], rows, columns = strides[:1:-1], columns, rows
     lists = steps.empty((batch, heads, rows, _counted_size.fn(columns)), torch.int32)

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from sparsetile.ops.attention.call import SINKS_ONLY, Call
-from sparsetile.ops.attention.portable.tiles import broadcast_strides, clamp
+from sparsetile.ops.attention.portable.tiles import clamp
 from sparsetile.ops.attention.portable.walk import Window
+from sparsetile.runtime.form import broadcast_strides
 from sparsetile.runtime.triton_launch import unspecialized, values_of
 
 

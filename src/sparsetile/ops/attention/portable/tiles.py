@@ -61,10 +61,6 @@ def view(tensor: Tensor, align: int) -> View:
     return View(tensor, *_view_strides(tensor.stride(), align))
 
 
-def broadcast_strides(tensor: Tensor) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
 @functools.cache
 def configure(
     dims: tuple[int, int], tiling: Tiling, blocks: tuple[int, int], align: int, precision: str, biased: bool = False
