@@ -130,6 +130,43 @@ def launcher(kernel: Any, blocks: int, threads: int, shared_bytes: int) -> Calla
     return functools.partial(api().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes)
 
 
+def launcher_with(attribute: Any, kernel: Any, blocks: int, threads: int, shared_bytes: int) -> Callable[..., Any]:
+    """`launcher` for a launch with an attribute."""
+    cuda = api()
+    function = cuda.CUfunction(int(kernel))
+
+    @functools.lru_cache(16)
+    def shape_on(stream: int) -> Any:
+        shape = launch_shape(blocks, threads, shared_bytes, attribute)
+        shape.hStream = cuda.CUstream(stream)
+        return shape
+
+    return lambda stream, parameters, extra: cuda.cuLaunchKernelEx(shape_on(stream), function, parameters, extra)
+
+
+def early_start() -> Any:
+    """Lets a kernel start before the one ahead of it ends: programmatic dependent launch."""
+    attribute = api().CUlaunchAttribute()
+    attribute.id = api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def clusters_of(size: int) -> Any:
+    attribute = api().CUlaunchAttribute()
+    attribute.id = api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = size, 1, 1
+    return attribute
+
+
+def launch_shape(blocks: int, threads: int, shared_bytes: int, attribute: Any) -> Any:
+    shape = api().CUlaunchConfig()
+    shape.gridDimX, shape.gridDimY, shape.gridDimZ = blocks, 1, 1
+    shape.blockDimX, shape.blockDimY, shape.blockDimZ = threads, 1, 1
+    shape.sharedMemBytes, shape.attrs, shape.numAttrs = shared_bytes, [attribute], 1
+    return shape
+
+
 def is_capturing(stream: int) -> bool:
     """Whether work sent to the stream is being recorded in a CUDA graph. Needs the stream's context to be current."""
     return bool(stream) and bool(checked(api().cuStreamIsCapturing(stream)))

@@ -25,10 +25,17 @@ from sparsetile.runtime.tensor_map import TensorMap
 
 
 class Kernel:
-    """Creating one is cheap and touches neither the disk nor the GPU. Any thread may launch it on any GPU."""
+    """Creating one is cheap and touches neither the disk nor the GPU. Any thread may launch it on any GPU.
 
-    def __init__(self, program: Program, name: str, threads: int, shared_bytes: int = 0) -> None:
+    An `early` kernel may start before the one ahead of it ends, and must itself wait for it with `griddepcontrol.wait`.
+    Any other may be launched in clusters of `cluster` blocks, if its source leaves their size open.
+    """
+
+    def __init__(
+        self, program: Program, name: str, threads: int, shared_bytes: int = 0, early: bool = False, cluster: int = 1
+    ) -> None:
         self.program, self.name, self.threads, self.shared_bytes = program, name, threads, shared_bytes
+        self.early, self.cluster = early, cluster
         self._loaded: dict[int, Any] = {}
         self._loading = threading.Lock()
 
@@ -45,13 +52,8 @@ class Kernel:
     def resident_clusters(self, device: int, size: int) -> int:
         """How many clusters of the source's `size` run at once. None can span two groups of SMs."""
         cuda = driver.api()
-        shape = cuda.CUlaunchConfig()
-        shape.gridDimX, shape.gridDimY, shape.gridDimZ = size * driver.gpu(device).sm_count, 1, 1
-        shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.threads, 1, 1
-        cluster = cuda.CUlaunchAttribute()
-        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = size, 1, 1
-        shape.sharedMemBytes, shape.attrs, shape.numAttrs = self.shared_bytes, [cluster], 1
+        blocks = size * driver.gpu(device).sm_count
+        shape = driver.launch_shape(blocks, self.threads, self.shared_bytes, driver.clusters_of(size))
         with driver.on_device(device):
             function = driver.checked(cuda.cuKernelGetFunction(self.load(device)))
             return driver.checked(cuda.cuOccupancyMaxActiveClusters(function, shape))
@@ -77,7 +79,13 @@ class KernelLaunch:
 
     def binder(self, device: int, places: Sequence[int]) -> Binder:
         kernel, late = self.kernel, list(zip(self._late, places, strict=True))
-        launcher = driver.launcher(kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes)
+        launch = kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes
+        if kernel.early or kernel.cluster > 1:
+            launcher = driver.launcher_with(
+                driver.early_start() if kernel.early else driver.clusters_of(kernel.cluster), *launch
+            )
+        else:
+            launcher = driver.launcher(*launch)
 
         def bind(given: tuple[int, ...]) -> Enqueue:
             values = self._values.copy()

@@ -169,7 +169,7 @@ class Operation(Generic[C]):
         if self._alike is not None and (changes := self._alike(by_field)):
             try:
                 plan, checked, record = self._entry(number, present, scalars, *(by_field | changes).values())
-                if type(plan) is Planned and plan.sizer:
+                if type(plan) is Planned and plan.sizers:
                     return _Entry(plan.resized(by_field), checked, record)
             except (TypeError, ValueError):
                 pass  # The error should name the call's own sizes.

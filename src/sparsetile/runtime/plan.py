@@ -70,7 +70,7 @@ class Steps:
         self._steps: list[Callable[[list[Any]], None]] = []
         self._launches: list[Launch] = []
         self._numbers: tuple[int, ...] = ()
-        self._sizer: Any = None
+        self._sizers: list[Any] = []
 
     def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Form:
         shape = tuple(shape)
@@ -127,11 +127,11 @@ class Steps:
 
         A plan that uses these forms' lengths and strides in no other way can be resized: see `Operation`'s `alike`.
         """
-        assert not self._numbers
-        self._numbers = function(*[(form.shape, form.stride()) for form in forms])
-        self._sizer = function, [form.slot for form in forms]
-        dtype = torch.int32 if all(-(2**31) <= value < 2**31 for value in self._numbers) else torch.int64
-        return tuple(Number(index, (), (), dtype, self.device) for index in range(len(self._numbers)))
+        first, found = len(self._numbers), function(*[(form.shape, form.stride()) for form in forms])
+        self._numbers += found
+        self._sizers.append((function, [form.slot for form in forms]))
+        dtype = torch.int32 if all(-(2**31) <= value < 2**31 for value in found) else torch.int64
+        return tuple(Number(first + index, (), (), dtype, self.device) for index in range(len(found)))
 
     def launch(self, kernel: Launchable, blocks: int, arguments: Any) -> None:
         """`arguments` is a mapping for a CUDA kernel's `Params`, and a tuple for a Triton kernel."""
@@ -148,7 +148,7 @@ class Steps:
         spare = (*(None,) * (self._count - self._fields), self._numbers, (0, 0))
         context = 0 if self.device.index is None else driver.primary_context(self.device.index)
         pick = _picker([form.slot for form in results])
-        return Planned(self.device.index, context, spare, self._allocations, self._steps, pick, self._sizer)
+        return Planned(self.device.index, context, spare, self._allocations, self._steps, pick, self._sizers)
 
     def _add(self, step: Callable[[list[Any]], Any]) -> None:
         self._group_launches()
@@ -202,7 +202,7 @@ class Planned:
     """The plan that `Steps` builds. A run's tensors are the call's fields and then `spare`, which ends with
     the plan's numbers and a place for the run's context and stream."""
 
-    __slots__ = ("_allocations", "_context", "_device", "_results", "_spare", "_steps", "sizer")
+    __slots__ = ("_allocations", "_context", "_device", "_results", "_spare", "_steps", "sizers")
 
     def __init__(
         self,
@@ -212,16 +212,18 @@ class Planned:
         allocations: list[Any],
         steps: list[Any],
         results: Callable[[list[Any]], tuple[Tensor, ...]],
-        sizer: Any,
+        sizers: list[Any],
     ) -> None:
         self._device, self._context, self._spare = device, context, spare
-        self._allocations, self._steps, self._results, self.sizer = allocations, steps, results, sizer
+        self._allocations, self._steps, self._results, self.sizers = allocations, steps, results, sizers
 
     def resized(self, forms: Mapping[int, tuple[Any, ...]]) -> "Planned":
         """With `Steps.numbers` worked out anew. Each field's form starts with its shape and strides."""
-        function, indices = self.sizer
-        spare = (*self._spare[:-2], function(*[forms[index] for index in indices]), (0, 0))
-        return Planned(self._device, self._context, spare, self._allocations, self._steps, self._results, self.sizer)
+        numbers: tuple[int, ...] = ()
+        for function, indices in self.sizers:
+            numbers += function(*[forms[index] for index in indices])
+        spare = (*self._spare[:-2], numbers, (0, 0))
+        return Planned(self._device, self._context, spare, self._allocations, self._steps, self._results, self.sizers)
 
     def __call__(self, call: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [*call, *self._spare]

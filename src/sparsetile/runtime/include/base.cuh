@@ -47,6 +47,8 @@ DEV void scheduling_fence(int not_negative) {
   if (not_negative < 0) __trap();
 }
 
+DEV void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // True in one lane of a converged warp, and always the same one.
 DEV bool elect_one() {
   u32 elected;

@@ -15,6 +15,12 @@ DEV u32 address_in(u32 rank, const void* variable) {
   return address;
 }
 
+// The same as a pointer.
+template <class T> DEV const T* in_block(u32 rank, const T* variable) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(variable) : "r"(rank));
+  return variable;
+}
+
 DEV uint4 load_from(u32 rank, const uint4* variable) {
   uint4 v;
   asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -49,6 +49,17 @@ template <class T> DEV float2 unpack(u32 pair) {
   return values;
 }
 
+// Eight e4m3 values, exactly.
+DEV uint4 widen_to_f16(u32 low, u32 high) {
+  const auto four = [](u32 bytes, u32& first, u32& second) {
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+        : "=r"(first), "=r"(second) : "r"(bytes));
+  };
+  uint4 pairs;
+  four(low, pairs.x, pairs.y), four(high, pairs.z, pairs.w);
+  return pairs;
+}
+
 // Returns `sum` plus the dot product of two pairs.
 template <class T> DEV float dot_pairs(u32 a, u32 b, float sum) {
   const float2 x = unpack<T>(a), y = unpack<T>(b);

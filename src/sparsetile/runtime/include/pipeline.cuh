@@ -8,6 +8,9 @@ DEV void barrier_init(u32 barrier, u32 arrivals) {
 DEV void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+DEV void barrier_arrive(u32 barrier, u32 count) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
 // Arrives, and holds the phase open until TMA has delivered `bytes`.
 DEV void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -60,6 +63,11 @@ template <int DEPTH, bool ELECT = false> struct Pipeline {
     barrier_wait(full(next), parity);
     return advance();
   }
+  // For the same stage of other barriers, which complete before this pipeline's own.
+  DEV u32 wait_at(const PipelineBarriers<DEPTH>& others) {
+    barrier_wait(shared_address(others.full + next), parity);
+    return advance();
+  }
   DEV void release(u32 stage) const { warp_arrive<ELECT>(empty(stage)); }
 
   // Waits again for the last stage, which the warp must still hold, and so returns at once. ptxas moves no instruction
@@ -93,6 +101,11 @@ template <bool ENABLED, int FIRST_ID> struct PingPong {
     if (ENABLED) named_barrier_arrive<256>(FIRST_ID + 1 - self);
   }
 };
+
+// Programmatic dependent launch. A `Kernel` that is `early` may start once the one ahead of it has allowed that, and must
+// wait for that one before it touches global memory.
+DEV void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEV void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Moves registers between warpgroups. Each role must be one branch of a single `if`.
 template <int COUNT> DEV void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

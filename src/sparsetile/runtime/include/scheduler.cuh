@@ -10,6 +10,18 @@ DEV int draw_tile(u32* counter, int tiles, int dealt) {
   return uniform(drawn) + dealt;
 }
 
+// The last index below `count` that passes a test, as all up to it do, and index 0 at least. The whole warp searches, 32 ways
+// at a time.
+template <class Test> DEV int find_last(int count, Test passes) {
+  int first = 0;
+  while (count > 1) {
+    const int stride = ceil_div(count, 32), ahead = lane_index() * stride;
+    const int skipped = (31 - __clz(__ballot_sync(ALL_LANES, ahead < count && passes(first + ahead)))) * stride;
+    first += skipped, count = min(stride, count - skipped);
+  }
+  return first;
+}
+
 // Numbers tiles down stripes of STRIPE rows of tiles, so that those running together share both operands in L2.
 template <int STRIPE> DEV int2 tile_at(int index, int tiles_m, int tiles_n) {
   const int top = index / (STRIPE * tiles_n) * STRIPE, height = min(STRIPE, tiles_m - top), within = index - top * tiles_n;
@@ -78,16 +90,9 @@ struct Sequences {
     return offsets ? slot<ROWS>(tokens, batch + 2) : batch * ceil_div(tokens, ROWS);
   }
 
-  // Returns the segment that owns a slot. The whole warp searches, 32 ways at a time.
+  // Returns the segment that owns a slot. The whole warp searches.
   template <int ROWS> DEV int find_segment(int wanted) const {
-    int first = 0;
-    for (int count = batch + 2; count > 1;) {
-      const int stride = ceil_div(count, 32), ahead = lane_index() * stride;
-      const u32 reached = __ballot_sync(ALL_LANES, ahead < count && first_slot<ROWS>(first + ahead) <= wanted);
-      const int skipped = (31 - __clz(reached)) * stride;
-      first += skipped, count = min(stride, count - skipped);
-    }
-    return first;
+    return find_last(batch + 2, [&](int segment) { return first_slot<ROWS>(segment) <= wanted; });
   }
 
   // `outer` is the batch index, or when packed the index of the token after the sequence.

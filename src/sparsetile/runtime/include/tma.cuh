@@ -20,6 +20,11 @@ DEV void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier
 // How long L2 should keep what a copy touches.
 enum class CacheHint : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000 };
 
+DEV void tma_load(u32 to, const TensorMap& map, Box at, u32 barrier, CacheHint hint) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to), "l"(&map), BOX(at), "r"(barrier), "l"((u64)hint) : "memory");
+}
+
 // Loads contiguous bytes. `bytes` and both addresses are multiples of 16.
 DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -30,6 +35,7 @@ DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier, CacheHint h
                " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"((u64)hint) : "memory");
 }
 
+DEV void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 DEV void tma_prefetch(const TensorMap& map, Box at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), BOX(at) : "memory");
 }
