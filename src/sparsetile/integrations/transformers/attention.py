@@ -63,7 +63,7 @@ def attention_forward(
         options.update(dropout=dropout, deterministic=bool(extras.get("deterministic")))
     seen = _visibility(module, attention_mask, q, k, extras)
     stated, has_pair_terms = None, False
-    if (decoders := getattr(module, DECODERS, None)) is not None:
+    if (decoders := module.__dict__.get(DECODERS)) is not None:
         simple = isinstance(seen, Visibility) and all(extras.get(name) is None for name in _NOT_SPARSE)
         if (out := decoders[-1].attend(module, q, key, v, seen if simple else None, extras, options)) is not None:
             return out, None

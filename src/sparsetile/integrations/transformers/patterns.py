@@ -50,7 +50,7 @@ this_thread = _Thread()
 
 def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | str) -> "Pattern | None":
     """The pattern to run this call, or None after counting why it is exact. A `rule` may be that reason."""
-    patterns = getattr(module, ATTRIBUTE, None)
+    patterns = module.__dict__.get(ATTRIBUTE)  # A module's `getattr` takes long to find nothing.
     if patterns is None:
         return None
     pattern: Pattern = patterns[-1]
@@ -80,7 +80,7 @@ def with_precision(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], pattern: "Pattern | None" = None
 ) -> dict[str, Any]:
     """A call's keywords with the precision of its sparse pattern, or else of its layer."""
-    settings = getattr(module, PRECISIONS, None)
+    settings = module.__dict__.get(PRECISIONS)
     if pattern is not None and pattern.precision is not None:
         if settings is not None:
             settings[-1].tally.add_exact(OVERRIDDEN, q)
