@@ -202,10 +202,10 @@ def _caches(make, pages, fp8):
     return caches, {"k_scale": make.hold(torch.rand(make.copies) + 0.5), "v_scale": 0.25} if fp8 else {}
 
 
-def paged_decoding(make, fp8=False):
+def paged_decoding(make, fp8=False, tokens=1):
     """Few sequences of a large capacity, so that the keys are split. The fp8 call is given its `out`."""
     heads, pages = make.copies, 64
-    q, k, v = (make.randn(2, 1, count, 64) for count in (4 * heads, heads, heads))
+    q, k, v = (make.randn(2, tokens, count, 64) for count in (4 * heads, heads, heads))
     caches, options = _caches(make, pages, fp8)
     lengths, table = make.indices([500, 37], 513), make.indices(torch.randperm(pages).view(2, -1), pages)
     options |= {"k": k, "v": v, "block_table": table, "return_lse": True}
@@ -225,11 +225,12 @@ def cache_writing(make, fp8):
     return write
 
 
-def packed_prefill(make):
+def packed_prefill(make, precision=None):
     (q, k, v), (bounds, _) = _packed(make, 70, 70, 64)
     caches = [make.randn(4, 160, make.copies, 64, written=True) for _ in "kv"]
     lengths, starts = make.indices([100, 0, 17], 161, torch.int64), make.indices([5, 0, 17], 161)
     options = {"cache_rows": make.indices([3, 0, 1], 4), "cache_starts": starts, "causal": True, "return_lse": True}
+    options["precision"] = precision
     return partial(
         sparsetile.attention_with_cache, q, *caches, lengths, k=k, v=v, cu_seqlens_q=bounds, max_seqlen_q=40, **options
     )
@@ -347,11 +348,14 @@ WITH_INDICES = {
     "int8-attention-with-options": (BOTH, partial(int8_attention, block=64, dim=56, with_options=True)),
     "head-patterns": (HOPPER, head_patterns),
     "mask-from-numbers": (HOPPER, mask_from_numbers),
-    "paged-decoding": (PORTABLE, paged_decoding),
-    "fp8-decoding": (PORTABLE, partial(paged_decoding, fp8=True)),
+    "paged-decoding": (BOTH, paged_decoding),
+    "fp8-decoding": (BOTH, partial(paged_decoding, fp8=True)),
+    "speculative-decoding": (HOPPER, partial(paged_decoding, tokens=3)),
+    "speculative-fp8-decoding": (HOPPER, partial(paged_decoding, fp8=True, tokens=3)),
     "cache-writing": (PORTABLE, partial(cache_writing, fp8=False)),
     "fp8-cache-writing": (PORTABLE, partial(cache_writing, fp8=True)),
-    "packed-prefill": (PORTABLE, packed_prefill),
+    "packed-prefill": (BOTH, packed_prefill),
+    "int8-prefill": (BOTH, partial(packed_prefill, precision="int8")),
     "antidiagonal-selection": (PORTABLE, partial(selection, method="antidiagonal")),
     "pooled-selection": (PORTABLE, partial(selection, method="pooled")),
     "scored-selection": (PORTABLE, scored_selection),

@@ -147,7 +147,7 @@ def int8_attention(d):
 
 def _cache_scales(d, heads):
     """None for a cache that is not fp8."""
-    kind = d.pick("fp8 scales", (None, None, "numbers", "for each head"), PORTABLE)
+    kind = d.pick("fp8 scales", (None, None, "numbers", "for each head"), KERNELS)
     scales = [[d.random.uniform(0.004, 2) for _ in range(heads)] for _ in "kv"]
     return kind and d.note("scales", [own[0] if kind == "numbers" else own for own in scales])
 
@@ -169,23 +169,26 @@ def write_cache(d):
 
 
 def attention_with_cache(d):
-    batch, capacity = d.pick("batch", (1, 2, 3)), d.pick("capacity", (192, 576))
-    most = d.pick("most queries", (1, 4, 40), PORTABLE)
+    hopper = d.backend == "hopper"
+    batch, capacity = d.pick("batch", (1, 2, 3)), d.pick("capacity", (192, 576, 2304) if hopper else (192, 576))
+    most = d.pick("most queries", (1, 4, 40, 150) if hopper else (1, 4, 40), PORTABLE)
     queries = d.note("queries", [most, *(d.random.randint(0, most) for _ in range(batch - 1))])
-    lengths = d.note("lengths", [d.length("length", capacity - 40, least=0) for _ in range(batch)])
+    lengths = d.note("lengths", [d.length("length", capacity - max(most, 40), least=0) for _ in range(batch)])
     heads, page_size = (
         d.pick("heads", ((2, 2), (3, 1), (8, 2)), PORTABLE),
         d.pick("page", (0, 0, 16, 48, 192), PORTABLE),
     )
     rows = d.random.sample(range(batch + 2), batch) if not page_size and d.flag("rows", PORTABLE) else None
     starts = [d.random.randint(0, length) for length in lengths] if d.flag("starts", PORTABLE) else None
+    starts = None if hopper and page_size else starts
     queries, new = queries if d.flag("packed", PORTABLE) else most, d.pick("new", (None, 0, 3), PORTABLE)
-    sizes = {"heads": heads, "dims": _head_dims(d), "dtype": d.floats(), "page_size": page_size}
-    scene = Scene(
-        d.device, lengths, capacity, queries, new, rows=rows, starts=starts, scales=_cache_scales(d, heads[1]), **sizes
-    )
+    dims, scales = _head_dims(d), _cache_scales(d, heads[1])
+    dims = tuple(dim + dim % 16 for dim in dims) if hopper and scales else dims
+    sizes = {"heads": heads, "dims": dims, "dtype": d.floats(fp32=not hopper), "page_size": page_size}
+    scene = Scene(d.device, lengths, capacity, queries, new, rows=rows, starts=starts, scales=scales, **sizes)
     scene.q, scene.cache_seqlens = d.lay_out("q", scene.q), d.guards.place("cache_seqlens", scene.cache_seqlens)
-    scene.caches = [d.lay_out(f"{name}_cache", x, written=True) for name, x in zip("kv", scene.caches, strict=True)]
+    layouts = {"written": True} | ({"unaligned": ()} if hopper else {})
+    scene.caches = [d.lay_out(f"{name}_cache", x, **layouts) for name, x in zip("kv", scene.caches, strict=True)]
     for name, value in scene.keywords.items():
         if isinstance(value, torch.Tensor):
             scene.keywords[name] = d.lay_out(name, value) if name in ("k", "v") else d.guards.place(name, value)

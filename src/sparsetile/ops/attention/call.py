@@ -278,8 +278,6 @@ def _check_score_tensors(call: Call, scores: tuple[int, int, int, int]) -> None:
 def _check_int8(call: Call) -> None:
     if call.q.dtype == torch.float64:
         raise TypeError('precision="int8" takes float16, bfloat16 or float32 tensors, got float64')
-    if call.cached:
-        raise ValueError('attention_with_cache does not take precision="int8"; use attention for a long prompt')
     if call.dropout:
         raise ValueError(f'precision="int8" is for inference, and takes no dropout; got dropout={call.dropout}')
     if call.out is not None:

@@ -40,6 +40,7 @@ SMALLEST_MAXIMUM = 1e-30
 _PADDING_GAP = 8192.0
 """A key is padding if its bias is this far below that of a key seen with it. Masks use -10,000 and less."""
 
+_MOST_QUERIES_OF_A_STEP = 16
 _LEAST_QUERIES = 2048
 _LEAST_KEYS = {(64, False): 4096, (64, True): 30_000, (128, False): 2048, (128, True): 30_000}
 """For 8 bits to be faster, a sequence needs that many queries, each seeing this many keys on average. The table goes by
@@ -136,3 +137,15 @@ def substitute(plan_on_hopper: Callable[[Call], Plan | str], spec: Call) -> tupl
     if on_hopper and is_faster(spec) and not isinstance(plan_on_hopper(in_8_bits), str):
         return in_8_bits, None
     return spec, "int8 is not known to be faster for this call"
+
+
+def substitute_with_cache(spec: Call) -> tuple[Call, str] | None:
+    """Quantising reads the whole cache once, which is all that a few queries have to do."""
+    if spec.precision != "int8":
+        return None
+    own = spec._replace(precision=OWN_PRECISION.get(spec.q.dtype, "ieee"))
+    if spec.longest_q <= _MOST_QUERIES_OF_A_STEP or not spec.has_pairs or not spec.longest_k:
+        return own, f"int8 is slower on up to {_MOST_QUERIES_OF_A_STEP} queries"
+    if spec.lefts is not None or spec.sinks is not None:
+        return own, "int8 does not support a window for each head over a cache"
+    return None

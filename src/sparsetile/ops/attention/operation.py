@@ -127,13 +127,14 @@ def _with_cache(suffix: str, *writes: str) -> Operation[Call]:
         "attention_with_cache" + suffix,
         Call,
         check=check,
-        backends={"portable": portable.forward, "torch": torch_backend.forward},
+        backends={"hopper": hopper.forward_with_cache, "portable": portable.forward, "torch": torch_backend.forward},
         results=1 if into else 2,
         shapes=(lambda call: _results(call)[1:]) if into else _results,
         writes=writes,
         check_values=check_values,
         flops=_forward_flops,
         alike=with_rounded_keys,
+        substitute=int8.substitute_with_cache,
     )
 
 

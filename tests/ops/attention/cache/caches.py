@@ -1,15 +1,34 @@
 """Builds caches whose unused slots hold NaN, and checks the functions that use them against their oracles."""
 
 import math
+from contextlib import contextmanager
 from itertools import accumulate
+from unittest import mock
 
+import pytest
 import torch
 
 from sparsetile import attention_with_cache, write_cache
+from sparsetile.ops.attention.hopper import cache_step
+from sparsetile.runtime.operation import forget_plans
 from tests.ops.attention.oracle import check_forward
 from tests.poison import poison_free_memory
 
 FP8 = torch.float8_e4m3fn
+NOT_ON_HOPPER = pytest.mark.parametrize("backend", ["torch", "portable"], indirect=True)
+"""For calls that it refuses. test_routes.py has those."""
+
+
+@contextmanager
+def in_tiles(wanted=True):
+    """Gives short steps to the Hopper kernels that take any batch."""
+    if not wanted:
+        yield
+        return
+    forget_plans()
+    with mock.patch.object(cache_step, "takes", lambda spec: False):
+        yield
+    forget_plans()
 
 
 def same(a, b):
@@ -108,18 +127,22 @@ class Scene:
     def ends(self):
         return [length + new for length, new in zip(self.lengths, self.new, strict=True)]
 
+    def packed_keys(self):
+        """The arguments after q with which `attention_varlen` does what the call should."""
+        spans, caches = list(zip(self.starts, self.ends(), strict=True)), self.appended_caches()
+        k, v = (torch.cat([cache[self.slots(b, *span)] for b, span in enumerate(spans)]) for cache in caches)
+        if self.caches[0].dtype == FP8:
+            k, v = (x * _column(self.keywords[name], x.device) for x, name in ((k, "k_scale"), (v, "v_scale")))
+        packing = self.bounds(self.queries), self.bounds([end - start for start, end in spans])
+        return k, v, *packing, max(self.queries), self.capacity
+
     def check(self, function=attention_with_cache, **options):
-        expected = self.appended_caches()
+        expected, keys = self.appended_caches(), self.packed_keys()
         poison_free_memory(self.device)
         out, lse = self.run(function, **options)
         assert all(map(same, self.caches, expected))
         assert out.shape == (*self.q.shape[:-1], self.caches[1].shape[-1]) and out.dtype == self.q.dtype
         assert lse.shape == self.q[..., 0].mT.shape
-        spans = list(zip(self.starts, self.ends(), strict=True))
-        k, v = (torch.cat([cache[self.slots(b, *span)] for b, span in enumerate(spans)]) for cache in expected)
-        if self.caches[0].dtype == FP8:
-            k, v = (x * _column(self.keywords[name], x.device) for x, name in ((k, "k_scale"), (v, "v_scale")))
-        packing = self.bounds(self.queries), self.bounds([end - start for start, end in spans])
         flat = out.flatten(0, -3), lse.movedim(-2, 0).flatten(1), self.q.flatten(0, -3)
-        check_forward(*flat, k, v, *packing, max(self.queries), self.capacity, **options)
+        check_forward(*flat, *keys, **options)
         return out, lse

@@ -87,8 +87,3 @@ def test_float64_runs_on_torch_and_is_refused_by_portable():
     with sparsetile.use_backend("portable"), pytest.raises(ValueError, match="does not support float64"):
         scene.run()
     assert scene.check()[1].dtype == torch.float64
-
-
-def test_forcing_a_back_end_that_the_operation_lacks_changes_nothing(device):
-    with sparsetile.use_backend("hopper"):
-        Scene(device, [3, 20], 32).check()

@@ -117,10 +117,11 @@ def test_bad_offsets_of_packed_queries(device, capacity):
     check_spoiled(scene, setting(scene.keywords["cu_seqlens_q"], 3, 4), "cu_seqlens_q", slice(2, 8))
 
 
-def test_a_sequence_without_queries_is_padding(device):
-    scene = Scene(device, [9, 9], 32, queries=[2, 0], page_size=16, starts=[0, 0])
+@pytest.mark.parametrize(("name", "given"), [("block_table", {"page_size": 16}), ("cache_starts", {"starts": [0, 0]})])
+def test_a_sequence_without_queries_is_padding(device, name, given):
+    scene = Scene(device, [9, 9], 32, queries=[2, 0], **given)
     expected = scene.check()
-    scene.cache_seqlens[1], scene.keywords["block_table"][1], scene.keywords["cache_starts"][1] = -5, -1, 99
+    scene.cache_seqlens[1], scene.keywords[name][1] = -5, -1
     assert all(map(torch.equal, scene.run(), expected))
 
 
@@ -133,7 +134,7 @@ def test_a_sequence_that_ends_with_no_keys_is_padding(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+@pytest.mark.parametrize("backend", ["portable", "hopper", "tiles"], indirect=True)
 def test_a_replayed_graph_notes_its_fault(backend, device):
     scene, graph = Scene(device, [30, 3], 32), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

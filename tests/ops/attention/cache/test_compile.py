@@ -63,6 +63,19 @@ def test_fp8_kernels_fit_the_gpu(capability):
     assert_fit(compile_in_subprocess(fp8_kernels, capability), capability)
 
 
+def gathering_kernels():
+    q, cache = torch.empty(2, 40, 4, 64, dtype=torch.bfloat16), torch.empty(4, 16, 2, 64).to(FP8)
+    with use_backend("portable"):
+        table = torch.arange(4).view(2, 2)
+        attention_with_cache(q, cache, cache, torch.tensor([30, 30]), block_table=table, precision="int8")
+
+
+def test_the_kernels_that_gather_a_cache_fit_the_gpu():
+    kernels = compile_in_subprocess(gathering_kernels, 80)
+    assert "sparsetile_attention_gather_cache" in {kernel["name"] for kernel in kernels}
+    assert_fit(kernels, 80)
+
+
 def many_sizes():
     for batch, capacity in [(1, 512), (3, 1000), (16, 4096), (2, 2049)]:
         launch_kernels(16, 1, batch=batch, capacity=capacity)

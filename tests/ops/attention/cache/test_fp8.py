@@ -20,7 +20,8 @@ def test_decoding(backend, device, scales):
 
 
 def test_a_mixed_batch_with_every_option(backend, device):
-    scene = Scene(device, [100, 5, 0, 70], 192, [1, 70, 3, 0], starts=[3, 0, 0, 0], dims=(24, 40), **BY_HEAD)
+    dims = (32, 48) if backend == "hopper" else (24, 40)
+    scene = Scene(device, [100, 5, 0, 70], 192, [1, 70, 3, 0], starts=[3, 0, 0, 0], dims=dims, **BY_HEAD)
     floats = torch.rand(4, device=device)
     mask = BlockMask.from_dense(torch.tensor([[1, 0, 1], [1, 1, 0]], device=device).bool(), 64)
     scene.check(causal=True, softcap=2.0, sink_logits=floats, alibi_slopes=floats / 8, window=(90, 0), block_mask=mask)
@@ -73,7 +74,6 @@ def test_a_bad_scale_spoils_its_own_heads(backend, device, name, value):
         ({"k_scale": torch.ones(2).half()}, TypeError, "k_scale must have dtype torch.float32"),
         ({"v_scale": torch.tensor([1.0, -1.0])}, ValueError, "v_scale must be finite and positive"),
         ({"k": torch.zeros(1, 1, 2, 16).to(FP8)}, TypeError, "k must have dtype torch.float16"),
-        ({"precision": "int8"}, ValueError, "does not take precision"),
     ],
 )
 def test_refusals(changes, error, message):

@@ -7,7 +7,7 @@ import torch
 
 import sparsetile
 from sparsetile import BlockMask, attention_with_cache
-from tests.ops.attention.cache.caches import Scene, same
+from tests.ops.attention.cache.caches import NOT_ON_HOPPER, Scene, same
 from tests.ops.attention.portable.test_random_calls import random_options
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -37,6 +37,7 @@ def test_chunked_prefill_beside_decoding(device):
 
 
 @pytest.mark.parametrize("heads", [(21, 3), (40, 1)])
+@NOT_ON_HOPPER
 def test_groups_that_do_not_fill_a_tile(device, heads):
     Scene(device, [70], 80, heads=heads, dims=(24, 5)).check()
 
@@ -64,6 +65,7 @@ def test_masked_blocks_are_not_read(device, planes):
     assert all(map(torch.equal, scene.run(block_mask=mask), expected))
 
 
+@NOT_ON_HOPPER
 def test_strided_caches_and_indices(device):
     scene = Scene(device, [20, 33], 48, queries=2, heads=(4, 2), page_size=16)
     scene.caches = [scene.caches[0].transpose(1, 2).contiguous().transpose(1, 2), scene.caches[1].mT.contiguous().mT]
@@ -72,6 +74,7 @@ def test_strided_caches_and_indices(device):
     scene.check(causal=True)
 
 
+@NOT_ON_HOPPER
 def test_token_by_token_equals_causal_attention(device):
     q, k, v = torch.randn(3, 2, 5, 2, 16, device=device)
     caches = torch.full((2, 2, 8, 2, 16), torch.nan, device=device)
@@ -110,12 +113,13 @@ def check_random_scene(seed, device):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@NOT_ON_HOPPER
 def test_random_scene(device, seed):
     check_random_scene(seed, device)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+@pytest.mark.parametrize("backend", ["portable", "hopper", "tiles"], indirect=True)
 @pytest.mark.parametrize(
     ("lengths", "capacity", "queries", "page_size"),
     [
@@ -131,7 +135,7 @@ def test_serving_sizes(backend, device, lengths, capacity, queries, page_size):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+@pytest.mark.parametrize("backend", ["portable", "hopper", "tiles"], indirect=True)
 def test_a_cache_beyond_32_bit_offsets(backend, device):
     scene = Scene(device, [100], 1024, heads=(32, 8), dims=(128, 128), dtype=torch.bfloat16, rows=[0])
     caches = [cache.new_empty(4200, *cache.shape[1:]) for cache in scene.caches]

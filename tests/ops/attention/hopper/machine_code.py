@@ -31,7 +31,7 @@ def step_loop(lines):
 def held_operands(lines):
     """For each loop that multiplies by queries that it does not load: their registers, and those that it writes."""
     for loop in _loops(lines):
-        if any("STSM" in line for line in loop):  # It stores a tile's results, and so loads the next tile too.
+        if any(re.search(r"STSM|STG\.E\.64", line) for line in loop):  # It stores a tile's results, and loads the next.
             continue
         # Q or dO is on the left of the integer GEMMs, and of the 16-bit ones that have no `.tnspB`.
         firsts = re.findall(r"[HI]GMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", "\n".join(loop))

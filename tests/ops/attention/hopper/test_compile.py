@@ -12,6 +12,8 @@ import torch
 from sparsetile.ops.attention.hopper.kernels import (
     HEAD_DIMS,
     Configuration,
+    cache_kernels,
+    cache_step_kernel,
     dq_sums_kernel,
     forward_int8_kernel,
     forward_kernel,
@@ -120,6 +122,40 @@ def test_the_8_bit_kernels_keep_their_steps_in_registers(variant, key_bias):
     assert bool(loops) == (variant.qk_dim + variant.key_step < 256)
     assert not any(held & written for held, written in loops)
     assert len(spills(step_loop(lines))) <= (32 if variant.softcap or variant.alibi or key_bias else 0)
+
+
+def cache_case(dims, key_step, fp8, options):
+    variant = Configuration(DTYPES[fp8 or not options], *dims, 128, softcap=options, alibi=options, cuts=options)
+    always = dims == (128, 128) and key_step == 128 and fp8 and not options
+    name = "-".join(str(value) for value in (*variant, key_step, fp8))
+    return pytest.param(variant, key_step, fp8, id=name, marks=() if always else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("variant", "key_step", "fp8"),
+    [
+        cache_case(dims, key_step, *flags)
+        for dims, key_step in itertools.product(HEAD_DIMS, (64, 128))
+        for flags in itertools.product((False, True), repeat=2)
+        if dims[0] < 256 or key_step == 64
+    ],
+)
+def test_the_cache_kernels_keep_their_steps_in_registers(variant, key_step, fp8):
+    """The scheduler spills a little of what describes a tile."""
+    for kernel in cache_kernels(variant, key_step, fp8):
+        binary, log = compiler.compile_program(kernel.program, "sm_90a")
+        assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 256, log
+        if kernel.name.endswith("forward"):
+            lines = disassemble(binary)
+            assert not spills(step_loop(lines)) and not any(held & written for held, written in held_operands(lines))
+
+
+@pytest.mark.parametrize(("dim", "fp8"), [(128, False), (128, True), (64, True)])
+def test_the_kernel_for_short_steps_fits_two_blocks_on_an_sm(dim, fp8):
+    kernel = cache_step_kernel(Configuration(torch.bfloat16, dim, dim, 128, softcap=fp8), fp8, 1)
+    log = compiler.compile_program(kernel.program, "sm_90a")[1]
+    assert "warning" not in log and int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, log
 
 
 def test_a_configuration_that_does_not_fit_is_refused_with_the_cause():

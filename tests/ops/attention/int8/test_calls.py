@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import sparsetile
 from sparsetile import BlockMask
 from sparsetile.ops.attention.api import attention_backward
 from sparsetile.runtime import compiler, kernel
@@ -70,8 +69,6 @@ def test_refusals(make):
         in_8_bits(q, k, v, dropout=0.1)
     with pytest.raises(TypeError, match="got float64"):
         in_8_bits(q.double(), k.double(), v.double())
-    with pytest.raises(ValueError, match='attention_with_cache does not take precision="int8"'):
-        sparsetile.attention_with_cache(q, k, v, make.ints([20, 20]), precision="int8")
 
 
 @on("torch", "torch-cuda", *KERNELS)

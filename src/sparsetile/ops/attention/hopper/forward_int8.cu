@@ -32,7 +32,7 @@ struct Shared {
 __device__ Group no_keys;  // all zeros
 
 // Groups that a bias hides whole are skipped. They have no mean, and a tile takes `lost` from its first group's.
-struct VisibleGroups {
+struct VisibleGroups : EveryStep {
   static DEV bool wanted(const Params& p, const Step& step) {
     return (!KEY_BIAS && !p.key_mask) || __ldg(&group_of(p, step)->header.flags) & Header::VISIBLE;
   }
@@ -358,7 +358,7 @@ class Consumer {
     Row rows[2];
     UNROLL for (int r = 0; r < 2; r++) {
       const float exponent = SOFTCAP ? maximum[r] : fmaf(lost(r), rest_to_exponent(), maximum[r]);
-      rows[r] = finish_row(sum[r] * (1 / LARGEST_E4M3), exponent, sink);
+      rows[r] = finish_row({sum[r] * (1 / LARGEST_E4M3), exponent}, sink);
     }
     const int half = lane_index() % 4, query = step.start + 16 * warp + lane_index() / 4 + 8 * half;
     if (half < 2 && query < step.queries) p.lse[step.first_row(p) + query] = half ? rows[1].lse : rows[0].lse;

@@ -7,6 +7,11 @@
 constexpr int WARPGROUP_BARRIER = 3;  // and the next two; a kernel's own named barriers come before it
 DEV void sync_warpgroup() { named_barrier_sync<128>(WARPGROUP_BARRIER + threadIdx.x / 128 - 1); }
 
+// A warp's 16 rows of the columns that a stage of the pipeline holds.
+template <int N, class Shared> DEV void read_part(u32 (&part)[N], const Shared& shared, u32 stage, int warp) {
+  load_operand(part, shared.template tile<TILE_ROWS, 4 * N>(stage).template rows<16>(16 * warp));
+}
+
 template <int DIM, int HELD> struct KeptRows {
   static constexpr bool SHARES = HELD < DIM;
   using Rest = Tile<Element, 64, SHARES ? DIM - HELD : 64>;

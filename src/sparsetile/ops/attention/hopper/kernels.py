@@ -20,6 +20,10 @@ HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
 STREAMS = 1024
 """How many streams have a tile counter of their own in each kernel's module."""
 
+PART_ROWS, FEWEST_ROWS = 256, 16
+"""With a KV cache, the workspace has at most PART_ROWS rows of parts for each SM. A tile counts as FEWEST_ROWS or
+more, which bounds its pieces."""
+
 _SHARED_BYTES = 227 * 1024
 _CONTROL_BYTES = 1536  # of each team, for its queue of steps and its barriers
 
@@ -130,7 +134,7 @@ def _program(source: str, configuration: Configuration, **more: int) -> Program:
     names = (*Configuration._fields[1:], "teams", "threads", "key_step", "query_step", "bias_staged")
     macros = {name: getattr(configuration, name) for name in names}
     macros |= {"bf16": configuration.dtype == torch.bfloat16, "shared_bytes": _SHARED_BYTES, "streams": STREAMS}
-    macros |= {"bias_gradient": False, "largest_exact_lse": int(LARGEST_EXACT_LSE)}
+    macros |= {"cache": False, "bias_gradient": False, "largest_exact_lse": int(LARGEST_EXACT_LSE)}
     defines = tuple((name.upper(), value) for name, value in (macros | more).items())
     return Program(Path(__file__).with_name(source), defines)
 
@@ -156,6 +160,34 @@ def forward_kernel(configuration: Configuration) -> Kernel:
         "staging_cols": staging,
     }
     return _persistent("forward", configuration, **sizes)
+
+
+def _cache_kernel(
+    job: str, configuration: Configuration, fp8: bool, threads: int, **more: int
+) -> tuple[Program, str, int]:
+    operands = configuration._replace(dtype=torch.float16) if fp8 else configuration
+    macros = {"cache": True, "fp8": fp8, "result_bf16": configuration.dtype == torch.bfloat16, **more}
+    return _program(f"cache_{job}.cu", operands, **macros), f"sparsetile_attention_cache_{job}", threads
+
+
+@functools.cache
+def cache_kernels(configuration: Configuration, key_step: int, fp8: bool) -> tuple[Kernel, Kernel, Kernel]:
+    """One thread block that plans, the persistent kernel that attends, and the one that merges the pieces' parts."""
+    dim, plain = configuration.qk_dim, Configuration(*configuration[:4])
+    part = 128 if dim == 256 else dim if key_step == 128 else 64
+    held = 0 if dim == 256 else min(dim, 128)  # The scheduler takes more registers than without a cache.
+    stage_rows = max(key_step, 128 * part // dim)
+    stages = (_SHARED_BYTES - 2 * _CONTROL_BYTES - _tile_bytes(128, dim - held)) // _tile_bytes(stage_rows, dim)
+    sizes = {"stages": min(stages, 14), "stage_rows": stage_rows, "part_cols": part, "held_q_cols": held}
+    plan = _cache_kernel("plan", plain, fp8, 256, key_step=key_step, part_rows=PART_ROWS, fewest_rows=FEWEST_ROWS)
+    attend = _cache_kernel("forward", configuration, fp8, configuration.threads, key_step=key_step, **sizes)
+    return Kernel(*plan), Kernel(*attend, _SHARED_BYTES, early=True), Kernel(*_cache_kernel("merge", plain, False, 256))
+
+
+@functools.cache
+def cache_step_kernel(configuration: Configuration, fp8: bool, cluster: int) -> Kernel:
+    """A cluster takes one KV head of one sequence. Its size is no part of the program."""
+    return Kernel(*_cache_kernel("step", configuration, fp8, 256), cluster=cluster)
 
 
 @functools.cache

@@ -77,9 +77,9 @@ template <int KEYS> DEV KeyBits<KEYS> read_bits(const Params& p, const Step& ste
 
 // Whether the mask's bits keep any pair of a step. The whole warp calls this. It also brings them into L1, where the
 // consumers then find them.
-template <int QUERIES, int KEYS> DEV bool some_bit_set(const Params& p, const Step& step) {
+template <int KEYS> DEV bool some_bit_set(const Params& p, const Step& step, int queries) {
   u32 set = 0;
-  NO_UNROLL for (int first = 0; first < QUERIES; first += 64) {
+  NO_UNROLL for (int first = 0; first < queries; first += 64) {
     UNROLL for (int half = 0; half < 2; half++)
       UNROLL for (u32 word : read_bits<KEYS>(p, step, first + 32 * half + lane_index(), 0).words) set |= word;
   }

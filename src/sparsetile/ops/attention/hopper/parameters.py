@@ -15,7 +15,7 @@ from sparsetile.ops.attention.dropout import threshold
 from sparsetile.ops.attention.hopper.kernels import STREAMS
 from sparsetile.ops.attention.mask_building.turning import lists_by_column, spans_of_keys
 from sparsetile.runtime import driver, private
-from sparsetile.runtime.form import ALIGNMENT
+from sparsetile.runtime.form import ALIGNMENT, broadcast_strides
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import layout_of
 from sparsetile.runtime.plan import Steps, Word
@@ -23,13 +23,18 @@ from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
 
 _PROBLEM = Path(__file__).with_name("problem.cuh")
 _NO_BOUND = 1 << 30
-_WRAP = 1 << 30
+WRAP = 1 << 30
 _TAIL_TILES = 400  # about three for each SM; see `locate` in tile_scheduler.cuh
 _SEARCHED_QUERIES = 2**16  # A tile of keys looks at the bounds of this many queries' ranges in little time.
 _NULL = Word(0)
 
 _stream_indices: dict[tuple[int, int], Word] = {}
 _next_stream_index = itertools.count()
+
+
+def wrap_step(token_step: int) -> int:
+    """WRAP of these steps go back by WRAP tokens, modulo 2^64."""
+    return -token_step % (2**64 // WRAP) + 2**64 // WRAP
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,9 +47,8 @@ def _layout(shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Tens
     (tokens, heads, dim), (token_step, head_step), box = shape[-3:], steps[-2:], (64, rows, 1, 1, 1)
     if len(shape) == 4:
         return TensorMapLayout((dim, tokens, heads, shape[0], 1), (token_step, head_step, steps[0], ALIGNMENT), box)
-    wrap_step = -token_step % (2**64 // _WRAP) + 2**64 // _WRAP  # _WRAP of these are -_WRAP tokens, modulo 2^64
-    sizes = (dim, _WRAP, heads, tokens + 1, _WRAP + 1)
-    return TensorMapLayout(sizes, (token_step, head_step, token_step, wrap_step), box)
+    sizes = (dim, WRAP, heads, tokens + 1, WRAP + 1)
+    return TensorMapLayout(sizes, (token_step, head_step, token_step, wrap_step(token_step)), box)
 
 
 def count_tiles(spec: Call, tensor: Tensor, rows: int) -> int:
@@ -86,7 +90,7 @@ class Parameters:
             "tokens_k": tokens_k,
             "max_seqlen_q": spec.longest_q,
             "max_seqlen_k": spec.longest_k,
-            "wrap": _WRAP if spec.packed else 0,
+            "wrap": WRAP if spec.packed else 0,
             "block_q": min(spec.block_q, _NO_BOUND) or _NO_BOUND,
             "block_k": min(spec.block_k, _NO_BOUND) or _NO_BOUND,
             "right": _NO_BOUND if spec.right < 0 else spec.right,
@@ -94,9 +98,10 @@ class Parameters:
             "inverse_scale": 1 / spec.scale,
             "dropout_scale": 1 / (1 - spec.dropout),
             "dropout_threshold": threshold(spec.dropout),
-            "stream_index": steps.for_stream(_stream_index),
-            "tile_counter": steps.for_stream(_own_counter),  # Each launch leaves it at zero for the next.
         }
+        if not spec.cached:
+            self.values["stream_index"] = steps.for_stream(_stream_index)
+            self.values["tile_counter"] = steps.for_stream(_own_counter)  # Each launch leaves it at zero for the next.
         if spec.masked:
             self._describe_mask()
         if spec.alibi_slopes is not None and spec.alibi_slopes.shape[0] > 1:
@@ -104,7 +109,7 @@ class Parameters:
 
     def strides(self, form: Any, unit: int = 1) -> bytes:
         """A `longlong3` for `Step::plane`, from a tensor's first two dimensions. It counts `unit` elements as one."""
-        batch, head = (form.stride(dim) // unit if form.shape[dim] > 1 else 0 for dim in (0, 1))
+        batch, head = (stride // unit for stride in broadcast_strides(form)[:2])
         return struct.pack("<3q", batch, *((head, 0) if form.shape[1] == self.values["heads"] else (0, head)))
 
     def _describe_mask(self) -> None:

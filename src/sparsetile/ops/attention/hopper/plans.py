@@ -19,7 +19,7 @@ _SMALLEST_SCALE = 2.0**-60  # Divided by any softcap, it is still a normal float
 _THREE_WARPGROUPS_FROM = 1536  # queries
 
 
-def _unsupported(spec: Call) -> str | None:
+def unsupported(spec: Call) -> str | None:
     q = spec.q
     if place := driver.off_hopper(q):
         return place
@@ -41,7 +41,7 @@ def _unsupported(spec: Call) -> str | None:
     return problem and f"this installation: {problem}"
 
 
-def _configuration(spec: Call) -> Configuration:
+def configuration_of(spec: Call) -> Configuration:
     qk_dim, v_dim = next(dims for dims in HEAD_DIMS if spec.q.shape[-1] <= dims[0] and spec.v.shape[-1] <= dims[1])
     rows = 64 if spec.block_q % 128 or spec.block_k % 128 else 128
     options = spec.softcap > 0, spec.alibi_slopes is not None, spec.dropout > 0
@@ -54,7 +54,7 @@ def _configuration(spec: Call) -> Configuration:
 
 def _forward_configuration(spec: Call) -> Configuration:
     """At head dim 64 a third warpgroup hides the softmax better, once sequences are long enough for its tiles."""
-    configuration = _configuration(spec)
+    configuration = configuration_of(spec)
     plain = configuration == Configuration(spec.q.dtype, 64, 64, 128)
     plain = plain and not spec.masked and spec.left < 0 and spec.lefts is None
     queries = spec.q.shape[-3] // (spec.batch if spec.packed else 1)
@@ -63,7 +63,7 @@ def _forward_configuration(spec: Call) -> Configuration:
     return configuration._replace(tile_rows=192) if plain and long else configuration
 
 
-def _with_positive_scale(steps: Steps, spec: Call) -> tuple[Call, float]:
+def with_positive_scale(steps: Steps, spec: Call) -> tuple[Call, float]:
     """The kernels take maxima and hide scores before they scale. So q takes the scale's sign, or all of a tiny one."""
     if spec.scale >= _SMALLEST_SCALE:
         return spec, 1.0
@@ -73,17 +73,22 @@ def _with_positive_scale(steps: Steps, spec: Call) -> tuple[Call, float]:
     return spec._replace(q=q, scale=-spec.scale if factor == -1 else 1.0), factor
 
 
+def without_pairs(spec: Call) -> Plan | str:
+    """Such a call still has results to fill, and may have bad values or new tokens."""
+    return torch_backend.forward(spec) if portable.unsupported(spec) else portable.forward(spec)
+
+
 def forward(spec: Call) -> Plan | str:
-    if feature := _unsupported(spec):
+    if feature := unsupported(spec):
         return feature
     if not spec.has_pairs:
-        return torch_backend.forward(spec) if portable.unsupported(spec) else portable.forward(spec)
+        return without_pairs(spec)
     int8 = spec.precision == "int8"
     if spec.backend != "hopper" and not int8 and has_few_queries(spec) and not portable.unsupported(spec):
         return "splitting the keys of few queries among the SMs"
     steps = Steps(spec)
-    spec, _ = _with_positive_scale(steps, laid_out(steps, spec))
-    configuration = _configuration(spec) if int8 else _forward_configuration(spec)
+    spec, _ = with_positive_scale(steps, laid_out(steps, spec))
+    configuration = configuration_of(spec) if int8 else _forward_configuration(spec)
     out, lse = steps.empty(spec.out_shape, spec.q.dtype), steps.empty(spec.lse_shape, torch.float32)
     parameters = Parameters(steps, spec)
     parameters.values["lse"] = lse
@@ -100,10 +105,8 @@ def forward(spec: Call) -> Plan | str:
 
 def _quantize(steps: Steps, spec: Call, parameters: Parameters, configuration: Configuration) -> Kernel:
     """Quantises the keys and values, and returns the kernel that attends to them."""
-    groups, is_float = (
-        count_tiles(spec, spec.k, configuration.key_step),
-        spec.bias is not None and spec.bias.dtype != torch.bool,
-    )
+    groups = count_tiles(spec, spec.k, configuration.key_step)
+    is_float = spec.bias is not None and spec.bias.dtype != torch.bool
     parameters.values["groups"] = steps.empty((groups, configuration.group_bytes(is_float)), torch.uint8)
     parameters.launch(kernels.quantize_kernel(configuration, is_float), groups)
     return kernels.forward_int8_kernel(configuration, is_float)
@@ -129,13 +132,13 @@ def _may_fuse(spec: Call, configuration: Configuration) -> bool:
 
 def backward(spec: Call) -> Plan | str:
     """Launches the fused kernel, the two separate ones, or both kinds for the GPU to choose between."""
-    if feature := _unsupported(spec):
+    if feature := unsupported(spec):
         return feature
     if not spec.has_pairs:
         return torch_backend.backward(spec)
     steps = Steps(spec)
-    spec, q_factor = _with_positive_scale(steps, laid_out(steps, spec))
-    configuration = _configuration(spec)
+    spec, q_factor = with_positive_scale(steps, laid_out(steps, spec))
+    configuration = configuration_of(spec)
     rows = configuration.tile_rows
     dq, dk, dv = (steps.empty(x.shape, x.dtype) for x in (spec.q, spec.k, spec.v))
     delta = steps.empty(spec.lse_shape, torch.float32)

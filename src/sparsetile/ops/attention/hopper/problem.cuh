@@ -52,6 +52,23 @@ struct Params {
   char* groups;
   const u8* key_mask;
   const float* key_bias;
+
+  // Only with a KV cache. A tile's rows are `tile_tokens` tokens of `pack` heads each. See cache_request.cuh.
+  const void *cache_seqlens, *cache_starts, *pages;  // `pages` is the page table or the rows, or null
+  const u8* clashes;  // a byte for each tile of a sequence's appended tokens: it shares a slot with another
+  const float *k_scales, *v_scales;
+  char *workspace, *results;
+  u8 *bad_cache_seqlens, *bad_cache_starts, *bad_pages, *bad_k_scales, *bad_v_scales;
+  const char *q_data, *k_data, *v_data;  // only for cache_step.cu, whose strides count elements
+  longlong3 q_strides, result_strides;   // of the batch, a token and a head
+  i64 k_page_stride, k_token_stride, k_head_stride, v_page_stride, v_token_stride, v_head_stride;  // else in the maps' places
+  i64 pages_stride;
+  int wide_seqlens, wide_starts, wide_pages;  // whether those hold int64
+  int page_count, page_size, box_keys;        // `page_size` is 0 for a contiguous cache
+  int new_tokens, clash_tiles;                // `new_tokens` is -1 for one with each query
+  int key_dim, pack, pack_inverse, tile_tokens, most_keys, spare_rows, blocks;
+  int k_scales_stride, v_scales_stride;
+  float k_scale, v_scale;
 };
 
 using Element = Half<BF16>;
@@ -63,6 +80,8 @@ static_assert(TILE_ROWS % 64 == 0 && QK_DIM % 64 == 0 && V_DIM % 64 == 0, "tiles
 static_assert(TEAMS == 1 || (TEAMS == 2 && TILE_ROWS == 64), "two teams have one consumer warpgroup each");
 
 constexpr int NO_BOUND = 1 << 30;
+
+DEV int tile_tokens(const Params& p) { return CACHE ? p.tile_tokens : TILE_ROWS; }
 
 // Says whether this kind of backward pass must return at once, because choose_backward.cu chose the other.
 DEV bool other_backward_chosen(const Params& p, bool fused) { return p.fuse && __ldg(p.fuse) != fused; }
@@ -89,7 +108,7 @@ DEV void check_values(const Params& p, Suspects& suspects) {
   NO_UNROLL for (int first = 0; p.cu_seqlens_q && first <= p.batch; first += blockDim.x) {
     const int index = min(first + threadIdx.x, p.batch);
     inspect(p.cu_seqlens_q, index, p.tokens_q, p.max_seqlen_q, BAD_Q, LONG_Q);
-    inspect(p.cu_seqlens_k, index, p.tokens_k, p.max_seqlen_k, BAD_K, LONG_K);
+    if (!CACHE) inspect(p.cu_seqlens_k, index, p.tokens_k, p.max_seqlen_k, BAD_K, LONG_K);
   }
   NO_UNROLL for (int first = 0; p.sinks && blockIdx.x == 0 && first < p.heads; first += blockDim.x)
     if (__ldg(p.sinks + min(first + threadIdx.x, p.heads - 1)) < 0) faults |= BAD_SINKS;
@@ -98,7 +117,8 @@ DEV void check_values(const Params& p, Suspects& suspects) {
   atomicMin(&suspects.first, own.first), atomicMax(&suspects.last, own.last);
   __syncthreads();
   if (threadIdx.x == 0 && suspects.any()) {
-    if (query_sequences(p, suspects).crosses_suspects() || key_sequences(p, suspects).crosses_suspects()) suspects = {0, p.batch};
+    if (query_sequences(p, suspects).crosses_suspects() || (!CACHE && key_sequences(p, suspects).crosses_suspects()))
+      suspects = {0, p.batch};
   }
   __syncthreads();
   if (suspects.any()) faults &= ~(LONG_Q | LONG_K);  // Lengths mean little then, and one error is enough.
@@ -110,7 +130,7 @@ DEV void check_values(const Params& p, Suspects& suspects) {
 }
 
 // A team keeps a tile of one side (queries, or keys) and steps through the visible tiles of the other.
-struct alignas(CUTS ? 4 : 16) Step {
+struct alignas(CUTS && !CACHE ? 4 : 16) Step {
   static constexpr int FIRST = 1, LAST = 2;      // of its tile
   static constexpr int CUT_RIGHT = 4;            // `right`, or the end of the keys, hides some of its pairs
   static constexpr int CUT_LEFT = 8;             // `left` does
@@ -118,6 +138,9 @@ struct alignas(CUTS ? 4 : 16) Step {
   static constexpr int DONE = 32;                // no work is left
   static constexpr int BAD = 64;                 // with LAST: a bad value affects the tile, so its results are NaN
   static constexpr int CUT_RANGES = 128, CUT_BITS = 256, CUT_BIAS = 512;  // these hide some of its pairs; the last is bool
+  static constexpr int SHORT = 1024;             // its tile's rows all belong to the first warpgroup
+  static constexpr int REHEARSAL = 2048;         // its tile has no rows, and only brings the kernel's code into the caches
+  static constexpr int LOST_SHIFT = 16;          // from here on, a bit for each 16 keys whose page is missing
   static constexpr int CUT_PAIRS = CUTS ? CUT_RANGES | CUT_BITS | CUT_BIAS : 0;
 
   int flags;
@@ -131,12 +154,22 @@ struct alignas(CUTS ? 4 : 16) Step {
 #if CUTS
   u32 first_word;  // of `bits`
 #endif
+#if CACHE
+  int pieces, first_part, first_merge;  // as in `Request`, but for this piece. Only the first has a `first_merge`
+#endif
 
   // A packed tensor's map has 2^30 tokens, an outer stride of one token, and a wrap stride that takes 2^30 tokens off
   // the address again. So a sequence ends where the token dimension does, and TMA stops there. (Moving the map's
   // address back would save a dimension, but loads then fault whenever that address is not mapped.)
   DEV Box query_box(const Params& p, int token) const { return {0, max(p.wrap - queries, 0) + token, head, outer_q, p.wrap}; }
   DEV Box key_box(const Params& p, int token) const { return {0, max(p.wrap - keys, 0) + token, kv_head, outer_k, p.wrap}; }
+
+  // The token and the head of one of a tile's rows of queries. With a cache, rows past the tile's end repeat its last token.
+  DEV int token_of(const Params& p, int row) const {
+    return CACHE ? min(start + (row * p.pack_inverse >> 16), min(start + p.tile_tokens, queries) - 1) : start + row;
+  }
+  DEV int head_of(const Params& p, int row) const { return CACHE ? head + row - (row * p.pack_inverse >> 16) * p.pack : head; }
+  DEV int rows(const Params& p) const { return min(queries - start, p.tile_tokens) * p.pack; }
 
   // Where the sequence's first query lies in lse, delta and grad_lse.
   DEV i64 first_row(const Params& p) const {

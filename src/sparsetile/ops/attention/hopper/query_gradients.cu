@@ -75,7 +75,7 @@ class Consumer {
   }
 
   DEV void read(Operand<Element, PART_COLS>& part, u32 stage) {
-    shared.read_part(part, stage, warp);
+    read_part(part, shared, stage, warp);
     fence_async_proxy();  // These reads come before TMA's next write to the stage.
     pipeline.release(stage);
   }

@@ -22,9 +22,6 @@ template <class Buffers, int BIAS_COLS> struct QueryTileMemory {
   DEV void init() { barriers.init(1, TEAM_WARPS); }
 
   template <int ROWS, int DIM> DEV Tile<Element, ROWS, DIM> tile(u32 stage) const { return {shared_address(stages + stage)}; }
-  DEV void read_part(Operand<Element, PART_COLS>& part, u32 stage, int warp) const {
-    load_operand(part, tile<TILE_ROWS, PART_COLS>(stage).template rows<16>(16 * warp));
-  }
 };
 
 // With GRADIENTS, a tile starts with its rows of dO and O, before those of Q.

@@ -10,6 +10,8 @@
 DEV float softcap(const Params& p) { return fmaxf(p.softcap, 0x1p-60f); }
 DEV float to_natural(const Params& p) { return SOFTCAP ? softcap(p) : p.scale; }
 DEV float to_exponent(const Params& p) { return BIAS ? LOG2_E : to_natural(p) * LOG2_E; }
+// The factor under which the softmax takes scores. With a bias they are already in their unit.
+DEV float softmax_unit(const Params& p) { return BIAS ? 1.f : to_exponent(p); }
 
 // A row's maximum is a power of two, or with a bias a natural logarithm. This raises the base to a difference of two.
 DEV float exp_of(float difference) { return exp2f(BIAS ? difference * LOG2_E : difference); }
@@ -20,8 +22,8 @@ template <class Score> DEV Score hidden_score() {
 }
 
 // One more exponent in the denominator of each of a tile's rows, or -inf. For a bad tile it is NaN, which spoils them.
-DEV float sink_of(const Params& p, const Step& step) {
-  const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head) * (BIAS ? 1.f : LOG2_E) : -INF;
+DEV float sink_of(const Params& p, const Step& step, int row = 0) {
+  const float sink = p.sink_logits && step.in_sequence(p) ? __ldg(p.sink_logits + step.head_of(p, row)) * (BIAS ? 1.f : LOG2_E) : -INF;
   return step.flags & Step::BAD ? NOT_A_NUMBER : sink;
 }
 
@@ -29,8 +31,12 @@ struct Row {
   float factor;  // normalises O
   float lse;     // natural
 };
-// Of a row whose weights add up to `total` times `exp_of(exponent)`.
-DEV Row finish_row(float total, float exponent, float sink) {
+// A row's weights add up to `total` times `exp_of(exponent)`.
+struct alignas(8) Weight {
+  float total, exponent;
+};
+DEV Row finish_row(Weight weight, float sink) {
+  const auto [total, exponent] = weight;
   const auto lse = [](float top, float sum) { return BIAS ? fmaf(__log2f(sum), LN_2, top) : (top + __log2f(sum)) * LN_2; };
   if (sink == -INF) return {total == 0.f ? 0.f : 1.f / total, lse(exponent, total)};
   const float top = fmaxf(exponent, sink), share = exp_of(exponent - top);
@@ -98,8 +104,12 @@ template <bool KEY_ROWS, int COLS> struct Patch {
   // Of this thread's first element.
   DEV int row() const { return first_row() + lane_index() / 4; }
   DEV int column() const { return first_column() + lane_index() % 4 * 2; }
-  // The column at which that row meets the diagonal.
-  DEV int diagonal() const { return row() + (KEY_ROWS ? step.queries - step.keys : step.keys - step.queries); }
+  // Of this thread's upper or lower row: its place in the tile, and the column at which it meets the diagonal.
+  DEV int tile_row(int half) const { return 16 * warp + lane_index() / 4 + 8 * half; }
+  DEV int diagonal(int half) const {
+    if (CACHE) return step.token_of(p, tile_row(half)) + step.keys - step.queries;
+    return row() + (KEY_ROWS ? step.queries - step.keys : step.keys - step.queries) + 8 * half;
+  }
 
   template <int N> DEV void cap(float (&s)[N]) const {
     if (!SOFTCAP) return;
@@ -119,18 +129,24 @@ template <bool KEY_ROWS, int COLS> struct Patch {
     bias().template add_to<COUNT>(s, pairs, first_piece, add);
   }
 
+  // Only with a cache can a thread's two rows have different heads, or tokens that are not 8 apart.
   struct Alibi {
-    float slope, distance;
+    float slope[1 + CACHE], distance[1 + CACHE];
 
     DEV float add_to(float score, int element) const {
       if (!ALIBI) return score;
-      return fmaf(-slope, fabsf(distance + (column_offset(element) - 8 * row_half(element))), score);
+      const int own = CACHE * row_half(element), below = CACHE ? 0 : 8 * row_half(element);
+      return fmaf(-slope[own], fabsf(distance[own] + (column_offset(element) - below)), score);
     }
   };
   DEV Alibi alibi() const {
-    if (!ALIBI) return {};
-    const float slope = step.in_sequence(p) ? __ldg(p.alibi_slopes + step.sequence * p.slopes_batch_stride + step.head) : 0.f;
-    return {slope * LOG2_E / to_exponent(p), (float)(column() - diagonal())};
+    Alibi found = {};
+    UNROLL for (int half = 0; ALIBI && half <= CACHE; half++) {
+      const float* slope = p.alibi_slopes + step.sequence * p.slopes_batch_stride + step.head_of(p, tile_row(half));
+      found.slope[half] = (step.in_sequence(p) ? __ldg(slope) : 0.f) * LOG2_E / to_exponent(p);
+      found.distance[half] = column() - diagonal(half);
+    }
+    return found;
   }
 
   // A bit for each of this thread's scores, which says whether the mask's ranges and bits and a bool bias keep it.
@@ -174,7 +190,7 @@ template <bool KEY_ROWS, int COLS> struct Patch {
     }
     if (flags & Step::CUT_RIGHT) {
       UNROLL for (int half = 0; half < 2; half++) {
-        const int center = diagonal() + 8 * half;
+        const int center = diagonal(half);
         if (KEY_ROWS) {
           const int first = row() + 8 * half < step.keys ? max(center - p.right, 0) - column() : NO_BOUND;
           hide(s, half, [&](int offset) { return offset < first; });
@@ -186,7 +202,7 @@ template <bool KEY_ROWS, int COLS> struct Patch {
     }
     if (flags & Step::CUT_LEFT) {
       UNROLL for (int half = 0; half < 2; half++) {
-        const int center = diagonal() + 8 * half;
+        const int center = diagonal(half);
         if (KEY_ROWS) {
           const int last = row() + 8 * half < step.sink_tokens ? NO_BOUND : center + step.left - column();
           hide(s, half, [&](int offset) { return offset > last; });

@@ -121,6 +121,10 @@ def _sizer(spec: Call, align: int) -> Callable[..., tuple[int, ...]]:
     return functools.partial(_key_sizes, align, None if own else spec.longest_k)
 
 
+def _fixed_key_sizes(spec: Call, align: int) -> tuple[int, ...]:
+    return _sizer(spec, align)((spec.k.shape, spec.k.stride()), (spec.v.shape, spec.v.stride()))
+
+
 def forward(spec: Call) -> Plan:
     """A KV cache that grows has a new shape in every step, so the keys' length and strides stay open in the plan."""
     new = () if spec.new_k is None or spec.new_v is None else (spec.new_k, spec.new_v)
@@ -164,7 +168,7 @@ def _returning(steps: Steps, spec: Call, out: Form, lse: Form) -> Plan:
     return steps.returning(out if spec.into is None else spec.into, lse)
 
 
-def _page_size(spec: Call) -> int:
+def page_size_of(spec: Call) -> int:
     return 0 if spec.block_table is None else spec.k.shape[1]
 
 
@@ -195,12 +199,25 @@ def _cache(steps: Steps, spec: Call, problem: Problem, align: int) -> Cache:
         *describe_scales(spec, spec.k, faults.CACHE_SCALES),
     )
     if k is not None and v is not None and tiles:
-        page_size = _page_size(spec) if pages is not None else 0
+        page_size = page_size_of(spec) if pages is not None else 0
         sizes = unspecialized(heads, spec.batch, (longest + page_size - 2) // page_size + 1 if page_size else 1)
         compiled_for = configure((k.shape[-1], v.shape[-1]), COPY_TILING, (0, 0), align, "ieee")
         arguments = cache, problem.k, problem.v, view(k, align), view(v, align), sizes, page_size, compiled_for
         steps.launch(TritonKernel(sparsetile_attention_append), spec.batch * heads * tiles, arguments)
     return cache
+
+
+def open_cache(steps: Steps, spec: Call, align: int, resizable: bool = False) -> tuple[Problem, Cache]:
+    """Appends the new tokens, for a plan that does not use this back end's forward kernel."""
+    sizes = steps.numbers(_sizer(spec, align), spec.k, spec.v) if resizable else _fixed_key_sizes(spec, align)
+    problem = _problem(steps, spec, align, sizes)
+    if spec.packed:
+        _screen(steps, spec, problem, (steps.empty((spec.q.shape[0],), torch.float32), 0, 1, 0.0))
+    return problem, _cache(steps, spec, problem, align)
+
+
+def append(steps: Steps, spec: Call, resizable: bool) -> Form | None:
+    return open_cache(steps, spec, cache_alignment(spec.k, spec.v, spec.new_k, spec.new_v), resizable)[1].clashes
 
 
 def _quantize(steps: Steps, spec: Call, problem: Problem, compiled_for: Configuration) -> tuple[Quantized, Grouping]:
@@ -241,7 +258,7 @@ def _attend(
     if int8 := precision == "int8":  # A step lies within one group of keys, and P V is in the inputs' type.
         tiling = tiling._replace(step=min(tiling.step, group_size(spec)))
         precision = "fp16" if spec.q.dtype == torch.float16 else "bf16"
-    page_size = 0 if cache.pages is None else _page_size(spec)
+    page_size = 0 if cache.pages is None else page_size_of(spec)
     scattered = bool(page_size) and (page_size % tiling.step != 0 or spec.cache_starts is not None)
     # A tile holds `own // pack` tokens, so a block of the mask spans `pack` times as many tiles.
     dims, blocks = (spec.q.shape[-1], spec.v.shape[-1]), (spec.block_q * pack, spec.block_k)
@@ -282,8 +299,7 @@ def backward(spec: Call) -> Plan:
     delta = steps.empty(spec.lse_shape, torch.float32)
     float_bias = spec.bias is not None and spec.bias.dtype != torch.bool
     align = alignment(spec.q, spec.k, spec.v, grad_out)
-    key_sizes = _sizer(spec, align)((spec.k.shape, spec.k.stride()), (spec.v.shape, spec.v.stride()))
-    problem = _problem(steps, spec, align, key_sizes)
+    problem = _problem(steps, spec, align, _fixed_key_sizes(spec, align))
     gains = steps.empty(spec.lse_shape, torch.float32) if float_bias else None
     upstream = Upstream(view(grad_out, align), spec.lse, delta, gains)
     if spec.packed:

@@ -114,6 +114,9 @@ _SHORT_TILING = Tiling(own=16, step=64, warps=4, stages=3)  # For head dims up t
 _LONG_STEP = 128  # 5% faster on many short sequences, where shared memory has room and no page ends inside a step
 _PROGRAMS_PER_SM = 2
 _LEAST_KEYS_PER_SPLIT = 256
+_READ_DURING_A_CALL = 2**21
+"""The bytes that one SM reads while the host makes a call. A step without a KV cache has growing tensors, and so runs
+eagerly. Up to this size, splitting it would only make the GPU wait for a second launch."""
 _MOST_KEYS_PER_SPLIT = 2**17  # Tensor cores truncate as they add, so a longer sum would come out 0.1% low or more.
 
 
@@ -192,11 +195,16 @@ def divide_decoding(spec: Call) -> Division:
         min(_power_of_two(queries), 128),
         (spec.block_q, spec.block_k),
     )
+    if short and spec.cached and tiling.step == _LONG_STEP:  # Another program on the SM then hides each one's start.
+        tiling = tiling._replace(stages=2)
     packs, tiles = key_heads * -(-group // pack), -(-queries // (tiling.own // pack))
     if spec.left >= 0 and spec.right >= 0 and spec.sinks is None:
         keys = min(keys, spec.sink_tokens + spec.left + spec.right + queries)
     keys = min(keys, spec.mask_width * spec.block_k or keys)
     splits = min(gpu.sm_count * _PROGRAMS_PER_SM // (spec.batch * packs * tiles), keys // _LEAST_KEYS_PER_SPLIT)
+    read = keys * (q.shape[-1] + spec.v.shape[-1]) * q.element_size()
+    if short and not spec.cached and read <= _READ_DURING_A_CALL:
+        splits = 1
     if queries <= 16:
         splits = max(splits, -(-keys // _MOST_KEYS_PER_SPLIT))
     short = short and not mask.cuts_blocks  # With ranges or bits, only the clear loop loads ahead.

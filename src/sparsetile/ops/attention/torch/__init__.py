@@ -11,7 +11,7 @@ from sparsetile.runtime.plan import Plan, eagerly
 
 
 def forward(spec: Call) -> Plan:
-    if spec.precision == "int8":
+    if spec.precision == "int8" and not spec.cached:
         return eagerly(lambda call: passes.forward(call, int8.Forward), spec)
     return eagerly(cache.attend if spec.cached else passes.forward, spec)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsetile.ops.attention import cache_format, mask_parts, values
 from sparsetile.ops.attention.arguments import OWN_PRECISION, sum_dtype
 from sparsetile.ops.attention.call import Call
-from sparsetile.ops.attention.torch import passes
+from sparsetile.ops.attention.torch import int8, passes
 from sparsetile.ops.attention.values import CacheUse
 
 
@@ -66,15 +66,21 @@ def _append(call: Call, use: CacheUse, firsts: Tensor, scales: list[Tensor]) -> 
 
 def _attend_one(call: Call, b: int, q: Tensor, start: int, end: int, scales: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Both results have tokens first. A key whose page is missing gets a bias of NaN."""
-    pages, slots = values.find_slots(call, torch.tensor(b, device="cpu"), torch.arange(start, end, device="cpu"))
+    positions, in_8_bits = torch.arange(end - start, device="cpu"), call.precision == "int8"
+    if in_8_bits and call.left >= 0:  # Keys share their scales, so the window's first stands for those behind it.
+        positions[call.sink_tokens :].clamp_(min=end - start - len(q) - call.left)
+    pages, slots = values.find_slots(call, torch.tensor(b, device="cpu"), start + positions)
     missing, bias = (pages < 0) | (pages >= len(call.k)), None
     index: tuple[Any, ...]
-    if call.block_table is None and start < end and not missing.any():
+    if in_8_bits and missing.any():
+        _note_missing(call)
+        return q.new_tensor(math.nan), q.new_tensor(math.nan)
+    if call.block_table is None and start < end and not missing.any() and not in_8_bits:
         index = int(pages[0]), slice(start, end)  # This copies nothing.
     else:
         index = pages.masked_fill(missing, 0).to(q.device), slots.to(q.device)
     k, v = (cache_format.read(cache, index, scale) for cache, scale in zip((call.k, call.v), scales, strict=True))
-    if call.block_table is not None:  # A page that a window has left behind may have been freed, and hold NaN.
+    if call.block_table is not None and not in_8_bits:  # A page behind a window may have been freed, and hold NaN.
         left, sinks = values.widest_window(call)
         v[sinks : max(len(v) - len(q) - left, 0)] = 0
     if missing.any():
@@ -89,7 +95,7 @@ def _attend_one(call: Call, b: int, q: Tensor, start: int, end: int, scales: lis
         q=q[None].to(k.dtype), k=k[None], v=v[None], bias=bias, alibi_slopes=slopes, cu_seqlens_q=None,
         cache_seqlens=None, max_seqlen_q=len(q), max_seqlen_k=len(k), **mask,  # type: ignore[arg-type]
     )  # fmt: skip
-    out, lse = passes.forward(alone)
+    out, lse = passes.forward(alone, int8.Forward) if in_8_bits else passes.forward(alone)
     if bias is not None and lse.isnan().any():
         _note_missing(call)
     out, lse = out[0], lse[0].mT
