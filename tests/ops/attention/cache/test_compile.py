@@ -66,8 +66,8 @@ def test_fp8_kernels_fit_the_gpu(capability):
 def gathering_kernels():
     q, cache = torch.empty(2, 40, 4, 64, dtype=torch.bfloat16), torch.empty(4, 16, 2, 64).to(FP8)
     with use_backend("portable"):
-        table = torch.arange(4).view(2, 2)
-        attention_with_cache(q, cache, cache, torch.tensor([30, 30]), block_table=table, precision="int8")
+        options = {"block_table": torch.arange(4).view(2, 2), "k_scale": torch.ones(2), "precision": "int8"}
+        attention_with_cache(q, cache, cache, torch.tensor([30, 30]), **options)
 
 
 def test_the_kernels_that_gather_a_cache_fit_the_gpu():

@@ -61,3 +61,22 @@ def test_a_bad_value_spoils_its_sequence_alone(device, argument):
     with noting(argument):
         found = scene.run(**INT8)
     torch.testing.assert_close(found, (out, lse), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("argument", ["k_scale", "v_scale"])
+def test_a_bad_scale_spoils_its_heads_even_in_rows_without_keys(device, argument):
+    scene = Scene(device, [9], 32, 18, new=0, heads=(4, 2), dims=(64, 64), scales=([0.5, 0.25], [1.0, 0.5]))
+    out, lse = scene.run(**INT8)
+    out[:, :, 2:], lse[:, 2:], scene.keywords[argument][1] = torch.nan, torch.nan, 0
+    with noting(argument):
+        found = scene.run(**INT8)
+    torch.testing.assert_close(found, (out, lse), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_the_page_of_a_start_behind_the_window_may_be_gone(device):
+    scene, options = chunks(device, 20, page_size=16, starts=[7, 0]), {"window": (30, 0), **INT8}
+    expected = scene.run(**options)
+    scene.keywords["block_table"][0, 0] = -1
+    torch.testing.assert_close(scene.run(**options), expected, rtol=0, atol=0)

@@ -98,7 +98,8 @@ def may_miss_pages(
         end = keys.start + tl.minimum(keys.length, reach.end)
         for base in range(keys.start // size + split * _CHUNK, (end + size - 1) // size, splits * _CHUNK):
             low = (base + tl.arange(0, _CHUNK)) * size
-            reached = (low < end) & ((low < keys.start + reach.sinks) | (low + size > keys.start + reach.begin))
+            in_sinks = tl.maximum(low - keys.start, 0) < reach.sinks
+            reached = (low < end) & (in_sinks | (low + size > keys.start + reach.begin))
             missing |= tl.max((reached & ~find_slot(cache, batch, low, size)[2]).to(tl.int32)) > 0
     else:
         missing = ~find_slot(cache, batch, keys.start, size)[2]

@@ -10,10 +10,11 @@ from torch import Tensor
 from sparsetile.ops.attention.arguments import MAX_TOKENS
 from sparsetile.ops.attention.call import INPUTS, Call, laid_out
 from sparsetile.ops.attention.portable import gathering_kernels as kernels
-from sparsetile.ops.attention.portable.fp8 import cache_alignment
+from sparsetile.ops.attention.portable.fp8 import cache_alignment, describe_scales
 from sparsetile.ops.attention.portable.plans import open_cache, page_size_of
 from sparsetile.ops.attention.portable.problem import Side
 from sparsetile.ops.attention.portable.tiles import configure, view
+from sparsetile.ops.attention.values import CACHE_SCALES
 from sparsetile.runtime.form import Form, contiguous_strides
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
@@ -102,6 +103,7 @@ def _plan_spoiling(spec: Call) -> Plan:
         _field(spec, "grad_lse", (spec.batch,), torch.int8),
         configure((dim, dim), kernels.TILING, (0, 0), 1, "ieee"),
     )
-    arguments = queries, refused, view(out, 1), lse, unspecialized(heads), compiled_for
+    scales, sizes = describe_scales(spec, spec.k, CACHE_SCALES), unspecialized(heads, heads // spec.k.shape[2])
+    arguments = queries, refused, *scales, view(out, 1), lse, sizes, compiled_for
     steps.launch(TritonKernel(kernels.sparsetile_attention_spoil_rows), spec.batch * heads, arguments)
     return steps.returning()

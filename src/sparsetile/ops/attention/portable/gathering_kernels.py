@@ -86,12 +86,22 @@ def sparsetile_attention_gather_cache(
 
 @triton.jit
 def sparsetile_attention_spoil_rows(
-    queries: Side, refused: tl.tensor, out: View, lse: tl.tensor, sizes: tl.tuple, config: tl.constexpr
+    queries: Side,
+    refused: tl.tensor,
+    k_scale: Scale,
+    v_scale: Scale,
+    out: View,
+    lse: tl.tensor,
+    sizes: tl.tuple,
+    config: tl.constexpr,
 ) -> None:
-    """Each program fills one head of a refused sequence. `sizes` holds the heads."""
-    heads = values_of(sizes)[0]
+    """Each program fills one head of a sequence, if that is refused or has a bad scale. `sizes` is `Problem.heads`."""
+    heads, group = values_of(sizes)
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    if tl.load(refused + batch):
+    spoiled = tl.load(refused + batch) != 0
+    if k_scale.number is not None:  # A bad scale is NaN.
+        spoiled = tl.where(load_scale(k_scale, head // group) + load_scale(v_scale, head // group) > 0, spoiled, True)
+    if spoiled:
         span = find_span(queries, batch)
         for first in range(0, span.length, config.own):
             token = first + tl.arange(0, config.own)
