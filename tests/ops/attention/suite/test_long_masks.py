@@ -161,7 +161,7 @@ def test_a_sequence_longer_than_its_mask(make, unchecked, listed, side):
     assert_spoiled(results, clean, slice(20, 170), slice(30, 170))
 
 
-@on("torch", "portable")
+@on("torch", "portable", "hopper-64")
 @pytest.mark.parametrize("own_rows", [False, True])
 @pytest.mark.parametrize(("queries", "heads", "page_size"), [(1, 2, 64), (3, 4, 0), ([70, 1], 1, 64)], ids=str)
 def test_with_a_cache(make, own_rows, queries, heads, page_size):

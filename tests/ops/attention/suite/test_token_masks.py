@@ -176,7 +176,7 @@ def test_a_bad_row_stays_bad_beside_ranges(make, join):
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@on("torch", "portable")
+@on("torch", "portable", "hopper-64")
 @pytest.mark.parametrize("kind", ["band", "ranges with gaps", "lists & bits", "every part"])
 @pytest.mark.parametrize(("queries", "heads", "page_size"), [(1, 2, 64), (3, 4, 0), ([70, 1], 1, 64)], ids=str)
 def test_with_a_cache(make, kind, queries, heads, page_size):
