@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from sparsetile import BlockMask
+from sparsetile import BlockMask, attention_with_cache
 from tests.ops.attention.cache.caches import Scene
 
 pytestmark = [
@@ -98,3 +98,11 @@ def test_short_steps(device, heads, queries, dims, scales):
     scene = Scene(device, [1900, 33, 0, 700], 1920, queries, page_size=48, starts=[21, 0, 0, 700], **shape)
     scene.check(causal=True, sink_logits=torch.randn(heads[0], device=device))
     scene.check(window=(300, 1), softcap=5.0, scale=-0.1)
+
+
+def test_a_long_sum_is_split_even_where_the_batch_fills_the_gpu(device):
+    """Tensor cores truncate as they add, which would leave one sum of 2^20 positive values 0.7% low."""
+    q, keys = torch.randn(300, 1, 2, 64, device=device).half(), torch.randn(64, 1024, 1, 64, device=device).half()
+    table, lengths = torch.arange(1024, device=device).expand(300, -1) % 64, torch.full((300,), 2**20, device=device)
+    out = attention_with_cache(q, keys, torch.ones_like(keys), lengths, block_table=table)
+    assert (out - 1).abs().max() < 2e-3

@@ -44,11 +44,13 @@ struct Load {
   DEV float work() const { return (float)tiles * steps; }
 
   // A piece should end before the work `after` this request does, and take half of a block's share of its own,
-  // unless no other request staggers the blocks. The lower bound on its size keeps all parts within PART_ROWS rows for each block.
+  // unless no other request staggers the blocks. The lower bound on its size keeps all parts within PART_ROWS rows for each block,
+  // but for those that keep a sum within `most_summed` keys.
   DEV int pieces(const Params& p, float after, float total) const {
     const float spread = fmaxf(after / 2 + work() / (work() == total ? 1 : 2), total * max(rows, FEWEST_ROWS) / PART_ROWS);
     const int shortest = queue == LONG ? 8 : min(ceilf(total / p.blocks), 4.f);
-    return p.spare_rows ? max(min((int)((float)steps * p.blocks / spread), steps / shortest), 1) : 1;
+    const int fewest = ceil_div(steps, p.most_summed / KEY_STEP);
+    return p.spare_rows ? max(min((int)((float)steps * p.blocks / spread), steps / shortest), fewest) : 1;
   }
 };
 

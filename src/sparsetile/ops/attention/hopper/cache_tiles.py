@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.arguments import MAX_TOKENS
 from sparsetile.ops.attention.call import Call, laid_out
 from sparsetile.ops.attention.hopper import kernels
 from sparsetile.ops.attention.hopper.cache_parameters import STRIDES, CacheParameters, most_keys
 from sparsetile.ops.attention.hopper.parameters import WRAP, wrap_step
 from sparsetile.ops.attention.hopper.plans import configuration_of, with_positive_scale
+from sparsetile.ops.attention.portable.tiling import MOST_KEYS_PER_SPLIT
 from sparsetile.runtime import driver
 from sparsetile.runtime.form import ALIGNMENT
 from sparsetile.runtime.plan import Plan, Steps
@@ -108,10 +110,17 @@ def unsupported(spec: Call) -> str | None:
     return None
 
 
-def _rows_of_parts(spec: Call, packing: _Packing, steps: int, blocks: int) -> int:
+def _most_summed(spec: Call) -> int:
+    """The keys of one piece. The parts of many queries would take too much memory for such a bound."""
+    return MOST_KEYS_PER_SPLIT if spec.longest_q <= FEW_QUERIES else MAX_TOKENS
+
+
+def _rows_of_parts(spec: Call, packing: _Packing, keys: int, blocks: int) -> int:
     """An even bound. `Load::pieces` keeps within it, and one block more allows for its rounding."""
+    rows, steps, sums = math.prod(spec.lse_shape), -(-keys // _key_step(spec)), -(-keys // _most_summed(spec))
     of_a_block = min(math.prod(packing) * kernels.PART_ROWS // kernels.FEWEST_ROWS, kernels.PART_ROWS)
-    return min(of_a_block * (blocks + 1), math.prod(spec.lse_shape) * (steps + steps % 2)) if steps > 1 else 0
+    bound = min(of_a_block * (blocks + 1) + rows * sums * (sums > 1), rows * steps) * (steps > 1)
+    return bound + bound % 2
 
 
 def _workspace_bytes(batch: int, rows: int, v_dim: int) -> int:
@@ -125,7 +134,7 @@ def plan(spec: Call) -> Plan:
     configuration, packing = configuration_of(spec)._replace(tile_rows=_TILE_ROWS), _packing(spec)
     planner, attender, merger = kernels.cache_kernels(configuration, _key_step(spec), spec.fp8)
     blocks, keys = driver.gpu(spec.q.get_device()).sm_count, most_keys(spec, packing.tokens)
-    rows, (k, v) = _rows_of_parts(spec, packing, -(-keys // _key_step(spec)), blocks), _addressing_of(spec)
+    rows, (k, v) = _rows_of_parts(spec, packing, keys, blocks), _addressing_of(spec)
     parameters = CacheParameters(steps, spec, packing.heads, resizable=False)
     parameters.values.update(
         zip(STRIDES, k.strides + v.strides, strict=True),
@@ -133,6 +142,7 @@ def plan(spec: Call) -> Plan:
         box_keys=_box_keys(spec),
         tile_tokens=packing.tokens,
         most_keys=keys,
+        most_summed=_most_summed(spec),
         spare_rows=rows,
         blocks=blocks,
     )

@@ -108,7 +108,10 @@ template <class Shared, class Rows> class Consumer {
       const u32 k_stage = rows.template idle_at<QK_DIM>(pipeline);
       flags = uniform(shared.queue[++count].flags);
       pipeline.release(k_stage);
-      pipeline.release(rows.template idle_at<V_DIM>(pipeline));
+      const u32 v_stage = rows.template idle_at<V_DIM>(pipeline);
+      // `idle_at` may not have waited for the tile's stages to be full. A later wait would take an open phase for the next.
+      if (flags & Step::LAST) pipeline.keep_order();
+      pipeline.release(v_stage);
     } while (!(flags & Step::LAST));
   }
 

@@ -66,7 +66,7 @@ struct Params {
   int wide_seqlens, wide_starts, wide_pages;  // whether those hold int64
   int page_count, page_size, box_keys;        // `page_size` is 0 for a contiguous cache
   int new_tokens, clash_tiles;                // `new_tokens` is -1 for one with each query
-  int key_dim, pack, pack_inverse, tile_tokens, most_keys, spare_rows, blocks;
+  int key_dim, pack, pack_inverse, tile_tokens, most_keys, most_summed, spare_rows, blocks;
   int k_scales_stride, v_scales_stride;
   float k_scale, v_scale;
 };

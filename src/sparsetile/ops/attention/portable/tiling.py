@@ -117,7 +117,7 @@ _LEAST_KEYS_PER_SPLIT = 256
 _READ_DURING_A_CALL = 2**21
 """The bytes that one SM reads while the host makes a call. A step without a KV cache has growing tensors, and so runs
 eagerly. Up to this size, splitting it would only make the GPU wait for a second launch."""
-_MOST_KEYS_PER_SPLIT = 2**17  # Tensor cores truncate as they add, so a longer sum would come out 0.1% low or more.
+MOST_KEYS_PER_SPLIT = 2**17  # Tensor cores truncate as they add, so a longer sum would come out 0.1% low or more.
 
 
 def has_few_queries(spec: Call) -> bool:
@@ -206,6 +206,6 @@ def divide_decoding(spec: Call) -> Division:
     if short and not spec.cached and read <= _READ_DURING_A_CALL:
         splits = 1
     if queries <= 16:
-        splits = max(splits, -(-keys // _MOST_KEYS_PER_SPLIT))
+        splits = max(splits, -(-keys // MOST_KEYS_PER_SPLIT))
     short = short and not mask.cuts_blocks  # With ranges or bits, only the clear loop loads ahead.
     return Division(tiling, True, pack, short, packs, tiles, min(max(splits, 1), MAX_SPLITS))
