@@ -5,6 +5,9 @@
 // Orders all that every thread of the cluster did before it, shared memory included, before all that follows.
 DEV void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Waits for every thread of the cluster, but not for what they wrote.
+DEV void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
 // Orders this thread's initialisation of barriers before its next arrival at the cluster's, and so before any signal.
 DEV void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

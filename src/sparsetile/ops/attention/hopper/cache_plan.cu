@@ -47,7 +47,7 @@ struct Load {
   // unless no other request staggers the blocks. The lower bound on its size keeps all parts within PART_ROWS rows for each block,
   // but for those that keep a sum within `most_summed` keys.
   DEV int pieces(const Params& p, float after, float total) const {
-    const float spread = fmaxf(after / 2 + work() / (work() == total ? 1 : 2), total * max(rows, FEWEST_ROWS) / PART_ROWS);
+    const float spread = fmaxf(0.75f * after + work() / (work() == total ? 1 : 2), total * max(rows, FEWEST_ROWS) / PART_ROWS);
     const int shortest = queue == LONG ? 8 : min(ceilf(total / p.blocks), 4.f);
     const int fewest = ceil_div(steps, p.most_summed / KEY_STEP);
     return p.spare_rows ? max(min((int)((float)steps * p.blocks / spread), steps / shortest), fewest) : 1;

@@ -194,7 +194,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 2) void sparsetile_attention
     cluster_sync();
     Sum others[LARGEST_CLUSTER - 1];
     UNROLL for (int other = 1; other < LARGEST_CLUSTER; other++)
-      if (rank == 0 && other < p.blocks) others[other - 1] = {*in_block(other, &weight), *in_block(other, &values)};
+      if (rank == 0 && other < p.blocks && warp < request.queries * p.pack)
+        others[other - 1] = {*in_block(other, &weight), *in_block(other, &values)};
     UNROLL for (const Sum& other : others) sum.add(other);
   }
   // The first sequence's blocks also write the packed tokens before all sequences, and those after them.
@@ -204,5 +205,5 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 2) void sparsetile_attention
     store(p, request, !round, kv_head, sum);
   }
   if (FP8 && sequence == 0) note_bad_scales(p, kv_head);
-  if (p.blocks > 1) cluster_sync();  // A block's shared memory must outlive the first one's reads.
+  if (p.blocks > 1) cluster_meet();  // Shared memory must outlive the first block's reads, all of which it has stored by now.
 }
