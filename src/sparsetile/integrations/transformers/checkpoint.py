@@ -89,7 +89,8 @@ class _Slots(nn.Module):
         matrix_entries = {key.removeprefix("weight."): state[key] for key in state if key in saved.LAYER_KEYS}
         if matrix_entries:
             self.weight = _Slots(f"{layer_name}.weight", matrix_entries)
-        for key in state:
+        # Floats come first, so that FSDP meets the refusal below before an older PyTorch fails on an integer.
+        for key in sorted(state, key=lambda key: not state[key].is_floating_point()):
             if key not in saved.LAYER_KEYS:
                 self.register_parameter(key, nn.Parameter(state[key], requires_grad=False))
 
