@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+import sparsetile
 from sparsetile.integrations.diffusers import calibrate, calibration, sensitivity, sparse_attention, steps
 from sparsetile.integrations.diffusers.layout import Pattern
 from tests.integrations.diffusers.test_wan import _exact_convolutions  # noqa: F401
@@ -91,8 +92,8 @@ def test_a_pipeline_with_two_transformers_from_its_prompts(device, capsys):
     t = pipeline.scheduler.timesteps.tolist()  # The first transformer takes two steps, and the second one four.
     assert [*settings.boundaries[0], *settings.boundaries[1]] == pytest.approx([sum(t[:2]) / 2, sum(t[3:5]) / 2])
     with sparse_attention(pipeline, settings=settings) as sparse:
-        pipeline("a cat", **options, output_type="latent")
-    assert sparse.sparse_calls == 12 and sparse.density == pytest.approx(settings.density, abs=0.05)
+        pipeline("a tall ship", **options, output_type="latent", generator=torch.Generator().manual_seed(1))
+    assert sparse.sparse_calls == 12 and sparse.density == pytest.approx(settings.density, abs=0.02)
 
     settings = calibrate(pipeline, ["a", "b"], 0.7, **QUICK, **SIZE, num_inference_steps=1)
     assert settings.top_p[1] == (((1, 1),),) != settings.top_p[0]
@@ -142,17 +143,28 @@ def test_what_surrounds_the_model_changes_nothing(device, how):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("how", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-def test_an_offloaded_pipeline_in_bf16_on_the_gpu(device, how):
+def test_an_offloaded_pipeline_ends_off_the_gpu(device, how, monkeypatch):
     pytest.importorskip("accelerate")
-    pipeline = wan_pipeline(build("wan", device), build("wan", device)).to(torch.bfloat16)
+    monkeypatch.setenv("SPARSETILE_BACKEND", "torch")  # which compiles nothing
+    pipeline = wan_pipeline(build("wan", device), build("wan", device))
     inputs = [{"prompt_embeds": torch.randn(1, 6, 8, device=device)} for _ in range(2)]
-    options = SIZE | {"num_inference_steps": 4, "guidance_scale": 1, "block_size": 64}
+    options = SIZE | QUICK | {"num_inference_steps": 4, "guidance_scale": 1}
     expected = calibrate(pipeline, inputs, 0.8, **options)
     getattr(pipeline, how)()
-    assert calibrate(pipeline, inputs, 0.8, **options).error == pytest.approx(expected.error, rel=0.2)
-    assert not any(
-        weight.is_cuda for part in pipeline.components.values() for weight in getattr(part, "parameters", list)()
-    )
+    assert calibrate(pipeline, inputs, 0.8, **options).error == pytest.approx(expected.error, rel=0.05)
+    assert not any(x.is_cuda for model in (pipeline.transformer, pipeline.transformer_2) for x in model.parameters())
+
+
+@pytest.mark.gpu
+def test_bf16_on_the_kernels(device):
+    case = build("cogvideox", device)
+    case.model.bfloat16()
+    case.inputs["hidden_states"] = torch.randn(2, 3, 4, 32, 32, device=device).bfloat16()
+    case.inputs["encoder_hidden_states"] = case.inputs["encoder_hidden_states"].bfloat16()
+    with sparsetile.trace() as traced:
+        settings = calibrate(case.model, [case.inputs] * 2, 0.7, method="pooled", block_size=64)
+    assert 0.4 < settings.density <= 0.7 and 0 < settings.error < 0.1
+    assert "torch" not in {call.backend for call in traced}
 
 
 @pytest.mark.parametrize(
