@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sparsetile
+from sparsetile.integrations.vllm import batch
 from sparsetile.integrations.vllm.settings import Settings
 from tests.integrations.vllm.replay import DIM, HEADS, KV_HEADS, PAGE, WINDOW, Runner, recorded
 
@@ -24,6 +25,8 @@ CASES = {
     },
     "window in fp8": {"sliding_window": WINDOW, "fp8": True, "heads_first": False},
     "alibi": {"alibi_slopes": [2.0**-head for head in range(1, HEADS + 1)]},
+    "int8": {"settings": {"precision": "int8"}},
+    "int8 over fp8": {"settings": {"precision": "int8"}, "fp8": True},
     "sparse decoding": {"settings": {"sparse_decoding": FEW_BLOCKS}},
     "sparse decoding in fp8": {"settings": {"sparse_decoding": FEW_BLOCKS}, "fp8": True},
     "every block in prefill": {"settings": {"sparse_prefill": {"top_p": 1, "min_tokens": 200}}, "fp8": True},
@@ -64,7 +67,8 @@ def chosen_keys(q, k, device):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("name", CASES)
-def test_each_request_gets_the_formulas_result(name, place):
+def test_each_request_gets_the_formulas_result(name, place, monkeypatch):
+    monkeypatch.setattr(batch, "LONG_CHUNK", 100)
     options = {key: x.to(place) if isinstance(x, torch.Tensor) else x for key, x in CASES[name].items()}
     settings = Settings.read({"sparsetile": options.pop("settings", {})})
     fp8, heads_first = options.pop("fp8", False), options.pop("heads_first", True)
@@ -92,7 +96,7 @@ def test_each_request_gets_the_formulas_result(name, place):
                 skipped |= not keep.all()
             want = formula(q[first:end], keys[own], values[own], keep, **options)
             error = ((out[first:end] - want).norm(dim=(1, 2)) / want.norm(dim=(1, 2))).max()
-            assert error < 0.01
+            assert 0.01 < error < 0.08 if settings.precision and end - first >= 100 else error < 0.01
     assert skipped == bool(settings.sparse_decoding)
     assert len(runner.graphs) == (0 if place == "cpu" else 2 if settings.exact else 1)
 

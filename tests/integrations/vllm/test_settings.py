@@ -34,6 +34,12 @@ def test_the_default_is_exact():
     assert str(read(sparse_prefill=True, sparse_decoding=True)) == "sparse_prefill, sparse_decoding"
 
 
+def test_only_long_chunks_run_in_8_bits_and_each_alone(monkeypatch):
+    monkeypatch.setattr("sparsetile.integrations.vllm.batch.LONG_CHUNK", 512)
+    runs = plan_batch(common([1, 512, 600, 511, 20], [900, 512, 1000, 600, 20]), read(precision="int8"), 16).runs
+    assert [(len(run.lengths), run.precision) for run in runs] == [(1, None), (1, "int8"), (1, "int8"), (2, None)]
+
+
 def test_top_p_has_its_default_unless_top_k_is_given():
     assert read(sparse_prefill=True).sparse_prefill.selection == {"block_size": 128, "top_p": 0.98}
     assert read(sparse_prefill={"top_k": 4}).sparse_prefill.selection == {"block_size": 128, "top_k": 4}
@@ -43,6 +49,7 @@ def test_top_p_has_its_default_unless_top_k_is_given():
     ("given", "words"),
     [
         (True, "sparsetile takes a JSON object"),
+        ({"precision": "int4"}, "precision takes only"),
         ({"rotate_keys": "yes"}, "rotate_keys takes true or false"),
         ({"sparse_prefill": 0.9}, "sparse_prefill takes a JSON object"),
         ({"sparse_prefill": {"topp": 0.9}}, "sparse_prefill has no setting topp"),

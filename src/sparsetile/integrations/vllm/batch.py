@@ -11,6 +11,9 @@ from torch import Tensor
 from sparsetile.integrations._local import local_runs, longest_local_run
 from sparsetile.integrations.vllm.settings import Settings
 
+LONG_CHUNK = 2048
+"""The fewest tokens that run in 8 bits. Such a call quantises all of the request's keys, however few its queries."""
+
 
 class Kind(Enum):
     ANY = auto()  # Without settings, all requests are treated alike.
@@ -28,6 +31,7 @@ class Run(NamedTuple):
     longest: int
     lengths: Tensor  # with the new tokens
     table: Tensor
+    precision: str | None = None
     local_blocks: tuple[Tensor, Tensor, int] | None = None  # of a sparse chunk, as `editing.with_runs` takes them
 
 
@@ -60,8 +64,13 @@ def plan_batch(common: Any, settings: Settings, page_size: int, step: int = 1) -
             return Kind.STEP
         return Kind.SPARSE_CHUNK if prefill and keys[request] >= prefill.min_tokens else Kind.CHUNK
 
+    def group_of(request: int) -> tuple[Kind, int | None]:
+        """A chunk in 8 bits runs alone, because the workspace gives every request of a call the longest one's room."""
+        kind = kind_of(request)
+        return kind, request if settings.precision and kind is not Kind.STEP and counts[request] >= LONG_CHUNK else None
+
     runs = []
-    for kind, members in itertools.groupby(range(len(counts)), kind_of):
+    for (kind, alone), members in itertools.groupby(range(len(counts)), group_of):
         first, *others = members
         end = first + 1 + len(others)
         if bounds[first] == bounds[end]:
@@ -71,7 +80,8 @@ def plan_batch(common: Any, settings: Settings, page_size: int, step: int = 1) -
         pages = None if kind is Kind.STEP else _pages_for(max(keys[first:end]), page_size)
         own_starts = starts[first : end + 1] - bounds[first]
         tokens = slice(bounds[first], bounds[end])
-        run = Run(kind, tokens, own_starts, longest, lengths[first:end], table[first:end, :pages])
+        precision = None if alone is None else settings.precision
+        run = Run(kind, tokens, own_starts, longest, lengths[first:end], table[first:end, :pages], precision)
         if kind is Kind.SPARSE_CHUNK and prefill and prefill.local_tokens > 1:
             run = run._replace(local_blocks=_local_blocks(run, prefill.block_size, prefill.local_tokens))
         runs.append(run)

@@ -77,6 +77,7 @@ class LayerAttention:
                 max_seqlen_q=run.longest,
                 out=output[run.tokens],
                 block_mask=self._choose(q, pages, run) if self._may_be_sparse else None,
+                precision=run.precision,
                 **pages.scales,
                 **self._options,
             )

@@ -27,6 +27,7 @@ class Prefill(NamedTuple):
 class Settings:
     sparse_prefill: Prefill | None = None
     sparse_decoding: dict[str, Any] | None = None  # keywords of `select_decoding_blocks`
+    precision: str | None = None  # of the long chunks of prompts
     rotate_keys: bool = True  # in the layers that have an fp8 cache
 
     @classmethod
@@ -37,9 +38,12 @@ class Settings:
         prefill, decoding = (given.get(name, False) for name in ("sparse_prefill", "sparse_decoding"))
         if not isinstance(rotate_keys := given.get("rotate_keys", True), bool):
             raise TypeError(f"rotate_keys takes true or false; got {rotate_keys!r}")
+        if (precision := given.get("precision")) not in (None, "int8"):
+            raise ValueError(f'precision takes only "int8"; got {precision!r}')
         return cls(
             None if prefill is False else _read_prefill({} if prefill is True else prefill),
             None if decoding is False else _read_decoding({} if decoding is True else decoding),
+            precision,
             rotate_keys,
         )
 

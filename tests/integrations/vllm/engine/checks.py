@@ -10,7 +10,7 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import sparsetile
-from sparsetile.integrations.vllm import backend
+from sparsetile.integrations.vllm import backend, batch
 from tests.integrations.vllm import replay
 from tests.integrations.vllm.engine import models
 from tests.integrations.vllm.engine.serving import engine, generate
@@ -105,13 +105,15 @@ def test_smollm2_gives_transformers_tokens(smol, calls):
     assert calls
 
 
-def test_smollm2_keeps_its_tokens_with_fp8_in_all_layers_but_one(smol, calls):
+def test_smollm2_keeps_its_tokens_in_8_bits(smol, calls, monkeypatch):
+    monkeypatch.setattr(batch, "LONG_CHUNK", 16)
     options, prompts, want = smol
     cache = {"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": ["10"]}
-    settings = {"sparsetile": {"sparse_decoding": True}}
+    settings = {"sparsetile": {"sparse_decoding": True, "precision": "int8"}}
     with engine(**options, **cache, dtype="bfloat16", additional_config=settings) as llm:
         assert generate(llm, prompts)[0] == want
     assert [layer for layer, call in enumerate(calls[-30:]) if call["dtype"] != torch.float8_e4m3fn] == [10]
+    assert {(call["max_seqlen_q"] >= 16, call["precision"]) for call in calls} == {(True, "int8"), (False, None)}
 
 
 @pytest.mark.parametrize(
