@@ -19,6 +19,7 @@ from sparsetile.integrations.transformers.patterns import (
     Pattern,
     call_attention,
     pattern_for,
+    settings_of,
     with_precision,
 )
 from sparsetile.integrations.transformers.rules import Rule
@@ -63,7 +64,7 @@ def attention_forward(
         options.update(dropout=dropout, deterministic=bool(extras.get("deterministic")))
     seen = _visibility(module, attention_mask, q, k, extras)
     stated, has_pair_terms = None, False
-    if (decoders := module.__dict__.get(DECODERS)) is not None:
+    if (decoders := settings_of(module, DECODERS)) is not None:
         simple = isinstance(seen, Visibility) and all(extras.get(name) is None for name in _NOT_SPARSE)
         if (out := decoders[-1].attend(module, q, key, v, seen if simple else None, extras, options)) is not None:
             return out, None

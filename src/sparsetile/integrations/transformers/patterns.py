@@ -48,9 +48,14 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+def settings_of(module: nn.Module | None, name: str) -> Any:
+    """A layer's stack of settings, or None. In eager code, a module's `getattr` takes long to find nothing."""
+    return getattr(module, name, None) if module is None or torch.compiler.is_compiling() else vars(module).get(name)
+
+
 def pattern_for(module: nn.Module, q: Tensor, keys: int, rule: Rule | str) -> "Pattern | None":
     """The pattern to run this call, or None after counting why it is exact. A `rule` may be that reason."""
-    patterns = module.__dict__.get(ATTRIBUTE)  # A module's `getattr` takes long to find nothing.
+    patterns = settings_of(module, ATTRIBUTE)
     if patterns is None:
         return None
     pattern: Pattern = patterns[-1]
@@ -80,7 +85,7 @@ def with_precision(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], pattern: "Pattern | None" = None
 ) -> dict[str, Any]:
     """A call's keywords with the precision of its sparse pattern, or else of its layer."""
-    settings = module.__dict__.get(PRECISIONS)
+    settings = settings_of(module, PRECISIONS)
     if pattern is not None and pattern.precision is not None:
         if settings is not None:
             settings[-1].tally.add_exact(OVERRIDDEN, q)

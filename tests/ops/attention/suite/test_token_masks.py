@@ -198,9 +198,11 @@ def test_in_8_bits(make, kind):
 
 @on(*KERNELS)
 def test_a_new_mask_compiles_nothing(make):
+    """One Hopper kernel serves every kind of mask. Triton's are compiled for the parts that a mask has."""
     inputs, masks = make.qkv(650, 900), make.masks(650, 900)
-    first, *others = (build(masks) for build in CUTTING.values() for _ in range(2))
-    evaluate(library_attention, *inputs, block_mask=first)
+    firsts, others = ([build(masks) for build in CUTTING.values()] for _ in range(2))
+    for mask in firsts[:1] if make.backend == "hopper" else firsts:
+        evaluate(library_attention, *inputs, block_mask=mask)
     with compiling_nothing():
         for mask in others:
             if not mask.parts.listed:
