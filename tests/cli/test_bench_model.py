@@ -77,10 +77,12 @@ def test_every_attention_is_timed_and_scored_and_the_settings_are_saved(cli, mod
 
 def test_random_weights_are_only_timed_and_say_so(cli, model):
     tiny("qwen3", "cpu", **SMALL | {"num_hidden_layers": 3}).config.save_pretrained("tiny")
-    ended = cli(f"{TIMED} --layers 1 --density 0.5 --method pooled --json out.json")
+    ended = cli(f"{TIMED} --layers 1 --density 0.5 --method antidiagonal --json out.json")
     assert ended.status == 0 and "The weights are random" in ended.out and "divergence" not in ended.out
     assert [row["density"] for row in rows().values()] == [1, 1, 1, 21 / 36, 21 / 36]
-    assert {(row["weights"], row["layers"], row["method"]) for row in rows().values()} == {("random", 1, "pooled")}
+    assert {(row["weights"], row["layers"], row["method"]) for row in rows().values()} == {
+        ("random", 1, "antidiagonal")
+    }
 
 
 def test_the_example_configuration_has_the_size_of_llama_3_8b():

@@ -45,7 +45,9 @@ class Subject:
     density: Annotated[
         float | None, typer.Option(help="The share of the blocks to keep when calibrated, or with random weights.")
     ] = None
-    method: Annotated[Method | None, typer.Option(help="The estimator. By default antidiagonal.")] = None
+    method: Annotated[
+        Method | None, typer.Option(help="The estimator when calibrated, or with random weights. By default pooled.")
+    ] = None
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Only time the configuration, which MODEL may name as a file.")
     ] = False
@@ -103,13 +105,13 @@ class _ModelBenchmark(Benchmark):
         }
         timed = prompts.timed if prompts else torch.randint(config.vocab_size, (self.length,))
         comparison = Comparison(self.model, timed, prompts, self.report, parameters)
-        contenders.uncalibrated(self.method)["sparse"](twin(self.model))  # It refuses a model that cannot be switched.
+        contenders.uncalibrated()["sparse"](twin(self.model))  # It refuses a model that cannot be switched.
         self.report.interrupted = True
         with suppress(KeyboardInterrupt):
             if prompts is None:
                 switches = contenders.at_density(self.length, self.subject.density or _RANDOM_DENSITY, self.method)
             else:
-                switches = contenders.uncalibrated(self.method)
+                switches = contenders.uncalibrated()
                 refusals = (ValueError,) if self.subject.density else ()  # Only calibration finds the least density.
                 with comparison.attempt(*contenders.CALIBRATED, raising=refusals):
                     switches |= contenders.calibrated(self._calibrate(prompts))
@@ -211,7 +213,7 @@ def bench_model(subject: Subject, scoring: Scoring, recording: Recording) -> Ben
         remarks=_remarks,
         model=model,
         length=length,
-        method=(subject.method or Method.antidiagonal).value,
+        method=(subject.method or Method.pooled).value,
         prompts=prompts,
         subject=subject,
         scoring=scoring,

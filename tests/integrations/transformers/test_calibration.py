@@ -13,6 +13,7 @@ from sparsetile.integrations.transformers import (
     calibrate,
     calibration,
     sensitivity,
+    set_precision,
     sparse,
     sparse_prefill,
 )
@@ -62,7 +63,7 @@ def test_a_head_that_reaches_no_logit_gets_the_fewest_blocks(device):
     with torch.no_grad():
         for layer in model.model.layers:
             layer.self_attn.o_proj.weight[:, :32] = 0
-    settings = calibrate(model, batches, density=0.8, **SMALL)
+    settings = calibrate(model, batches, density=0.8, method="antidiagonal", **SMALL)
     assert [layer[2:] for layer in settings.top_p] == [(1.0, 1.0)] * 2
     assert settings.error < 1e-6 and settings.density == pytest.approx(0.78, abs=0.03)
     assert measured(model, batches[1], top_p=0.8)[1] > 1e-4
@@ -78,9 +79,11 @@ def test_its_figures_are_those_of_the_held_out_batch_and_within_the_bound(device
     assert [layer is None for layer in settings.top_p] == [kind == "gemma2", False]  # Its first layer has a window.
 
 
-def test_the_default_bound_is_the_default_settings_error(device):
+def test_the_default_bound_is_the_error_of_sparse_prefills_default_whatever_the_method(device):
     model, batches = tiny("llama", device, initializer_range=0.5), texts()
-    assert calibrate(model, batches, **SMALL).error <= measured(model, batches[1])[1] * 1.02
+    settings, bound = calibrate(model, batches, **SMALL), measured(model, batches[1])[1]
+    assert settings.method == "pooled" and settings.error <= bound * 1.02
+    assert settings == calibrate(model, batches, max_error=bound, **SMALL)
 
 
 def test_the_estimate_is_near_the_divergence(device):
@@ -111,6 +114,18 @@ def test_a_wrapped_model_in_training_is_left_as_it_was(device):
         calibrate(model, texts(), density=0.9, **SMALL)
     assert state() == before and model.config._attn_implementation == "eager"
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_compiled_model_with_settings_of_its_own_gives_the_plain_result_and_keeps_them(device):
+    model, batches = tiny("llama", device), texts()
+    plain = calibrate(model, batches, density=0.9, **SMALL)
+    compiled = torch.compile(model, backend="eager")
+    with sparse_prefill(compiled, top_k=2, **SMALL) as outer, set_precision(compiled, "int8") as precision:
+        assert calibrate(compiled, batches, density=0.9, **SMALL) == plain
+        assert outer.sparse_calls == precision.precision_calls == 0
+        with torch.no_grad():
+            model(batches[0][None].to(device))
+        assert outer.sparse_calls == precision.precision_calls == 2
 
 
 @pytest.mark.parametrize(

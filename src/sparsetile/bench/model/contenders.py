@@ -34,8 +34,8 @@ def _in_both_precisions(names: tuple[str, str], **options: Any) -> dict[str, Swi
     return {names[0]: sparse, names[1]: partial(sparse, precision="int8")}
 
 
-def uncalibrated(method: str) -> dict[str, Switch]:
-    return _DENSE | {"sparse": partial(sparse_prefill, method=method, min_tokens=MIN_TOKENS)}
+def uncalibrated() -> dict[str, Switch]:
+    return _DENSE | {"sparse": partial(sparse_prefill, min_tokens=MIN_TOKENS)}
 
 
 def calibrated(settings: PrefillSettings) -> dict[str, Switch]:

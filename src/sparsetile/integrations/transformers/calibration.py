@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparsetile.integrations._allocation import SEARCH_TRIALS, check_goal, frontier, least_density
 from sparsetile.integrations._setting import device_of
+from sparsetile.integrations.transformers.precision import set_precision
 from sparsetile.integrations.transformers.sensitivity import LEVELS, Probe, back_propagate, predictions
 from sparsetile.integrations.transformers.settings import PrefillSettings
 from sparsetile.integrations.transformers.sparse import (
@@ -19,6 +20,7 @@ from sparsetile.integrations.transformers.sparse import (
     chain_of,
     sparse_prefill,
 )
+from sparsetile.ops.attention.arguments import default_precision
 from sparsetile.ops.attention.block_mask import block_pair
 from sparsetile.ops.attention.selection.call import check_method
 from sparsetile.pruning.batches import Batch, as_batches, evaluating
@@ -32,7 +34,7 @@ def calibrate(
     density: float | None = None,
     max_error: float | None = None,
     *,
-    method: str = "antidiagonal",
+    method: str = "pooled",
     block_size: int | tuple[int, int] = 128,
     min_tokens: int = 1024,
 ) -> PrefillSettings:
@@ -46,18 +48,20 @@ def calibrate(
             returns. The last quarter, rounded up, is held out to measure the result.
         density: Make the error least while keeping this share of the visible blocks.
         max_error: Keep the fewest blocks whose mean KL divergence from exact attention's predictions is within this.
-        method: With `block_size` and `min_tokens`, as for `sparse_prefill`.
+        method: With `block_size` and `min_tokens`, as for `sparse_prefill`. Once each head has its own `top_p`, the
+            cheaper estimator chooses about as well as the other.
     """
     density, max_error = check_goal(density, max_error)
     check_method("method", method)
     inner = chain_of(model)[-1]
-    sparse = functools.partial(sparse_prefill, inner, method, block_size=block_size, min_tokens=min_tokens)
+    sparse = functools.partial(sparse_prefill, inner, block_size=block_size, min_tokens=min_tokens)
     sparse().remove()  # It refuses a bad model or argument now.
     if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
         raise ValueError(f"calibrate needs a causal language model with its head, and {type(inner).__name__} is none")
     passes = 1 if density else SEARCH_TRIALS + (max_error is None)
+    own_precision = default_precision(next(inner.get_input_embeddings().parameters()))  # The reference must be exact.
 
-    with torch.inference_mode(False), evaluating(inner):
+    with torch.inference_mode(False), evaluating(inner), set_precision(inner, own_precision):
         fitted, held_out = _split(as_batches(inner, batches), min_tokens)
         with progress(len(fitted) + len(held_out) * (1 + passes)) as starting:
             layers, blocks, errors = _probe(inner, fitted, method, block_pair(block_size), min_tokens, starting)
