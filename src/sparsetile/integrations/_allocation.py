@@ -11,7 +11,7 @@ from sparsetile.runtime.scalars import check_finite
 
 _SEARCHED = 64
 SEARCH_TRIALS = _SEARCHED.bit_length()
-"""The most densities that `least_density` tries or returns."""
+"""The most densities that `least_density` tries or returns, beside its `more_trials`."""
 
 
 def check_goal(density: float | None, max_error: float | None) -> tuple[float | None, float | None]:
@@ -50,7 +50,8 @@ def frontier(blocks: Tensor, errors: Tensor) -> Tensor:
     return choices.cummax(0).values
 
 
-def least_density(lowest: float, suffices: Callable[[float], bool]) -> float:
+def least_density(lowest: float, suffices: Callable[[float], bool], more_trials: int = 0) -> float:
     """Bisects densities from `lowest` to 1, at even ratios. It takes 1 to suffice."""
-    shares = [lowest ** (1 - step / _SEARCHED) for step in range(_SEARCHED + 1)]
-    return shares[bisect.bisect_left(shares, True, hi=_SEARCHED, key=suffices)]
+    steps = _SEARCHED << more_trials
+    shares = [lowest ** (1 - step / steps) for step in range(steps + 1)]
+    return shares[bisect.bisect_left(shares, True, hi=steps, key=suffices)]

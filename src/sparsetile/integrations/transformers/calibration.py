@@ -27,6 +27,9 @@ from sparsetile.pruning.batches import Batch, as_batches, evaluating
 from sparsetile.pruning.perplexity import divergences
 from sparsetile.runtime.progress import progress
 
+_MORE_TRIALS = 2
+"""With these, the search ends within about 1% of the fewest blocks, and not within 4%."""
+
 
 def calibrate(
     model: nn.Module,
@@ -58,7 +61,7 @@ def calibrate(
     sparse().remove()  # It refuses a bad model or argument now.
     if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
         raise ValueError(f"calibrate needs a causal language model with its head, and {type(inner).__name__} is none")
-    passes = 1 if density else SEARCH_TRIALS + (max_error is None)
+    passes = 1 if density else SEARCH_TRIALS + _MORE_TRIALS + (max_error is None)
     own_precision = default_precision(next(inner.get_input_embeddings().parameters()))  # The reference must be exact.
 
     with torch.inference_mode(False), evaluating(inner), set_precision(inner, own_precision):
@@ -84,7 +87,7 @@ def calibrate(
             if density:
                 return within(density)
             bound = judge.measure()[1] if max_error is None else max_error
-            return within(least_density(float(densities[0]), lambda share: within(share).error <= bound))
+            return within(least_density(float(densities[0]), lambda share: within(share).error <= bound, _MORE_TRIALS))
 
 
 def _split(batches: list[Batch], min_tokens: int) -> tuple[list[Batch], list[Batch]]:
