@@ -17,7 +17,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 OPTIONAL = ("diffusers", "safetensors", "transformers")
 
 MARKS = {
-    "calibration.md": {"book.txt": "file"},
+    "calibration.md": {"prefill.json": "file"},
     "diffusers.md": {"WanPipeline.from_pretrained": "download", '.to("cuda")': "gpu"},
     "distributed.md": {
         "init_device_mesh": "processes",
