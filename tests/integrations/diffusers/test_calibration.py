@@ -164,7 +164,7 @@ def test_bf16_on_the_kernels(device):
     with sparsetile.trace() as traced:
         settings = calibrate(case.model, [case.inputs] * 2, 0.7, method="pooled", block_size=64)
     assert 0.4 < settings.density <= 0.7 and 0 < settings.error < 0.1
-    assert "torch" not in {call.backend for call in traced if call.precision}  # attention alone
+    assert "torch" not in {call.backend for call in traced if call.operation.startswith("attention")}
 
 
 @pytest.mark.parametrize(
