@@ -368,7 +368,7 @@ WITH_INDICES = {
     "ragged-smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2055)),
     "experts": (BOTH, experts),
     "int8-grouped-gemm": (HOPPER, partial(experts, tokens=290, sizes=(3, 656, 144))),
-    "fp8-grouped-gemm": (HOPPER, partial(experts, tokens=290, sizes=(3, 656, 144), dtype=FP8)),
+    "fp8-grouped-gemm": (HOPPER, partial(experts, tokens=1025, sizes=(3, 656, 144), dtype=FP8)),
     "rotary": (PORTABLE, partial(rotary, packed=False)),
     "packed-rotary": (PORTABLE, partial(rotary, packed=True)),
 }

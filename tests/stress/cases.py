@@ -416,9 +416,9 @@ def quantized_experts(d):
         {name: d.guards.place(name, saved) for name, saved in layer.state_dict().items()}, assign=True
     )
     tokens = d.length("tokens", 24 if d.interpreted else 300, least=15)  # The check takes a median over them.
-    if d.device.type == "cuda":  # Hopper has a GEMM of its own for experts with many rows.
-        tokens += d.pick("more tokens", (0, 400))
-    topk = d.pick("topk", (1, 2, 3), PORTABLE)
+    if d.device.type == "cuda":  # Whole tiles, and the kernels that Hopper has for many tokens.
+        tokens += d.pick("more tokens", (0, 400, 1100))
+    topk = d.pick("topk", (1, 2, 3), KERNELS)
     x, _, weights = test_experts.inputs(layer, tokens, topk, d.floats())
     test_experts.check(layer, d.lay_out("x", x), _expert_ids(d, tokens, topk, sizes[0]), d.lay_out("weights", weights))
 

@@ -14,7 +14,7 @@ from sparsetile.bench.limits import Work, dtype_name
 from sparsetile.bench.results import Record, Report, Status, describe
 from sparsetile.bench.runner import CheckFailedError, Job, Trial, as_peer
 from sparsetile.bench.timing import Call
-from sparsetile.ops.moe.hopper import table_slice
+from sparsetile.ops.moe.hopper.smoothquant import goes_by_token
 from sparsetile.runtime.numerics import LARGEST
 
 Result = tuple[Tensor, Tensor]
@@ -134,7 +134,7 @@ def _verdict_columns(row: Record) -> Record:
         return {"verdict": "failed" if row["status"] == Status.WRONG else "not checked"}
     kernel = f"smoothquant ({'Triton' if row['backend'] == 'portable' else row['backend'] + ' back end'})"
     if row["backend"] == "hopper":
-        by_token = table_slice(*(row[name] for name in ("tokens", "topk", "experts", "hidden")))
+        by_token = goes_by_token(*(row[name] for name in ("tokens", "topk", "experts", "hidden")))
         kernel = f"smoothquant by {'token' if by_token else 'expert'} (CUDA C++)"
     return {"verdict": "passed" if row["validate"] else "not checked", "kernel": kernel, "us": row["ms"] * 1e3}
 

@@ -8,14 +8,15 @@ import torch
 
 from sparsetile import QuantizedExperts, use_backend
 from sparsetile.ops.moe import portable
-from sparsetile.ops.moe.hopper import (
+from sparsetile.ops.moe.hopper import layer
+from sparsetile.ops.moe.hopper.smoothquant import (
     MAX_HIDDEN,
     Variant,
     chunk_size,
-    grouped_gemm,
+    goes_by_token,
     kernel_by_expert,
+    kernel_by_group,
     kernel_by_token,
-    table_slice,
 )
 from sparsetile.runtime import compiler
 from sparsetile.runtime.numerics import ACTIVATION_CODES
@@ -47,35 +48,55 @@ def test_the_hopper_kernel_fits_registers_and_shared_memory(hidden, fp8):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("hidden", "experts"), [(1, 1), (4096, 32), (4095, 56), (8191, 56), (1536, 112)])
+@pytest.mark.parametrize(
+    ("hidden", "experts"), [(1, 1), (4096, 32), (4095, 56), (8191, 56), (1536, 40), (8192, 9), (2056, 50)]
+)
 def test_the_kernel_with_a_table_fits_too(hidden, experts):
-    variant = Variant(hidden, DTYPES[hidden % 3], experts > 32, experts > 32, hidden % 8 == 0)
-    assert_clean(kernel_by_token(variant, table_slice(5000, 4, experts, hidden), experts))
+    variant = Variant(
+        hidden, DTYPES[hidden % 3], experts > 32, experts > 32, hidden % 8 == 0, 2 + experts % 15, experts % 8 == 0
+    )
+    assert goes_by_token(5000, variant.topk, experts, hidden)
+    assert_clean(kernel_by_token(variant, experts))
 
 
-QUICK_GEMMS = [(torch.bfloat16, "silu", 4), (torch.float16, None, 0)]
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("hidden", "dtype", "topk"), [(16, DTYPES[0], 1), (1536, DTYPES[1], 8), (MAX_HIDDEN, DTYPES[2], 11)], ids=str
+)
+def test_the_layers_small_kernels_fit(hidden, dtype, topk):
+    variant = Variant(hidden, dtype, fp8=topk > 1, wide_ids=topk > 8, aligned=True, topk=topk, sorted=True)
+    assert_clean(layer.sort_kernel(variant.wide_ids, 8 if topk > 1 else 1))
+    assert_clean(kernel_by_expert(variant))
+    assert_clean(kernel_by_group(variant))
+    assert_clean(layer.sum_kernel(hidden, topk, dtype, DTYPES[topk % 3]))
+
+
+QUICK_GEMMS = [(4096, True, "silu", torch.bfloat16), (768, False, None, torch.float16)]
 GEMMS = [
     pytest.param(*gemm, marks=() if gemm in QUICK_GEMMS else pytest.mark.exhaustive)
-    for gemm in itertools.product(DTYPES, ACTIVATION_CODES, (0, 2, 4))
+    for gemm in [
+        *itertools.product((768, 4096), (False, True), ACTIVATION_CODES, DTYPES),
+        *itertools.product((128, 256, 384, 512, 640, 896), (False, True), (None, "silu"), [torch.bfloat16]),
+    ]
 ]
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("dtype", "activation", "fold_steps"), GEMMS, ids=str)
-def test_the_grouped_gemm_fits_and_is_not_serialised(dtype, activation, fold_steps):
-    log = assert_clean(grouped_gemm.kernel(dtype, activation, fold_steps))
+@pytest.mark.parametrize(("inputs", "fp8", "activation", "dtype"), GEMMS, ids=str)
+def test_the_grouped_gemm_fits_and_is_not_serialised(inputs, fp8, activation, dtype):
+    log = assert_clean(layer.gemm_kernel(inputs, fp8, activation, dtype))
     assert "Used 168 registers" in log  # Claiming registers waits forever unless the block starts with all of them.
 
 
 def test_a_table_that_does_not_fit_or_pay_is_not_used():
     assert not any(
-        table_slice(*sizes) for sizes in [(5000, 4, 113, 512), (5000, 4, 8, 8193), (5000, 33, 40, 8), (9, 4, 8, 8)]
+        goes_by_token(*sizes) for sizes in [(5000, 4, 57, 512), (5000, 4, 8, 8193), (5000, 17, 40, 8), (9, 4, 8, 8)]
     )
 
 
 def test_chunks_fit_the_hopper_kernels_list():
     capacity = dict(kernel_by_expert(Variant(8, torch.float16, False, False, True)).program.defines)["MAX_CHUNK"]
-    sizes = [chunk_size(slots, experts, 132, 16) for slots in (1, 9999, 2**30) for experts in (1, 256, 10**5)]
+    sizes = [chunk_size(slots, experts, 132) for slots in (1, 9999, 2**30) for experts in (1, 256, 10**5)]
     assert min(sizes) == 1 and max(sizes) == capacity
 
 

@@ -171,29 +171,30 @@ def test_trace_names_the_back_end_whose_kernels_ran(launches, monkeypatch, force
     assert [call.backend for call in calls] == [ran]
     names = ["sort_slots", *["smoothquant", "grouped_gemm"] * 2, "weighted_sum"]
     assert [launch.kernel.name for launch in launches] == [f"sparsetile_{name}" for name in names]
-    assert sum(isinstance(launch.kernel, Kernel) for launch in launches) == (2 if ran == "hopper" else 0)
+    assert sum(isinstance(launch.kernel, Kernel) for launch in launches) == (6 if ran == "hopper" else 0)
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or bool(compiler.unavailable()), reason="needs NVRTC, and no GPU")
 @pytest.mark.parametrize(
-    ("dtype", "sizes", "tokens", "offset", "folds"),
-    [
-        (FP8, (2, 1024, 512), 200, 0, [4, 2]),
-        (INT8, (2, 1024, 512), 200, 0, [0, 0]),
-        (FP8, (2, 1024, 512), 200, 8, [4, None]),
-        (FP8, (2, 1024, 24), 200, 0, [4, None]),
-        (FP8, (2, 1024, 20), 200, 0, [None, None]),
-        (FP8, (2, 1024, 512), 5, 0, [None, None]),
-    ],
+    ("sizes", "offset"), [((2, 64, 32), 8), ((2, 64, 24), 0), ((2, 72, 32), 0), ((1025, 16, 16), 0)]
 )
-def test_each_gemm_with_many_aligned_rows_is_hoppers_own(launches, dtype, sizes, tokens, offset, folds):
-    """`folds` has the steps between the folds of each GEMM, or None where it is Triton's."""
-    layer = QuantizedExperts(*sizes, dtype=dtype)
+def test_a_layer_that_hoppers_gemm_cannot_take_keeps_its_smoothquant(launches, sizes, offset):
+    layer = QuantizedExperts(*sizes)
     weight = layer.down_weight
     weight.data = weight.new_empty(weight.numel() + offset)[offset:].view(weight.shape)
-    layer(*inputs(layer, tokens))
-    kernels = [launch.kernel for launch in launches if launch.kernel.name == "sparsetile_grouped_gemm"]
-    assert [dict(k.program.defines)["FOLD_STEPS"] if isinstance(k, Kernel) else None for k in kernels] == folds
+    layer(*inputs(layer, 5))
+    own = [launch.kernel for launch in launches if isinstance(launch.kernel, Kernel)]
+    assert [(kernel.name, kernel.early) for kernel in own] == [("sparsetile_smoothquant", False)] * 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or bool(compiler.unavailable()), reason="needs NVRTC, and no GPU")
+def test_new_lengths_compile_nothing_on_hopper(launches):
+    layer = QuantizedExperts(2, 32, 16)
+    for tokens in (1, 37, 1023, 1024, 5000):
+        layer(*inputs(layer, tokens))
+    few, many = ({launch.kernel.program for launch in part} for part in (launches[: 3 * 6], launches[3 * 6 :]))
+    assert len(few) == len(many) == 6
+    assert [launch.kernel.early for launch in launches[:6]] == [False, *[True] * 5]  # The sort does not wait.
 
 
 def test_one_compiled_graph_serves_every_length(device):
@@ -277,6 +278,38 @@ def test_many_rows_with_ragged_edges_and_a_nan_token(device, dtype, sizes):
     x[0, 5] = torch.nan
     result = layer(x, ids, weights)
     assert result[0].isnan().all() and torch.equal(result[1:], clean[1:])
+
+
+@pytest.mark.gpu
+@both_types
+@pytest.mark.parametrize("sizes", [(2, 384, 512), (2, 768, 896)], ids=str)
+def test_sums_that_end_anywhere_in_a_run_and_blocks_with_many_tiles(device, dtype, sizes):
+    layer = build(device, sizes, dtype=dtype)
+    tensors = inputs(layer, 2000, 11, torch.bfloat16)
+    first = check(layer, *tensors)
+    assert all(torch.equal(layer(*tensors), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 1500])
+def test_the_most_experts_that_hopper_sorts_and_no_valid_slot(device, tokens):
+    layer = QuantizedExperts.from_float(*(w.to(device) for w in oracle.float_weights(1024, 128, 128)), None)
+    x, ids, weights = inputs(layer, tokens)
+    ids[0] = 1023
+    check(layer, x, ids, weights.bfloat16())
+    assert not layer(x, torch.full_like(ids, -1), weights.bfloat16()).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [5, 1500])
+def test_layers_in_a_row_share_memory_safely(device, tokens):
+    """Kernels start early, and each call reuses the workspaces of the one before."""
+    layer = build(device)
+    calls = [inputs(layer, tokens) for _ in range(4)]
+    want = [layer(*tensors).cpu() for tensors in calls]
+    torch.cuda._sleep(20_000_000)  # All the launches are queued before the first runs.
+    results = [layer(*tensors) for tensors in calls * 10]
+    assert all(map(torch.equal, (result.cpu() for result in results), want * 10))
 
 
 @pytest.mark.gpu

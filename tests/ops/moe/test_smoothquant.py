@@ -156,7 +156,7 @@ def test_long_runs_of_rows_match_and_repeat(backend, device, hidden, experts):
 @pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(
     ("hidden", "stride", "experts", "dtype"),
-    [(1, 1, 2, INT8), (1025, 1027, 56, FP8), (1154, 1155, 9, INT8), (2056, 2064, 100, FP8), (8191, 8191, 3, INT8)],
+    [(1, 1, 2, INT8), (1025, 1027, 56, FP8), (1154, 1155, 9, INT8), (2056, 2064, 50, FP8), (8191, 8191, 3, INT8)],
     ids=str,
 )
 def test_many_tokens_of_few_experts(backend, device, hidden, stride, experts, dtype):

@@ -27,6 +27,17 @@ template <int SIZE, int PERIOD, int PARTS, int PARTNER = 0> struct Totals {
     }
   }
 
+  // `fold` for a part's first turn, which has no total to read and so takes half the instructions.
+  DEV void start(float (&acc)[SIZE], int first, int step) {
+    UNROLL for (int i = 0; i < SIZE; i++) {
+      if (turn_of(i) != step || i & PARTNER) continue;
+      words[word_of(i)] = PARTNER ? pack<bf16>(acc[i], acc[i + PARTNER]) : __float_as_uint(acc[i]);
+      acc[i] = fmaf(-weight(first, step), total(i), acc[i]);
+      if (PARTNER) acc[i + PARTNER] = fmaf(-weight(first, step), total(i + PARTNER), acc[i + PARTNER]);
+      words[word_of(i)] = opaque(words[word_of(i)]);  // Or the compiler keeps both totals unpacked.
+    }
+  }
+
   // Leaves the whole sums of `steps` steps in the accumulator.
   DEV void add_to(float (&acc)[SIZE], int steps) const {
     const int last = (steps - 1) & -PERIOD;

@@ -5,6 +5,14 @@
 #include "pipeline.cuh"
 #include "tma.cuh"
 
+// In the order of `FLOAT_CODES`.
+enum FloatType { FP16, BF16, FP32 };
+
+// An id that is negative comes out larger than any expert's.
+template <bool WIDE> DEV u64 id_at(const void* ids, int slot) {
+  return WIDE ? __ldg((const i64*)ids + slot) : __ldg((const int*)ids + slot);
+}
+
 DEV float multiply(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -30,10 +38,19 @@ template <int BYTES> DEV void copy_async(u32 to, const void* from, bool present)
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
 }
-// One of the barrier's arrivals, once all the copies that this thread has started are done.
-DEV void arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
 DEV void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+DEV void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier, CacheHint hint) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"((u64)hint) : "memory");
+}
+DEV void tma_prefetch(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory");
+}
+DEV void tma_store(const TensorMap& map, int column, int row, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+}

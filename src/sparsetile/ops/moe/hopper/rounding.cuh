@@ -1,26 +1,23 @@
-// What both smooth-quant kernels are given, and how they turn values into bytes.
+// What the smooth-quant kernels are given, and how they turn values into bytes.
 #pragma once
 #include "instructions.cuh"
 
 struct Params {
   const u8* x;
   const float* smooth;
-  const void* ids;
+  const void* ids;    // by_group.cu has the groups of sorted.cuh here
+  const int* places;  // If SORTED, each slot's row of q. Slots with invalid ids then have none.
   u8* q;
   float* scales;
   i64 x_stride, q_stride;  // in bytes
-  int tokens, topk, experts;
+  int tokens, experts;
   int chunk;  // of by_expert.cu: slots, at most MAX_CHUNK
 };
 
-enum Input { FP16, BF16, FP32 };
 constexpr int VALUE_BYTES = INPUT == FP32 ? 4 : 2;
 constexpr float LARGEST = FP8 ? 448 : 127;
 
-// An id that is negative comes out larger than any expert's.
-DEV u64 id_of(const Params& p, int slot) {
-  return WIDE_IDS ? __ldg((const i64*)p.ids + slot) : __ldg((const int*)p.ids + slot);
-}
+DEV u64 id_of(const Params& p, int slot) { return id_at<WIDE_IDS>(p.ids, slot); }
 
 DEV float from_16_bits(u32 pair, int half) {
   return INPUT == FP16 ? to_float(f16{u16(half ? pair >> 16 : pair)}) : __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
@@ -32,8 +29,15 @@ struct Peak {
 
   DEV bool tiny() const { return bits < __float_as_uint(LARGEST * 0x1p-126f); }  // The scale would be subnormal.
   DEV bool gives_zeros() const { return tiny() || bits >= 0x7f800000; }
-  DEV float inverse() const { return divide(LARGEST, __uint_as_float(bits)); }
   DEV float scale() const { return tiny() ? 0 : divide(__uint_as_float(bits), LARGEST); }
+
+  // LARGEST over the peak, rounded to the nearest. Without its exponent the peak needs none of a division's special cases.
+  DEV float inverse() const {
+    const float peak = __uint_as_float(bits & 0x7fffff | 0x3f800000), rough = __fdividef(1.f, peak);
+    const float reciprocal = fmaf(fmaf(-peak, rough, 1.f), rough, rough), quotient = multiply(LARGEST, reciprocal);
+    const float rounded = fmaf(fmaf(-peak, quotient, LARGEST), reciprocal, quotient);
+    return __uint_as_float(__float_as_uint(rounded) + 0x3f800000 - (bits & 0x7f800000));
+  }
 };
 
 // The bits of the largest of a thread's magnitudes.

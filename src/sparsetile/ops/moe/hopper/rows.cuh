@@ -5,7 +5,7 @@
 #pragma once
 #include "rounding.cuh"
 
-constexpr int RUN = ALIGNED ? 8 : 1, RUNS = (HIDDEN + RUN * THREADS - 1) / (RUN * THREADS);
+constexpr int WARPS = THREADS / 32, RUN = ALIGNED ? 8 : 1, RUNS = (HIDDEN + RUN * THREADS - 1) / (RUN * THREADS);
 
 struct Row { float at[RUNS][RUN]; };
 
@@ -53,9 +53,10 @@ DEV Row smoothed(const u8* row, const Row& smooth) {
 }
 
 DEV void write_aligned(u8* to, const Row& y, float inverse) {
+  uint2* own = (uint2*)to + threadIdx.x;
   UNROLL for (int run = 0; run < RUNS; run++) {
     const uint2 bytes = {quantize_four(y.at[run], inverse), quantize_four(y.at[run] + 4, inverse)};
-    if (exists(run)) store((uint2*)(to + column_of(run)), bytes);
+    if (exists(run)) store(own + run * THREADS, bytes);
   }
 }
 
@@ -84,4 +85,18 @@ DEV void write_zeros(u8* to) {
     if (ALIGNED) store((uint2*)(to + column), uint2{0, 0});
     else to[column] = 0;
   }
+}
+
+DEV u32 block_peak(u32 own, u32* peaks) {
+  const u32 peak = __reduce_max_sync(ALL_LANES, own);
+  if (WARPS == 1) return __syncwarp(), peak;
+  if (lane_index() == 0) peaks[threadIdx.x / 32] = peak;
+  __syncthreads();  // Every warp has read its part of the row, and has written its peak.
+  return __reduce_max_sync(ALL_LANES, peaks[min(lane_index(), WARPS - 1)]);
+}
+
+DEV void write_row(u8* to, const Row& y, Peak peak, u8* staging) {
+  if (peak.gives_zeros()) write_zeros(to);
+  else if constexpr (ALIGNED) write_aligned(to, y, peak.inverse());
+  else write_ragged(to, y, peak.inverse(), staging);
 }

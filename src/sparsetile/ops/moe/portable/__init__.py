@@ -104,7 +104,7 @@ def _unsupported_experts(spec: ExpertsCall) -> str | None:
     return f"int8 sums of more than {_MAX_INT8_TERMS} terms" if max(weight.shape[1:]) > _MAX_INT8_TERMS else None
 
 
-def launch_gemm(steps: Steps, gemm: GroupedGemm) -> None:
+def _launch_gemm(steps: Steps, gemm: GroupedGemm) -> None:
     from sparsetile.ops.moe.portable.layer_kernels import sparsetile_grouped_gemm
     from sparsetile.runtime.triton_launch import TritonKernel
 
@@ -118,11 +118,7 @@ def launch_gemm(steps: Steps, gemm: GroupedGemm) -> None:
     )
 
 
-def plan_experts(
-    spec: ExpertsCall,
-    smoothquant: Smoothquant = _launch_smoothquant,
-    multiply: Callable[[Steps, GroupedGemm], None] = launch_gemm,
-) -> Plan | str:
+def plan_experts(spec: ExpertsCall, smoothquant: Smoothquant = _launch_smoothquant) -> Plan | str:
     """Six launches. Their grids follow from shapes alone, so nothing waits for the GPU."""
     if feature := _unsupported_experts(spec):
         return feature
@@ -143,7 +139,7 @@ def plan_experts(
         """Smooth-quant and the grouped GEMM, which writes a row for each slot."""
         weight, scale, smooth = projection
         smoothquant(steps, x, smooth, ids, q, scales)
-        multiply(
+        _launch_gemm(
             steps, GroupedGemm(q, scales, weight, scale, to, order, counts, ids.shape[0], ids.shape[1], activation)
         )
 
