@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,26 @@ def test_the_layer_races_bf16(cli, kind):
     assert all(row["bf16 eager over ours"] == row["bf16 eager ms"] / row["ms"] for row in rows())
 
 
+def test_skew_sends_the_tokens_to_the_first_experts(cli, on_cpu, monkeypatch):
+    right, seen = sparsetile.QuantizedExperts.forward, []
+    monkeypatch.setattr(sparsetile.QuantizedExperts, "forward", lambda *given: seen.append(given[2]) or right(*given))
+    assert cli(f"{LAYER} --skew 30 --peers none").status == 0 and {row["skew"] for row in rows()} == {30}
+    assert torch.cat(seen).unique().tolist() == [0, 1]
+
+
+def test_deepgemm_is_left_out_with_the_reason(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_gemm", None)
+    assert cli(f"{LAYER} --peers deepgemm").status == 0
+    assert all("is not installed" in row["DeepGEMM's GEMMs alone left out"] for row in rows())
+
+
+@pytest.mark.gpu
+def test_the_layer_races_deepgemm(cli):
+    pytest.importorskip("deep_gemm")
+    assert cli(f"{LAYER} --peers deepgemm").status == 0
+    assert all(row["DeepGEMM's GEMMs alone ms"] > 0 for row in rows())
+
+
 def test_a_layer_with_one_wrong_token_fails_the_command(cli, on_cpu, monkeypatch):
     right = sparsetile.QuantizedExperts.forward
     monkeypatch.setattr(
@@ -102,7 +123,8 @@ def test_a_layer_with_one_wrong_token_fails_the_command(cli, on_cpu, monkeypatch
         ("moe-smoothquant --output-dtype int4", "'int8', 'fp8'"),
         ("moe --topk 33", "--topk 33 needs at least as many experts"),
         ("moe --tokens 16,x", "--tokens takes integers"),
-        ("moe --peers cudnn", "--peers takes none, or any of compiled, eager"),
+        ("moe --peers cudnn", "--peers takes none, or any of compiled, eager, deepgemm"),
+        ("moe --skew -1", "--skew"),
     ],
 )
 def test_bad_options_are_named(cli, line, message):

@@ -1,4 +1,4 @@
-"""The benchmarks of MoE smooth-quant and of the layer built on it. The peers are PyTorch's own operators."""
+"""The benchmarks of MoE smooth-quant and of the layer built on it. The peers are PyTorch's operators, and DeepGEMM."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,16 @@ from torch.nn import functional
 import sparsetile
 from sparsetile.bench.limits import Work, dtype_name
 from sparsetile.bench.results import Record, Report, Status, describe
-from sparsetile.bench.runner import CheckFailedError, Job, Trial, as_peer
+from sparsetile.bench.runner import (
+    NEEDS_A_GPU,
+    CheckFailedError,
+    Job,
+    NotApplicableError,
+    Trial,
+    as_peer,
+    check_norm,
+    why_missing,
+)
 from sparsetile.bench.timing import Call
 from sparsetile.ops.moe.hopper.smoothquant import goes_by_token
 from sparsetile.runtime.numerics import LARGEST
@@ -20,11 +29,17 @@ from sparsetile.runtime.numerics import LARGEST
 Result = tuple[Tensor, Tensor]
 
 FAMILIES = ("compiled", "eager")
+LAYER_FAMILIES = (*FAMILIES, "deepgemm")
+LAYER_SIZES = [(4096, 1536, 32, 5), (2048, 768, 128, 8)]
+"""Hidden, intermediate, experts and top-k. The second is Qwen3-30B-A3B's."""
+
 _SCALE_TOLERANCE, _LEAST_EQUAL = 1e-5, 0.999
 _VALUES_A_STEP = 2**22
 # Of a token's result, relative to its size. On these inputs the types' own errors average under half of this.
-_TOLERANCES = {torch.bfloat16: 0.015, torch.int8: 0.06, torch.float8_e4m3fn: 0.15}
+# In int8 a token with one large inner value errs more, and the worst of 16,384 reaches 5 to 6.5%.
+_TOLERANCES = {torch.bfloat16: 0.015, torch.int8: 0.08, torch.float8_e4m3fn: 0.15}
 _CALIBRATION_TOKENS = 64
+_DEEPGEMM, _DEEPGEMM_BLOCK, _DEEPGEMM_TOLERANCE = "DeepGEMM's GEMMs alone", 128, 0.01
 
 
 def default_families(device: torch.device) -> tuple[str, ...]:
@@ -32,14 +47,21 @@ def default_families(device: torch.device) -> tuple[str, ...]:
     return ("compiled",) if device.type == "cuda" else ("eager",)
 
 
+def default_layer_families(device: torch.device) -> tuple[str, ...]:
+    return (*default_families(device), "deepgemm") if device.type == "cuda" else default_families(device)
+
+
 def _check_topk(topk: int, experts: int) -> None:
     if topk > experts:
         raise ValueError(f"--topk {topk} needs at least as many experts, got --experts {experts}")
 
 
-def _route(tokens: int, experts: int, topk: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Distinct experts for each token, as int32, and weights that add up to 1."""
-    logits, ids = torch.randn(tokens, experts, generator=generator, device=generator.device).topk(topk)
+def _route(
+    tokens: int, experts: int, topk: int, generator: torch.Generator, skew: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Distinct experts for each token, as int32, and weights that add up to 1. `skew` favours the first experts."""
+    handicaps = skew * torch.arange(experts, device=generator.device).log1p()
+    logits, ids = (torch.randn(tokens, experts, generator=generator, device=generator.device) - handicaps).topk(topk)
     return ids.int(), logits.softmax(1)
 
 
@@ -220,10 +242,43 @@ def _check_layer(result: Tensor, want: Tensor, tolerance: float) -> None:
         raise CheckFailedError(f"token {int(errors.argmax())} is off by {errors.max():.1%}, above {tolerance:.1%}")
 
 
-def layer_trial(shape: Layer, model: Model, tokens: int, peers: Sequence[str]) -> Trial:
+def _deepgemm(model: Model, ids: Tensor) -> Call:
+    """The layer's two GEMMs in fp8, on random rows that are already sorted, padded and quantised."""
+    experts, hidden, intermediate = model.down.shape
+    if reason := why_missing("deep_gemm", "--no-build-isolation git+https://github.com/deepseek-ai/DeepGEMM"):
+        raise NotApplicableError(reason)
+    if not ids.is_cuda:
+        raise NotApplicableError(NEEDS_A_GPU)
+    if (hidden | intermediate) % _DEEPGEMM_BLOCK:
+        raise NotApplicableError(f"needs sizes that are multiples of {_DEEPGEMM_BLOCK}")
+    import deep_gemm
+
+    blocks = -(-ids.flatten().bincount(minlength=experts) // _DEEPGEMM_BLOCK)
+    owners = torch.arange(experts, dtype=torch.int32, device=ids.device).repeat_interleave(blocks * _DEEPGEMM_BLOCK)
+
+    def product(floats: Tensor) -> Call:
+        _, outputs, inputs = floats.shape
+        rows = floats.new_empty(len(owners), inputs).normal_().to(torch.float8_e4m3fn)
+        weight, out = (floats * inputs**0.5).to(rows.dtype), floats.new_empty(len(owners), outputs)
+        ones = partial(torch.ones, device=ids.device)
+        row_scales = ones(inputs // _DEEPGEMM_BLOCK, len(owners)).T
+        weight_scales = ones(experts, outputs // _DEEPGEMM_BLOCK, inputs // _DEEPGEMM_BLOCK)
+        call = partial(
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous, (rows, row_scales), (weight, weight_scales), out, owners
+        )
+        call()
+        last = slice(-_DEEPGEMM_BLOCK, None)
+        check_norm(out[last], rows[last].float() @ weight[int(owners[-1])].float().T, _DEEPGEMM_TOLERANCE)
+        return call
+
+    first, second = product(model.gate_up), product(model.down)
+    return lambda: (first(), second())
+
+
+def layer_trial(shape: Layer, model: Model, tokens: int, peers: Sequence[str], skew: float = 0.0) -> Trial:
     generator = torch.Generator(model.down.device).manual_seed(1)
     x = model.down.new_empty(tokens, shape.hidden).normal_(generator=generator)
-    ids, weights = _route(tokens, shape.experts, shape.topk, generator)
+    ids, weights = _route(tokens, shape.experts, shape.topk, generator, skew)
     want = _plain_layer(model, x, ids, weights)
 
     def prepare(function: Callable[..., Tensor], dtype: torch.dtype) -> Call:
@@ -234,18 +289,19 @@ def layer_trial(shape: Layer, model: Model, tokens: int, peers: Sequence[str]) -
     def prepare_peer(name: str) -> Call:
         return prepare(partial(as_peer(name, _grouped), model.gate_up, model.down), torch.bfloat16)
 
-    return Trial(
-        work=shape.work(ids),
-        ours=partial(prepare, model.layer, shape.dtype),
-        peers={f"bf16 {name}": partial(prepare_peer, name) for name in peers},
-    )
+    rivals = {f"bf16 {name}": partial(prepare_peer, name) for name in peers if name in FAMILIES}
+    if "deepgemm" in peers:
+        rivals[_DEEPGEMM] = partial(_deepgemm, model, ids)
+    return Trial(work=shape.work(ids), ours=partial(prepare, model.layer, shape.dtype), peers=rivals)
 
 
-def layer_jobs(shape: Layer, lengths: Sequence[int], device: torch.device, peers: Sequence[str]) -> list[Job]:
+def layer_jobs(
+    shape: Layer, lengths: Sequence[int], skew: float, device: torch.device, peers: Sequence[str]
+) -> list[Job]:
     model = cache(partial(make_model, shape, device))
 
     def trial(tokens: int) -> Trial:
-        return layer_trial(shape, model(), tokens, peers)
+        return layer_trial(shape, model(), tokens, peers, skew)
 
-    shared = vars(shape) | {"dtype": dtype_name(shape.dtype)}
+    shared = vars(shape) | {"dtype": dtype_name(shape.dtype), "skew": skew}
     return [Job({"tokens": tokens} | shared, [partial(trial, tokens)]) for tokens in lengths]

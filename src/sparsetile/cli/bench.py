@@ -387,8 +387,8 @@ class EightBit(StrEnum):
 @dataclass
 class Mixture:
     hidden: Annotated[int | None, typer.Option(min=1, help="Channels in a token. By default, 4096 on a GPU.")] = None
-    experts: Annotated[int, typer.Option(min=1, help="Experts in the layer.")] = 32
-    topk: Annotated[int, typer.Option(min=1, help="Experts for each token.")] = 5
+    experts: Annotated[int | None, typer.Option(min=1, help="Experts in the layer. By default, 32.")] = None
+    topk: Annotated[int | None, typer.Option(min=1, help="Experts for each token. By default, 5.")] = None
 
 
 @dataclass
@@ -405,11 +405,12 @@ class Quantizing:
 
 @dataclass
 class Layer:
-    tokens: Annotated[str | None, listed("Tokens in a call. By default, 16,512,4096 on a GPU.")] = None
+    tokens: Annotated[str | None, listed("Tokens in a call. By default, 16,512,4096,16384 on a GPU.")] = None
     intermediate: Annotated[
         int | None, typer.Option(min=1, help="Channels between an expert's projections. By default, 1536 on a GPU.")
     ] = None
     dtype: Annotated[EightBit, typer.Option(help="The type of weights and quantised activations.")] = EightBit.int8
+    skew: Annotated[float, typer.Option(min=0, max=100, help="Take this times ln(1 + e) from expert e's logit.")] = 0.0
 
 
 @bench.command("moe-smoothquant")
@@ -418,11 +419,12 @@ def bench_moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: R
     """MoE smooth-quant. --repeats is 20 by default."""
     device = bench_device()
     tokens, hidden = (3328, 4096) if device.type == "cuda" else (104, 1024)
+    _, _, experts, topk = moe.LAYER_SIZES[0]
     case = moe.Smoothquant(
         tokens=quantizing.tokens or tokens,
         hidden=mixture.hidden or hidden,
-        experts=mixture.experts,
-        topk=mixture.topk,
+        experts=mixture.experts or experts,
+        topk=mixture.topk or topk,
         stride=quantizing.stride or mixture.hidden or hidden,
         source=torch_dtype(quantizing.input_dtype),
         target=torch_dtype(quantizing.output_dtype),
@@ -438,12 +440,25 @@ def bench_moe_smoothquant(quantizing: Quantizing, mixture: Mixture, reporting: R
 @bench.command("moe")
 @option_groups
 def bench_moe(layer: Layer, mixture: Mixture, reporting: Reporting) -> Benchmark:
-    """The 8-bit MoE layer, against the same in bf16."""
+    """The 8-bit MoE layer, against the same in bf16 and DeepGEMM's two GEMMs. Without sizes, a GPU runs two shapes."""
     device = bench_device()
-    tokens, hidden, intermediate = ([16, 512, 4096], 4096, 1536) if device.type == "cuda" else ([16, 64], 256, 128)
-    sizes = (mixture.hidden or hidden, layer.intermediate or intermediate, mixture.experts, mixture.topk)
-    shape, lengths = moe.Layer(*sizes, torch_dtype(layer.dtype)), parse_sizes("--tokens", layer.tokens) or tokens
-    jobs = moe.layer_jobs(shape, lengths, device, reporting.families(moe.FAMILIES, moe.default_families(device)))
+    tokens, sizes = (
+        ([16, 512, 4096, 16384], moe.LAYER_SIZES) if device.type == "cuda" else ([16, 64], [(256, 128, 32, 5)])
+    )
+    given = mixture.hidden, layer.intermediate, mixture.experts, mixture.topk
+    shapes = [
+        [size or usual for size, usual in zip(given, each, strict=True)]
+        for each in (sizes[:1] if any(given) else sizes)
+    ]
+    peers = reporting.families(moe.LAYER_FAMILIES, moe.default_layer_families(device))
+    lengths, dtype = parse_sizes("--tokens", layer.tokens) or tokens, torch_dtype(layer.dtype)
+    jobs = [
+        job
+        for hidden, intermediate, experts, topk in shapes
+        for job in moe.layer_jobs(
+            moe.Layer(hidden, intermediate, experts, topk, dtype), lengths, layer.skew, device, peers
+        )
+    ]
     return Benchmark(jobs, Report.empty("8-bit MoE layer", device), reporting)
 
 

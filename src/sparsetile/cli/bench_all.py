@@ -76,7 +76,7 @@ RECIPES = {
     ),
     "moe": Recipe(
         "8-bit MoE layer",
-        _in_8_bits("--dtype", "moe"),
+        [*_in_8_bits("--dtype", "moe"), "moe --tokens 4096 --skew 1 --dtype fp8"],
         _in_8_bits("--dtype", "moe --tokens 16,128 --hidden 512 --intermediate 192 --experts 8 --topk 2"),
     ),
     "sparse-gemm": Recipe("2:4 sparse GEMM", ["sparse-gemm"]),
