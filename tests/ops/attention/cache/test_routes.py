@@ -35,7 +35,7 @@ def test_what_hopper_takes(given):
 @pytest.mark.parametrize(
     ("given", "reason"),
     [
-        ({}, "a contiguous cache of up to 8192"),
+        ({}, "those of up to 8192 tokens"),
         ({"page_size": 16, "starts": [1, 0]}, "cache_starts in a paged cache"),
         ({"page_size": 16, "dtype": torch.float32}, "torch.float32"),
         ({"scales": (1.0, 1.0), "dims": (24, 24)}, "multiples of 16 bytes"),

@@ -17,8 +17,8 @@ def _slower(spec: Call) -> str | None:
         spec.mask.cuts_blocks or spec.lefts is not None or spec.sinks is not None
     ):
         return "one tile for a group's heads under ranges, bits or their own windows"
-    if spec.block_table is None and not spec.fp8 and spec.longest_k <= _EVEN_UP_TO:
-        return f"this step without planning, which suits a contiguous cache of up to {_EVEN_UP_TO} tokens"
+    if spec.block_table is None and not spec.fp8 and (spec.batch == 1 or spec.longest_k <= _EVEN_UP_TO):
+        return f"skipping the plan, which one contiguous sequence or those of up to {_EVEN_UP_TO} tokens do not need"
     return None
 
 
