@@ -57,7 +57,7 @@ def test_long_calls_are_repeated_less(scripted):
     assert log.count("long") == 1 and log.count("short") > 20
 
 
-@pytest.mark.parametrize(("repeats", "counts"), [(None, [100] * 9), (11, [2, 2] + [1] * 7), (1, [1])])
+@pytest.mark.parametrize(("repeats", "counts"), [(None, [100] * 45), (47, [2, 2] + [1] * 43), (1, [1])])
 def test_loops_take_turns_and_the_first_is_not_timed(repeats, counts):
     log = []
 

@@ -159,7 +159,7 @@ class Case(NamedTuple):
     ours: Callable[[Contenders], Loop]
     peer: str
     theirs: Callable[[Contenders], Loop]
-    loop: int = 100  # calls in a loop on a GPU
+    loop: int = 25  # calls in a loop on a GPU
 
 
 _C = Contenders
@@ -193,12 +193,12 @@ CASES = (
             partial(_C.generate, batch=batch, length=length),
             "default attention",
             partial(_C.generate, ours=False, batch=batch, length=length),
-            loop=32,
+            loop=8,
         )
         for name, batch, length in (("one step", 1, 2048), ("one step, batch of 8", 8, 4096))
     ),
     *(
-        Case(call.__name__, name, call, "default layers", partial(call, ours=False), loop=32)
+        Case(call.__name__, name, call, "default layers", partial(call, ours=False), loop=8)
         for call, name in ((_C.generate_pruned, "one step, 2:4"), (_C.generate_experts, "one step, int8"))
     ),
 )

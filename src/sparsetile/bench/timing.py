@@ -23,6 +23,7 @@ _MAX_HEAD_START_MS = 20.0
 _CYCLES_A_MS = 2_000_000
 
 _HOST_LOOPS, _HOST_BUDGET_MS = 9, 100.0
+_TURNS = 45  # of each contender's loops. A shared host changes its speed by half from one second to the next.
 _FEWEST_IN_A_LOOP, _MOST_IN_A_LOOP = 5, 100
 # The host waits once about 1000 launches are queued. At 3 us or more for each, it cannot get so far ahead of the GPU
 # within this much of the GPU's time.
@@ -198,7 +199,7 @@ def _race(calls: Mapping[str, Call], device: torch.device, effort: Effort) -> di
 
 def race_loops(loops: Mapping[str, Loop], length: int, effort: Effort) -> dict[str, Timing]:
     """A call's time in each contender's median loop. After one untimed loop each, they take turns in shuffled order."""
-    counts, shuffler = _spread(effort.repeats or length * _HOST_LOOPS, _HOST_LOOPS), random.Random(0)
+    counts, shuffler = _spread(effort.repeats or length * _TURNS, _TURNS), random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in loops}
     for count in (counts[0], *counts):
         for name in shuffler.sample(list(loops), len(loops)):
