@@ -58,10 +58,6 @@ DEV u32 load_relaxed(u32 address) {
 }
 
 // Writes a variable of the block with this rank, and counts its bytes at that block's barrier.
-DEV void send(u32 rank, const u32* variable, u32 value, const u64* barrier) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
-               ::"r"(address_in(rank, variable)), "r"(value), "r"(address_in(rank, barrier)) : "memory");
-}
 DEV void send(u32 rank, const float2* variable, float2 value, const u64* barrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
                ::"r"(address_in(rank, variable)), "f"(value.x), "f"(value.y), "r"(address_in(rank, barrier)) : "memory");

@@ -16,8 +16,8 @@ from sparsetile.runtime.plan import Plan, Steps
 
 _ROWS, _LARGEST_CLUSTER = 8, 8
 _KEYS_OF_A_ROUND = 128  # 16 for each warp of a block
-_MOST_BYTES_OF_A_BLOCK = 2**20
-"""A block reads that in about 25 us. With more, one long sequence could leave the other SMs idle for too long."""
+_MOST_BYTES_OF_A_BLOCK = 3 * 2**19
+"""A block reads that in about 35 us. With more, one long sequence could leave the other SMs idle for too long."""
 
 
 def _is_in_chunks(x: Tensor) -> bool:
