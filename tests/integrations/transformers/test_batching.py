@@ -83,6 +83,18 @@ def test_decoding_gathers_its_keys_without_a_block_table(changes, device, paged_
     assert not paged_calls
 
 
+@pytest.mark.gpu
+def test_in_16_bits_each_token_has_the_probability_that_eager_gives_it(device, paged_calls):
+    """On Hopper this takes the kernels for KV caches. Rounding may tip a choice, so eager is given the same tokens."""
+    (eager, ours), prompts = twins("llama", device, dtype=torch.float16), prompts_of(45, 1, 14, 30)
+    for prompt, result in zip(prompts, batched(ours, prompts), strict=True):
+        ids = torch.tensor([prompt + result.generated_tokens], device=device)
+        logits = eager(ids).logits[0, len(prompt) - 1 : -1].detach().float()
+        expected = logits.log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0]
+        torch.testing.assert_close(torch.tensor(result.logprobs), expected.cpu(), rtol=0, atol=0.03)
+    assert paged_calls
+
+
 def test_softcap_reaches_the_pages(device, paged_calls):
     (eager, ours), prompts = twins("gemma2", device, layer_types=["full_attention"] * 2), prompts_of(20, 7)
     assert_match(batched(ours, prompts), [alone(eager, prompt) for prompt in prompts])
