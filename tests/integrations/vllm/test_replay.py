@@ -7,6 +7,7 @@ import torch
 
 import sparsetile
 from sparsetile.integrations.vllm import batch
+from sparsetile.integrations.vllm.layer import HEADROOM
 from sparsetile.integrations.vllm.settings import Settings
 from tests.integrations.vllm.replay import DIM, HEADS, KV_HEADS, PAGE, WINDOW, Runner, recorded
 
@@ -82,9 +83,11 @@ def test_each_request_gets_the_formulas_result(name, place, monkeypatch):
         with sparsetile.trace() as calls:
             out = runner.run(step, q, k, v).cpu()
         assert place == "cpu" or all(call.backend != "torch" for call in calls)
+        k_scale = runner.layer._k_scale
         if fp8 and settings.rotate_keys:
+            k_scale = k_scale * HEADROOM
             q, k = ((x.to(place) @ sparsetile.key_rotation(DIM).to(place, x.dtype)).cpu() for x in (q, k))
-        rounded, keys[slots] = stored(k, runner.layer._k_scale, fp8)
+        rounded, keys[slots] = stored(k, k_scale, fp8)
         held[slots], values[slots] = rounded.float(), stored(v, runner.layer._v_scale, fp8)[1]
         for (first, end), length, pages in zip(
             itertools.pairwise(step["starts"]), step["lengths"], step["table"], strict=True
@@ -107,3 +110,15 @@ def test_the_recording_has_mixed_batches_shared_pages_and_freed_pages():
     assert any(count.min() == 1 < count.max() for count in counts) and any(count.max() == 1 for count in counts)
     assert any(len({pages[0] for pages in step["table"]}) < len(step["table"]) for step in full)
     assert any(0 in pages for step in window for pages in step["table"])
+
+
+@pytest.mark.parametrize("keys", ["offsets in all channels", "one column of the rotation"])
+def test_rotated_keys_fit_a_scale_that_was_calibrated_without_rotation(keys):
+    signs = torch.randn(KV_HEADS, DIM).sign() if "offsets" in keys else sparsetile.key_rotation(DIM)[:, 3].sign()
+    step = {"starts": [0, 64], "lengths": [64], "table": [[1, 2, 3, 4]], "slots": list(range(PAGE, PAGE + 64))}
+    q, k, v = (torch.randn(64, heads, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    k = signs * torch.randn(64, 1, 1).sign() + k / 10
+    runner = Runner(Settings(), "cpu", torch.float32, fp8=True)
+    runner.layer._k_scale = k.abs().amax((0, 2)) / 448
+    want = formula(q, k.double(), v.double(), torch.tensor(True))
+    assert (runner.run(step, q, k, v) - want).norm() / want.norm() < 0.05

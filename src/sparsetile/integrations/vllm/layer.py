@@ -1,7 +1,7 @@
 """One layer's attention on vLLM's tensors. It needs no vLLM, so tests can replay an engine's batches through it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,15 @@ from sparsetile.integrations.vllm.settings import Prefill, Settings
 from sparsetile.ops.attention.block_mask import BlockMask
 from sparsetile.ops.attention.cache_format import FP8
 from sparsetile.ops.attention.mask_building import editing
+
+HEADROOM = 16
+"""A checkpoint's `k_scale` fits the largest key before the rotation, which may raise it by the root of the head dim."""
+
+
+class Rotation(NamedTuple):
+    queries: Tensor
+    keys: Tensor  # the same, divided by `headroom`
+    headroom: int
 
 
 class LayerAttention:
@@ -30,17 +39,18 @@ class LayerAttention:
         self._settings, self.scale, self._slopes = settings, float(scale), alibi_slopes
         self._summarized = settings.sparse_decoding is not None
         self._may_be_sparse = sliding_window is None and alibi_slopes is None  # Choosing knows of neither.
-        self._options: dict[str, Any] = {"causal": True, "scale": self.scale, "softcap": logits_soft_cap or None}
+        self._options: dict[str, Any] = {"causal": True, "softcap": logits_soft_cap or None}
         self._options["window"] = None if sliding_window is None else (sliding_window - 1, 0)
         self._options["sink_logits"] = sinks  # The model's own parameter, which is loaded later.
-        self._rotation: Tensor | None = None
+        self._rotation: Rotation | None = None
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         """`key` and `value` may have more rows than `slots`, as padding. While vLLM profiles, there is no cache."""
         if not kv_cache.numel():
             return
         pages = view_pages(layer, kv_cache, self._summarized)
-        key = self._rotated(key[: len(slots)], pages)
+        key, rotation = key[: len(slots)], self._rotation_for(key, pages)
+        key = key if rotation is None else key @ rotation.keys
         sparsetile.write_cache(pages.k, pages.v, key, value[: len(slots)], slots, **pages.scales)
         if pages.summaries is not None and self._may_be_sparse:
             sparsetile.update_summaries(pages.summaries, pages.k, slots)
@@ -65,8 +75,10 @@ class LayerAttention:
         if attn_metadata is None:
             return output.zero_()
         pages = view_pages(layer, kv_cache, self._summarized)
+        rotation = self._rotation_for(query, pages)
+        scale = self.scale if rotation is None else self.scale * rotation.headroom
         for run in attn_metadata.runs:
-            q = self._rotated(query[run.tokens], pages)
+            q = query[run.tokens] if rotation is None else query[run.tokens] @ rotation.queries
             sparsetile.attention_with_cache(
                 q,
                 pages.k,
@@ -76,25 +88,28 @@ class LayerAttention:
                 cu_seqlens_q=run.starts,
                 max_seqlen_q=run.longest,
                 out=output[run.tokens],
-                block_mask=self._choose(q, pages, run) if self._may_be_sparse else None,
+                block_mask=self._choose(q, pages, run, scale) if self._may_be_sparse else None,
                 precision=run.precision,
+                scale=scale,
                 **pages.scales,
                 **self._options,
             )
         return output
 
-    def _rotated(self, x: Tensor, pages: Pages) -> Tensor:
-        """vLLM runs a step eagerly before it captures one, so the matrix is never copied inside a CUDA graph."""
+    def _rotation_for(self, x: Tensor, pages: Pages) -> Rotation | None:
+        """vLLM runs a step eagerly before it captures one, so it is never made inside a CUDA graph."""
         if not self._settings.rotate_keys or pages.k.dtype != FP8:
-            return x
+            return None
         if self._rotation is None:
-            self._rotation = sparsetile.key_rotation(x.shape[2]).to(x)
-        return x @ self._rotation
+            matrix = sparsetile.key_rotation(x.shape[2]).to(x)
+            headroom = 1 if (pages.scales["k_scale"] == 1).all() else HEADROOM  # vLLM's default of 1 is no tight fit.
+            self._rotation = Rotation(matrix, matrix / headroom, headroom)
+        return self._rotation
 
-    def _choose(self, q: Tensor, pages: Pages, run: Run) -> BlockMask | None:
+    def _choose(self, q: Tensor, pages: Pages, run: Run, scale: float) -> BlockMask | None:
         prefill, decoding = self._settings.sparse_prefill, self._settings.sparse_decoding
         if run.kind is Kind.SPARSE_CHUNK and prefill is not None:
-            return _prefill_mask(q, pages, run, prefill, self.scale)
+            return _prefill_mask(q, pages, run, prefill, scale)
         if run.kind is Kind.STEP and decoding is not None and pages.summaries is not None:
             steps = q[: len(run.lengths), None]  # Each request has one token, and padding comes last.
             return sparsetile.select_decoding_blocks(
