@@ -68,7 +68,8 @@ class SparsetileImpl(LayerAttention, AttentionImpl):
                 """pass --additional-config '{"sparsetile": {"rotate_keys": false}}'"""
             )
         SparsetileBackend.summarized = settings.sparse_decoding is not None
-        super().__init__(settings, scale, alibi_slopes, sliding_window, logits_soft_cap, sinks)
+        writer = config.compilation_config.static_forward_context.get(kv_sharing_target_layer_name)
+        super().__init__(settings, scale, alibi_slopes, sliding_window, logits_soft_cap, sinks, writer)
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.kv_cache_dtype = head_size, kv_cache_dtype
         logger.info_once("Attention runs on sparsetile. Approximations: %s.", str(settings))

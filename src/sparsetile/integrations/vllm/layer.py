@@ -35,7 +35,10 @@ class LayerAttention:
         sliding_window: int | None = None,
         logits_soft_cap: float | None = None,
         sinks: Tensor | None = None,
+        writer: Any = None,
     ) -> None:
+        """`writer` is the earlier layer whose cache this one reads, if it has none of its own."""
+        self._writer = writer
         self._settings, self.scale, self._slopes = settings, float(scale), alibi_slopes
         self._summarized = settings.sparse_decoding is not None
         self._may_be_sparse = sliding_window is None and alibi_slopes is None  # Choosing knows of neither.
@@ -74,7 +77,7 @@ class LayerAttention:
             self._options["alibi_slopes"] = torch.as_tensor(self._slopes, dtype=torch.float32, device=query.device)
         if attn_metadata is None:
             return output.zero_()
-        pages = view_pages(layer, kv_cache, self._summarized)
+        pages = view_pages(layer if self._writer is None else self._writer, kv_cache, self._summarized)
         rotation = self._rotation_for(query, pages)
         scale = self.scale if rotation is None else self.scale * rotation.headroom
         for run in attn_metadata.runs:

@@ -2,10 +2,12 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -157,6 +159,25 @@ def test_vllms_validation_names_what_a_tiny_model_cannot_show(asked, words):
         **usual | {"device_capability": DeviceCapability(8, 0)} | asked
     )
     assert words in reason
+
+
+def test_a_shared_cache_is_read_with_its_writers_scales():
+    config, cache = VllmConfig(), torch.zeros(1, 2, 16, 64, dtype=torch.uint8)
+    first, second = (
+        SimpleNamespace(head_size=32, head_size_v=32, _k_scale=torch.tensor(scale), _v_scale=torch.tensor(scale))
+        for scale in (0.02, 1.0)
+    )
+    config.compilation_config.static_forward_context["first"] = first
+    with set_current_vllm_config(config):
+        writer, reader = (
+            backend.SparsetileImpl(2, 32, 0.2, kv_cache_dtype="fp8", kv_sharing_target_layer_name=name)
+            for name in (None, "first")
+        )
+    (q, k, v), ends = torch.randn(3, 16, 2, 32), torch.tensor([0, 16], dtype=torch.int32)
+    step = batch.Batch([batch.Run(batch.Kind.ANY, slice(16), ends, 16, ends[1:], ends[None, :1])])
+    writer.do_kv_cache_update(first, k, v, cache, torch.arange(16))
+    want = writer.forward(first, q, k, v, cache, step, torch.empty_like(q))
+    assert torch.equal(reader.forward(second, q, None, None, cache, step, torch.empty_like(q)), want)
 
 
 def test_an_option_of_a_layer_is_never_ignored():
