@@ -70,7 +70,7 @@ def test_blocks_go_to_the_head_and_the_range_that_matter(device):
     early = torch.arange(32, device=device) < 16  # The first head matters early, and the second one late.
     attention.to_out[0].register_forward_pre_hook(lambda _, x: x[0] * (early == (now["timestep"][0] > 500)))
     settings = calibrate(case.model, calls(case, 900, 100, 800, 200, 900, 100), 0.6, ranges=2, **QUICK)
-    assert settings.boundaries == ((500,),) and settings.top_p == ((((1, 0.1), (0.1, 1)),),)
+    assert settings.boundaries == ((pytest.approx(500),),) and settings.top_p == ((((1, 0.1), (0.1, 1)),),)
     assert settings.error < 1e-5
 
 

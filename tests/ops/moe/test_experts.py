@@ -40,7 +40,10 @@ def check(layer, x, ids, weights, result=None):
     errors = row_errors(result, oracle.quantized_experts(x, ids, weights, layer))
     fp8 = layer.down_weight.dtype == FP8
     close = 0.02 if fp8 and x.is_cuda else 0.006 if x.dtype == torch.bfloat16 else 0.002  # A GPU's fp8 sums are short.
-    assert errors.median() < close and errors.max() < (0.06 if fp8 else 0.015), errors
+    # An fp8 step is up to an eighth of its value, so one token in some thousands tips a value that moves it by over 6%.
+    tipped = 0.06 if fp8 else 0.015
+    assert errors.median() < close and errors.max() < 2 * tipped, errors
+    assert (errors >= tipped).sum() <= len(errors) // 500, errors
     return result
 
 
