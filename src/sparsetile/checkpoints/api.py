@@ -76,7 +76,8 @@ def load_sparse(
         else:
             model = pretrained.build(path, contents, attn_implementation)
             if not contents.exact:
-                names = modules.already_2_4(model, dict(model.named_parameters()), required=not contents.layers)
+                required = not (contents.layers or contents.experts)
+                names = modules.already_2_4(model, dict(model.named_parameters()), required)
                 if names:
                     check_half(names[0], contents.main_dtype())
                 contents.tensors.clear()  # So that each dense weight is freed with its layer.

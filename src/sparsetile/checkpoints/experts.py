@@ -44,7 +44,8 @@ def expert_places(model: nn.Module, layers: Mapping[str, QuantizedExperts]) -> d
     for name, layer in layers.items():
         names = [name] if name in downs else [own for own in downs if _without_parent(own) == _without_parent(name)]
         if len(names) != 1 or names[0] in placed:
-            raise ValueError(f"the model has no place for the experts {name}")
+            advice = "if save_pretrained renamed them, from_pretrained can open it"
+            raise ValueError(f"the model has no place for the experts {name}; {advice}")
         if (shape := downs[names[0]].shape) != layer.down_weight.shape:
             raise ValueError(
                 f"{name}.down_weight is {tuple(layer.down_weight.shape)}, and the model's is {tuple(shape)}"

@@ -92,12 +92,15 @@ def compress_layers(model: nn.Module, names: list[str]) -> None:
 
 def fill(model: nn.Module, contents: Contents) -> None:
     """Everything is checked before the model is changed."""
+    held = *model.parameters(), *model.buffers()
+    if any(tensor.is_meta for tensor in held):
+        raise ValueError("the model is on the meta device, or offloaded; build it on a real one")
+    if any(hasattr(tensor, "device_mesh") for tensor in held):
+        raise ValueError("the model is split among processes; build it whole")
     found, experts = places(model, contents.layers), expert_places(model, contents.experts)
     replaced = {*found.values(), *map(model.get_submodule, experts)}
     inside = tuple(f"{name}." for name, module in model.named_modules(remove_duplicate=False) if module in replaced)
     wanted = {name: value for name, value in model.state_dict(keep_vars=True).items() if not name.startswith(inside)}
-    if any(tensor.is_meta for tensor in (*wanted.values(), *model.buffers())):
-        raise ValueError("the model is on the meta device; build it on a real one")
     tensors, aliases = without_kv_cache_scales(contents.tensors, wanted), defaultdict(list)
     for name, tensor in wanted.items():
         aliases[id(tensor)].append(name)
@@ -108,7 +111,7 @@ def fill(model: nn.Module, contents: Contents) -> None:
     check_shapes(tensors, wanted)
     _check_ties(wanted, tensors, same_values)
     _check_ties(dict(model.named_modules(remove_duplicate=False)), {**contents.layers, **experts}, _same_layers)
-    sparse = [] if contents.exact else already_2_4(model, tensors, required=not found)
+    sparse = [] if contents.exact else already_2_4(model, tensors, required=not replaced)
     for name in sparse:
         check_half(name, contents.dtype or tensors[f"{name}.weight"].dtype)
 

@@ -196,7 +196,8 @@ def _class_name(module: object) -> str:
 
 def _is_variant(module: nn.Module, usual: object) -> bool:
     """Some older models have a subclass for each attention implementation."""
-    return _class_name(module).startswith("transformers.") and isinstance(module, type(usual))
+    related = isinstance(module, type(usual)) or isinstance(usual, type(module))
+    return related and _class_name(module).startswith("transformers.")
 
 
 def _code(function: Any) -> object:
