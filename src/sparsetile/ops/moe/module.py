@@ -133,12 +133,11 @@ class QuantizedExperts(torch.nn.Module):
 
     def take(self, experts: range) -> Self:
         """A new layer with copies of the experts that have these ids."""
-        tensors = {name: getattr(self, name) for name in TENSORS}
-        return self._copied(self._description(self.down_weight.dtype), tensors, experts, self.down_weight.device)
+        return self._copied(self._description(self.down_weight.dtype), self._values(), experts, self.down_weight.device)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the state dict as a safetensors file, which appears whole or not at all."""
-        storage.write(self.state_dict(), Path(path), overwrite)
+        storage.write(self._values(), Path(path), overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device = "cpu", experts: range | None = None) -> Self:
@@ -172,6 +171,15 @@ class QuantizedExperts(torch.nn.Module):
         return storage.Description(
             self.experts, self.hidden, self.intermediate, dtype, self.activation, self.first_expert
         )
+
+    def _values(self) -> dict[str, Tensor]:
+        state = self.state_dict()
+        if any(tensor.is_meta for tensor in state.values()):
+            raise ValueError(
+                "the layer is on the meta device; if it is offloaded, call this inside "
+                "accelerate.utils.align_module_device(layer)"
+            )
+        return state
 
     def _projections(self) -> tuple[Projection, Projection]:
         gate_up = Projection(self.gate_up_weight, self.gate_up_scale, self.gate_up_smooth)
