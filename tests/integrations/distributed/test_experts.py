@@ -1,4 +1,4 @@
-"""8-bit experts under transformers' expert parallelism, against the same model in one process."""
+"""Compressed models that transformers splits among processes, against the same model in one process."""
 
 import dataclasses
 import os
@@ -14,6 +14,7 @@ pytest.importorskip("transformers")
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
+from sparsetile import load_sparse, sparsify
 from sparsetile.integrations.transformers import quantize_experts, register
 from tests.integrations.transformers.models import padded, tiny
 
@@ -137,3 +138,42 @@ def test_other_splits_keep_the_experts_whole_or_are_refused_and_an_error_reaches
     damaged.save_pretrained(tmp_path / "damaged")
     groups["gloo2"].run(check_whole_experts, tmp_path)
     groups["gloo2"].run(check_refusals, tmp_path)
+
+
+def check_pipeline(folder):
+    model = load(folder / "quantised", pp_size=2)
+    assert sum(hasattr(module, "down_weight") for module in model.modules()) == 1
+    with torch.no_grad():
+        assert_alike([model(batch()["input_ids"][:2, :9]).logits], torch.load(folder / "outcome")[:1])
+    with pytest.raises(ValueError, match="split into a pipeline"):
+        quantize_experts(load(folder / "float", pp_size=2), batch())
+
+
+def test_a_pipeline_loads_its_own_layers_and_cannot_be_quantised(groups, tmp_path):
+    saved(tmp_path)
+    groups["gloo2"].run(check_pipeline, tmp_path)
+
+
+def check_pruned(folder):
+    by_expert = {"tp_size": 2, "ep_size": 2, "tp_plan": {}} if HAS_EP_SIZE else {}
+    assert_alike(outcome(load(folder / "pruned", **by_expert)), torch.load(folder / "outcome"))
+    for plan in (None, {"model.layers.*.self_attn.q_proj": "colwise_gather_output"}):
+        with pytest.raises(ValueError, match="q_proj: a 2:4 layer cannot be split by tensor parallelism"):
+            load(folder / "pruned", tp_size=2, tp_plan=plan)
+    with pytest.raises(ValueError, match="2:4 layers cannot be split into a pipeline"):
+        load(folder / "pruned", pp_size=2)
+    model = load(folder / "float")
+    modules = list(model.modules())
+    with pytest.raises(ValueError, match="the model is split among processes"):
+        load_sparse(folder / "pruned", model=model)
+    assert list(model.modules()) == modules
+
+
+def test_a_pruned_model_is_split_by_expert_and_in_no_other_way(groups, tmp_path):
+    model = tiny("mixtral", "cpu")
+    model.save_pretrained(tmp_path / "float")
+    quantize_experts(model, batch())
+    sparsify(model, "magnitude", quantize=torch.int8, progress=False)
+    model.save_pretrained(tmp_path / "pruned")
+    torch.save(outcome(model), tmp_path / "outcome")
+    groups["gloo2"].run(check_pruned, tmp_path)

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import weakref
+from functools import partial
 from pathlib import Path
 
 import accelerate
@@ -16,6 +17,7 @@ from transformers.quantizers import auto
 
 from sparsetile import QuantizedExperts, load_sparse, save_sparse, sparsify
 from sparsetile.integrations.transformers import quantize_experts
+from tests.integrations.transformers import shrinking
 from tests.integrations.transformers.models import padded, tiny
 
 FP8 = torch.float8_e4m3fn
@@ -89,6 +91,39 @@ def test_a_model_that_is_also_pruned_reloads_exactly(device, tmp_path, kind, dty
     for each in (loaded, load_sparse(tmp_path / "second", model=filled, dtype=torch.bfloat16)):
         assert_same_tensors(each, model)
         assert torch.equal(each(**inputs).logits, model(**inputs).logits)
+
+
+def test_load_sparse_opens_a_model_with_nothing_but_its_experts_compressed(tmp_path):
+    model, ids = tiny("mixtral", "cpu"), torch.arange(64)[None]
+    quantize_experts(model, ids)
+    save_sparse(model, tmp_path / "saved")
+    for options in ({"attn_implementation": "eager"}, {"model": tiny("mixtral", "cpu")}):
+        assert torch.equal(load_sparse(tmp_path / "saved", **options)(ids).logits, model(ids).logits)
+    other = tiny("mixtral", "cpu")
+    accelerate.cpu_offload(other.model.layers[1].mlp.experts, torch.device("cpu"))
+    with pytest.raises(ValueError, match="on the meta device, or offloaded"):
+        load_sparse(tmp_path / "saved", model=other)
+
+
+ODD = {
+    "qwen3_omni_moe_text": "its experts are initialised by their parent",
+    "diffusion_gemma": "its encoder and decoder share their experts",
+    "deepseek_ocr2": "its eager attention is the base class of its usual one",
+}
+
+
+@pytest.mark.filterwarnings("ignore:calibration sent no token")
+@pytest.mark.parametrize("kind", ODD)
+def test_odd_architectures_reload_exactly(tmp_path, kind):
+    if kind == "diffusion_gemma":
+        pytest.importorskip("transformers", "5.27", reason="no tiny model of it can be built")
+    found = shrinking.model_class(kind)
+    model = shrinking.build(found, shrinking.tiny_config(kind, narrow=True), "eager")
+    quantize_experts(model, torch.arange(3, 43))
+    model.save_pretrained(tmp_path / "pretrained")
+    save_sparse(model, tmp_path / "sparse")
+    assert_same_tensors(found.from_pretrained(tmp_path / "pretrained"), model)
+    assert_same_tensors(load_sparse(tmp_path / "sparse"), model)
 
 
 def test_load_sparse_refuses_experts_that_are_damaged_or_do_not_fit(tmp_path):
@@ -172,6 +207,12 @@ def test_an_offloaded_model_gets_the_same_experts_and_they_stay_offloaded(device
     gc.collect()
     assert floats() is None and torch.equal(model(**inputs).logits, whole(**inputs).logits)
     assert all(tensor.is_meta for tensor in model.model.layers[1].mlp.experts.state_dict().values())
+    layer = model.model.layers[1].mlp.experts
+    for use in (partial(layer.take, range(2)), partial(layer.save, tmp_path / "layer")):
+        with pytest.raises(ValueError, match="if it is offloaded"):
+            use()
+    with accelerate.utils.align_module_device(layer):
+        assert_same_tensors(layer.take(range(2)), whole.model.layers[1].mlp.experts.take(range(2)))
     if how != "cpu_offload":
         assert not model.model.layers[0].mlp.experts.down_weight.is_meta
         if (maps := Path("/proc/self/maps")).exists():  # What was on disk is still there, in a file without a name.
@@ -249,11 +290,17 @@ def test_other_models_are_refused(kind, changes, message):
         (lambda config, tensors, key: config["quantization_config"].update(experts_dtype="int4"), "got 'int4'"),
         (
             lambda config, tensors, key: config["quantization_config"].update(experts_dtype="float8_e4m3fn"),
-            "in torch.float8",
+            "experts are float8_e4m3fn, but they are int8",
+        ),
+        (
+            lambda config, tensors, key: tensors.update(
+                {name: tensor.to(FP8) for name, tensor in tensors.items() if tensor.dtype == torch.int8}
+            ),
+            "experts are int8, but they are float8_e4m3fn",
         ),
         (lambda config, tensors, key: config.update(hidden_act="relu"), "saved with activation 'silu'"),
     ],
-    ids=["missing", "NaN", "newer", "unknown dtype", "other dtype", "other activation"],
+    ids=["missing", "NaN", "newer", "unknown dtype", "other dtype", "other weights", "other activation"],
 )
 def test_a_damaged_checkpoint_is_refused(tmp_path, damage, message):
     model = tiny("granitemoe", "cpu")
@@ -265,4 +312,14 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, damage, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match=message):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("claimed", ["int8", "16-bit"])
+def test_pruned_layers_are_not_cast_to_the_type_that_a_wrong_configuration_names(tmp_path, claimed):
+    model, config = tiny("mixtral", "cpu", torch.bfloat16), tmp_path / "config.json"
+    sparsify(model, "magnitude", quantize=FP8, progress=False)
+    model.save_pretrained(tmp_path)
+    config.write_text(config.read_text().replace("float8_e4m3fn", claimed))
+    with pytest.raises(ValueError, match="lists 0 of the 8 float8_e4m3fn layers"):
         AutoModelForCausalLM.from_pretrained(tmp_path)

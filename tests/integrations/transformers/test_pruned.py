@@ -155,7 +155,7 @@ def test_damaged_tensors_are_refused(tmp_path, damage, message, offloads):
         (lambda names: {"layers": {"16-bit": names[1:]}}, "lists 13 of the 14 compressed layers.*load_sparse"),
         (lambda names: {"layers": {"16-bit": [*names, "model.norm"]}}, "no linear layer model.norm"),
         (lambda names: {"layers": {"16-bit": [*names, "model.absent"]}}, "no linear layer model.absent"),
-        (lambda names: {"layers": {"int8": names}}, "it lacks"),
+        (lambda names: {"layers": {"int8": names}}, "lists 0 of the 14 16-bit layers"),
         (lambda names: {"layers": names}, "layers must give lists"),
         (lambda names: {"version": 2}, "has version 2"),
     ],

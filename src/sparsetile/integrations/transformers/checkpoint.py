@@ -1,6 +1,9 @@
 """Lets `from_pretrained` load a model that was saved with `SparseLinear` and `QuantizedExperts` layers."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,6 +33,7 @@ from sparsetile.ops.sparse24.offloading import offloading_hook
 from sparsetile.pruning.layers import HALVES, is_linear, matrix, swap
 
 _DTYPES = {"int8": torch.int8, "float8_e4m3fn": torch.float8_e4m3fn}
+_STORED = {"I8": "int8", "F8_E4M3": "float8_e4m3fn", "F16": pretrained.HALF, "BF16": pretrained.HALF}
 _USE_LOAD_SPARSE = "open the checkpoint with sparsetile.load_sparse"
 
 
@@ -79,6 +83,7 @@ class _Slots(nn.Module):
     """Stands for a layer while transformers loads it, with a parameter for each entry of the layer's state dict."""
 
     _is_hf_initialized = True  # So no model draws random values for it, or for a `weight` that is one of these.
+    gate_up_proj = down_proj = SimpleNamespace(_is_hf_initialized=True)  # Some models draw these from the parent.
     forward = run_experts
 
     def __init__(self, layer_name: str, state: dict[str, Tensor]) -> None:
@@ -120,28 +125,34 @@ class _Loader(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **options: Any
     ) -> PreTrainedModel:
-        self._check_count(checkpoint_files or [])
+        self._check_files(checkpoint_files or [])
         self.empty = dict(self._empty_layers(model))
+        _check_unsplit(model, [name for name, layer in self.empty.items() if isinstance(layer, SparseLinear)])
         swap(model, {model.get_submodule(name): layer for name, layer in self.empty.items()})
         for name, layer in self.empty.items():
             model.set_submodule(name, _Slots(name, layer.state_dict()))
         if self.quantization_config.experts_dtype:
             plan_sharding(model)
+            for key in [key for key in model.all_tied_weights_keys if key.rpartition(".")[0] in self.empty]:
+                del model.all_tied_weights_keys[key]  # Experts that shared their weights were quantised apart.
         for part in model.modules():
             if isinstance(part, PreTrainedModel) and part.config._experts_implementation == pretrained.IMPLEMENTATION:
                 part.config._experts_implementation = part.get_correct_experts_implementation(None)
         return model
 
-    def _check_count(self, paths: list[str]) -> None:
-        """A compressed layer that config.json does not list would get a random dense weight."""
-        listed, found = sum(map(len, self.quantization_config.layers.values())), 0
-        for path in paths:
-            if str(path).endswith(".safetensors"):
-                with safe_open(path, "pt") as file:
-                    keys = file.keys()
-                found += sum(key.endswith(".weight.header") for key in keys)
-        if found > listed:
-            raise ValueError(f"config.json lists {listed} of the {found} compressed layers; {_USE_LOAD_SPARSE}")
+    def _check_files(self, paths: list[str]) -> None:
+        """A layer that config.json leaves out would get a random weight, and one of another type would be cast."""
+        settings, layers = self.quantization_config, _stored_kinds(paths, ".weight.values")
+        if (listed := sum(map(len, settings.layers.values()))) < layers.total():
+            raise ValueError(
+                f"config.json lists {listed} of the {layers.total()} compressed layers; {_USE_LOAD_SPARSE}"
+            )
+        for kind, found in layers.items():
+            if (listed := len(settings.layers.get(kind, ()))) < found:
+                raise ValueError(f"config.json lists {listed} of the {found} {kind} layers; {_USE_LOAD_SPARSE}")
+        for kind in _stored_kinds(paths, ".gate_up_weight", ".down_weight") if settings.experts_dtype else ():
+            if kind != settings.experts_dtype:
+                raise ValueError(f"config.json says that the experts are {settings.experts_dtype}, but they are {kind}")
 
     def _empty_layers(self, model: PreTrainedModel) -> Iterator[tuple[str, nn.Module]]:
         settings, modules, prefix = self.quantization_config, dict(model.named_modules()), f"{model.base_model_prefix}."
@@ -173,7 +184,8 @@ class _Loader(HfQuantizer):
         vars(model).pop("quantization_method", None)
         del model.config.quantization_config
         local_ids = has_local_ids(model)
-        for name in list(self.empty):
+        present = {name for name, _ in model.named_modules(remove_duplicate=False)}  # A pipeline's stage has only some.
+        for name in [name for name in self.empty if name in present]:
             model.set_submodule(name, _filled(self.empty.pop(name), model.get_submodule(name), local_ids))
         return model
 
@@ -183,6 +195,38 @@ class _Loader(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return True
+
+
+def _stored_kinds(paths: list[str], *suffixes: str) -> Counter[str]:
+    """How many tensors with such names the files hold in each type, by config.json's name for it."""
+    found: list[str] = []
+    for path in paths:
+        if str(path).endswith(".safetensors"):
+            with safe_open(path, "pt") as file:
+                keys = file.keys()
+                found += [file.get_slice(key).get_dtype() for key in keys if key.endswith(suffixes)]
+    return Counter(_STORED.get(code, code) for code in found)
+
+
+def _check_unsplit(model: PreTrainedModel, names: list[str]) -> None:
+    """Raises if transformers is about to distribute these 2:4 layers in a way that they cannot take."""
+    split = getattr(model.config, "distributed_config", None)
+    if split is None or not names:
+        return
+    if split.pp_size > 1:  # A stage takes its activations' type from its first parameter, which would be bytes.
+        raise ValueError("a model with 2:4 layers cannot be split into a pipeline; spread it with device_map")
+    if split.tp_size == 1:
+        return
+    plan = model.tp_plan
+    if isinstance(split.tp_plan, dict):  # In transformers 5.17, which has no `ep_size`, it replaces the model's plan.
+        plan = plan | split.tp_plan if split.tp_plan and hasattr(split, "ep_size") else split.tp_plan
+    rules = {rule.removesuffix(".weight") for rule in plan}
+    for name in names:
+        if re.sub(r"\.\d+\b", ".*", name) in rules:
+            raise ValueError(
+                f"cannot load {name}: a 2:4 layer cannot be split by tensor parallelism; spread the model with "
+                "device_map, or pass tp_plan={} to keep all but its experts whole in each process"
+            )
 
 
 def _filled(layer: nn.Module, slots: _Slots, local_ids: bool) -> nn.Module:

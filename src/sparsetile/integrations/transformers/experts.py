@@ -68,6 +68,8 @@ def _check_model(model: PreTrainedModel) -> dict[str, Any]:
     foreign = getattr(model.config, "quantization_config", None) is not None
     if foreign or any(isinstance(module, QuantizedExperts) for module in model.modules()):
         raise ValueError("the model is already quantised; load it in bf16, fp16 or fp32")
+    if getattr(getattr(model.config, "distributed_config", None), "pp_size", 1) > 1:
+        raise ValueError("the model is split into a pipeline; load it with a device_map or with expert parallelism")
     if not (names := find_experts(model)):
         raise ValueError(f"{type(model).__name__} has no experts that follow transformers' experts interface")
     meshes = {}
