@@ -50,7 +50,7 @@ def measured(layout):
 
 
 def compile_assertions(folder, declaration, size, fields):
-    lines = ['#include "tma.cuh"', "using u8 = unsigned char;", declaration]
+    lines = ['#include "tma.cuh"', "struct Group;", declaration]
     lines.append(f'static_assert(sizeof(Params) == {size}, "size");')
     for name, (offset, width) in fields.items():
         # NVRTC has no <cstddef>, and so no offsetof. This is what its front end defines that as.
