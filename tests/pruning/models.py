@@ -25,6 +25,8 @@ _SIZES = {
     "mixtral": _LLAMA | {"num_local_experts": 4},
     "qwen3_moe": _LLAMA,
     "roberta": _LLAMA,
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4, "time_step_rank": 4},
+    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2},
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32},
 }
 

@@ -197,6 +197,36 @@ def test_a_float32_layer_of_a_16_bit_model_stays_dense(options):
     assert (report.pruned, report.dense) == (["0"], {"2": "kept in float32"}) and torch.equal(model[2].weight, weight)
 
 
+def test_the_layer_whose_weight_mamba_reads_stays_dense():
+    model = language_model("mamba")
+    expected = copy.deepcopy(model)
+    report = sparsify(model, "magnitude", progress=False)
+    assert report.dense["backbone.layers.0.mixer.dt_proj"] == "read directly by Mamba's mixer"
+    for name in report.pruned:
+        expected.get_submodule(name).weight.data = model.get_submodule(name).weight.to_dense()
+    (ids,) = tokens(1)
+    torch.testing.assert_close(model(ids).logits, expected(ids).logits, rtol=0.05, atol=0.05)
+
+
+class Casting(Block):
+    def forward(self, x):
+        return self.down(self.up(x).to(self.down.weight.dtype))
+
+
+@pytest.mark.parametrize(("quantize", "pruned"), [(None, ["up", "down"]), (torch.int8, ["up"])])
+def test_no_layer_gets_an_input_that_was_cast_to_8_bits(quantize, pruned):
+    model = Casting().bfloat16()
+    assert sparsify(model, "magnitude", quantize=quantize, progress=False).pruned == pruned
+    assert model(torch.randn(5, 8).bfloat16()).isfinite().all()
+
+
+def test_t5_casts_only_for_a_tensor_and_so_is_quantised_whole():
+    model = language_model("t5", auto="AutoModelForSeq2SeqLM")
+    assert list(sparsify(model, "magnitude", quantize=torch.int8, progress=False).dense) == ["lm_head"]
+    (ids,) = tokens(1)
+    assert model(ids, decoder_input_ids=ids).logits.isfinite().all()
+
+
 class Loose(nn.Module):
     """Layers outside any container, of which only every `step`-th is followed by other work."""
 

@@ -64,8 +64,10 @@ def sparsify(
     weights, which training keeps only under `keep_2_4`.
     """
     _check_options(model, method, quantize, compress)
-    layers, dense = choose_layers(model, [skip] if isinstance(skip, str) else list(skip))
-    _check_weights(layers, any_float=quantize is not None or not compress)
+    layers, dense = choose_layers(model, [skip] if isinstance(skip, str) else list(skip), quantize is not None)
+    _check_weights(
+        layers, any_float=quantize is not None or not compress, any_split=calibration is None and not compress
+    )
     kind = METHODS[method]
     if kind is not Magnitude and calibration is None:
         raise ValueError(f"method {method!r} needs calibration: batches of inputs like those that the model will get")
@@ -108,9 +110,11 @@ def _check_options(model: nn.Module, method: str, quantize: torch.dtype | None, 
         raise ValueError("quantize needs compress=True: a dense layer cannot hold 8-bit weights")
 
 
-def choose_layers(model: nn.Module, skip: Sequence[str]) -> tuple[dict[str, nn.Module], dict[str, str]]:
+def choose_layers(
+    model: nn.Module, skip: Sequence[str], eight_bits: bool = False
+) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """As `survey`, but a pattern without a match, or nothing to prune, is an error."""
-    layers, dense = survey(model, skip)
+    layers, dense = survey(model, skip, eight_bits)
     names = [*layers, *dense]
     for pattern in skip:
         if names and not any(matches(name, pattern) for name in names):
@@ -121,8 +125,10 @@ def choose_layers(model: nn.Module, skip: Sequence[str]) -> tuple[dict[str, nn.M
     return layers, dense
 
 
-def _check_weights(layers: dict[str, nn.Module], any_float: bool) -> None:
+def _check_weights(layers: dict[str, nn.Module], any_float: bool, any_split: bool) -> None:
     for name, layer in layers.items():
+        if hasattr(layer.weight, "device_mesh") and not any_split:
+            raise ValueError(f"{name} is split among processes; prune the whole model before you split it")
         weight = matrix(layer)
         if weight.is_meta:
             raise ValueError(f"{name} is on the meta device; load the whole model, without offloading")

@@ -1,5 +1,8 @@
 """Finds a model's linear layers, says which of them must stay dense, and swaps the others."""
 
+import dis
+import functools
+import inspect
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -43,6 +46,19 @@ def _is_router(name: str, parent: nn.Module) -> bool:
     return matches(name, "router") or (name.rpartition(".")[2] == "gate" and hasattr(parent, "experts"))
 
 
+@functools.cache
+def _casts_for(forward: Callable[..., Any]) -> set[str]:
+    """The layers for which a module's `forward` reads `layer.weight.dtype`, which is the type to cast their input to.
+
+    T5 and its relatives first ask whether the weight is a tensor, and so leave a `SparseLinear`'s input alone.
+    """
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    if code is None or {"isinstance", "int8"} <= set(code.co_names):
+        return set()
+    names = [instruction.argval for instruction in dis.get_instructions(code)]
+    return {name for at, name in enumerate(names) if names[at + 1 : at + 3] == ["weight", "dtype"]}
+
+
 def _parent(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(name.rpartition(".")[0])
 
@@ -82,7 +98,9 @@ def main_dtype(model: nn.Module) -> torch.dtype | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def survey(model: nn.Module, skip: Sequence[str] = ()) -> tuple[dict[str, nn.Module], dict[str, str]]:
+def survey(
+    model: nn.Module, skip: Sequence[str] = (), eight_bits: bool = False
+) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """The linear layers that can be swapped, and for each of the others the reason why not."""
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     output = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
@@ -90,7 +108,7 @@ def survey(model: nn.Module, skip: Sequence[str] = ()) -> tuple[dict[str, nn.Mod
 
     def obstacle(name: str, layer: Any) -> str | None:
         name = name.removesuffix(".base_layer")  # peft's wrapper stands in the layer's place.
-        parent = _parent(model, name)
+        parent, own_name = _parent(model, name), name.rpartition(".")[2]
         if any(matches(name, pattern) for pattern in skip):
             return "skipped"
         if layer in added:
@@ -103,6 +121,10 @@ def survey(model: nn.Module, skip: Sequence[str] = ()) -> tuple[dict[str, nn.Mod
             return "a router"
         if isinstance(parent, nn.MultiheadAttention):
             return "read directly by nn.MultiheadAttention"
+        if own_name == "dt_proj" and hasattr(parent, "A_log"):
+            return "read directly by Mamba's mixer"
+        if eight_bits and own_name in _casts_for(type(parent).forward):
+            return "its input would be cast to 8 bits"
         if type(layer) is not nn.Linear and not is_conv1d(layer):
             return "a subclass of nn.Linear"
         if layer._forward_hooks or layer._forward_pre_hooks:

@@ -1,11 +1,12 @@
 """Pruned models under PyTorch's data parallelism."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from sparsetile import keep_2_4, sparsify
+from sparsetile import keep_2_4, prune_2_4, sparsify
 from tests.pruning.models import mlp
 
 
@@ -38,3 +39,19 @@ def check_sharded_zeros():
 
 def test_a_sharded_model_keeps_its_zeros(groups):
     groups["gloo2"].run(check_sharded_zeros)
+
+
+def check_pruning_of_shards():
+    torch.manual_seed(0)
+    model = mlp()
+    expected = prune_2_4(model[0].weight.detach())
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    for options in ({}, {"compress": False, "calibration": torch.randn(5, 12).bfloat16()}):
+        with pytest.raises(ValueError, match="0 is split among processes"):
+            sparsify(model, "magnitude", progress=False, **options)
+    sparsify(model, "magnitude", compress=False, progress=False)
+    assert torch.equal(model[0].weight.full_tensor(), expected)
+
+
+def test_a_sharded_model_takes_only_zeros_by_magnitude(groups):
+    groups["gloo2"].run(check_pruning_of_shards)
