@@ -1,7 +1,10 @@
 """`sparse_prefill(training=True)` gives the gradients of attention under the chosen blocks."""
 
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import sparsetile
 from sparsetile.integrations.transformers import sparse_prefill
@@ -12,7 +15,7 @@ SETTING = {"top_p": 0.5, "local_tokens": 1, "block_size": 16, "min_tokens": 20, 
 
 
 def gradients(model, **inputs):
-    """No labels are given, so only the training mode keeps the selection from looking ahead."""
+    """No labels are given, so they are not what keeps the selection from looking ahead."""
     model.zero_grad()
     model(**inputs, use_cache=False).logits.sin().sum().backward()
     return [parameter.grad / TOKENS for parameter in model.parameters() if parameter.requires_grad]
@@ -48,3 +51,19 @@ def test_checkpointing_packing_and_adapters_change_no_gradient(device, reentrant
     model.enable_input_require_grads()
     assert_close(gradients(model, **flattened(texts, device)), [a + b for a, b in zip(*alone, strict=True)])
     assert prefill.density < 0.9 and not prefill.exact_calls
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_in_evaluation_mode_trains_without_looking_ahead(device, reentrant):
+    """`from_pretrained` and `get_peft_model` leave it in that mode, and other libraries checkpoint in any mode."""
+    model, ids = tiny("llama", device), torch.randint(1, VOCABULARY, (1, TOKENS), device=device)
+    sparse_prefill(model, **SETTING)
+    expected = gradients(model.train(), input_ids=ids)
+    assert_close(gradients(model.eval(), input_ids=ids), expected)
+
+    def checkpointed(forward, hidden, **keywords):
+        return checkpoint(functools.partial(forward, **keywords), hidden, use_reentrant=reentrant)
+
+    for layer in model.model.layers:
+        layer.forward = functools.partial(checkpointed, layer.forward)
+    assert_close(gradients(model, input_ids=ids), expected)

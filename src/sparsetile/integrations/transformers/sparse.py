@@ -103,7 +103,7 @@ def sparse_prefill(
 ) -> SparsePrefill:
     """Switch the model to sparsetile's attention, and make long prompts sparse. Decoding stays exact.
 
-    A pass that is given `labels`, or that trains, selects without looking ahead, so no loss depends on a later token.
+    A pass with `labels` or gradients, or in training mode, does not look ahead, so no loss depends on a later token.
 
     Args:
         model: A transformers model, perhaps wrapped by peft or `torch.compile`.
@@ -218,7 +218,7 @@ def _restore(replaced: list[tuple[Any, str | None]]) -> None:
 
 
 def _watch_labels(chain: list[nn.Module]) -> list[RemovableHandle]:
-    """Lets the passes that are given no labels look ahead. peft calls `forward` itself, past the model's hooks."""
+    """Lets passes without labels or gradients look ahead. peft calls `forward` itself, past the model's hooks."""
     hooks = []
     if "labels" in inspect.signature(chain[-1].forward).parameters:  # Otherwise an outer model may be given some.
         for module in chain:
@@ -232,7 +232,8 @@ def _watch_labels(chain: list[nn.Module]) -> list[RemovableHandle]:
 
 def _before_pass(position: int | None, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     labels = arguments[position] if position is not None and position < len(arguments) else keywords.get("labels")
-    this_thread.forward_pass.lookahead = labels is None and keywords.get("shift_labels") is None
+    scores = labels is not None or keywords.get("shift_labels") is not None
+    this_thread.forward_pass.lookahead = not scores and not torch.is_grad_enabled()  # Evaluation mode trains too.
 
 
 def _after_pass(*_: Any) -> None:
