@@ -31,23 +31,31 @@ def raises(blocks: Tensor, errors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     heads, levels = blocks.shape
     added, saved = blocks[:, None] - blocks[:, :, None], errors[:, :, None] - errors[:, None]
     gains = torch.where(added > 0, saved / added, torch.inf)  # A level that adds no block is free, and safer.
-    gains = gains.masked_fill(torch.ones(levels, levels, dtype=torch.bool).tril(), -torch.inf)
+    gains = gains.masked_fill(blocks.new_ones(levels, levels, dtype=torch.bool).tril(), -torch.inf)
     best, targets = gains.max(2)
     targets[:, -1] = levels - 1
-    path = torch.zeros(heads, levels, dtype=torch.int64)
+    path = targets.new_zeros(heads, levels)
     for step in range(1, levels):
-        path[:, step] = targets[torch.arange(heads), path[:, step - 1]]
+        path[:, step] = targets.gather(1, path[:, step - 1, None])[:, 0]
     order = best.gather(1, path).cummin(1).values.flatten().argsort(descending=True, stable=True)
     order = order[path.flatten()[order] < levels - 1]
     return order // levels, path.flatten()[order], path.flatten()[order + 1]
 
 
-def frontier(blocks: Tensor, errors: Tensor) -> Tensor:
-    """Each head's level at first and after each of `raises`, as `(choices, heads)`."""
-    heads, _, levels = raises(blocks, errors)
-    choices = torch.zeros(len(heads) + 1, len(blocks), dtype=torch.int64)
-    choices[torch.arange(1, len(choices)), heads] = levels
-    return choices.cummax(0).values
+class Frontier:
+    """The choices that `raises` passes through. A table of them all would grow with the square of the heads."""
+
+    def __init__(self, blocks: Tensor, errors: Tensor) -> None:
+        self._count = len(blocks)
+        self._heads, before, self._levels = raises(blocks, errors)
+        added = (blocks[self._heads, self._levels] - blocks[self._heads, before]).cumsum(0)
+        first, every = blocks[:, 0].sum(), blocks[:, -1].sum()
+        self.lowest, self._densities = float(first / every), (first + added) / every
+
+    def levels(self, density: float) -> Tensor:
+        """Each head's level in the last choice that is within this density."""
+        taken = self._densities <= density
+        return self._levels.new_zeros(self._count).scatter_reduce(0, self._heads[taken], self._levels[taken], "amax")
 
 
 def least_density(lowest: float, suffices: Callable[[float], bool], more_trials: int = 0) -> float:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sparsetile.integrations._allocation import frontier
+from sparsetile.integrations._allocation import Frontier
 from sparsetile.integrations.transformers import (
     PrefillSettings,
     calibrate,
@@ -51,11 +51,19 @@ def test_the_frontier_holds_the_least_error_for_its_blocks():
         [figure[range(3), choice].sum() for figure in (blocks, errors)]
         for choice in itertools.product(range(4), repeat=3)
     ]
-    choices = frontier(blocks, errors)
+    frontier = Frontier(blocks, errors)
+    choices = [frontier.levels(density) for density in torch.linspace(frontier.lowest, 1.001, 50).tolist()]
     assert choices[0].tolist() == [0] * 3 and choices[-1].tolist() == [3] * 3
     for choice in choices:
         budget, error = (figure[range(3), choice].sum() for figure in (blocks, errors))
         assert error == min(other for kept, other in totals if kept <= budget)
+
+
+def test_the_frontier_of_126_layers_of_128_heads_meets_a_density():
+    blocks, errors = torch.rand(2, 126 * 128, 10).double().cumsum(2)
+    with torch.device("meta"):  # A program may have set any default device.
+        levels = Frontier(blocks, errors.flip(1)).levels(0.5)
+    assert 0.4999 < blocks.gather(1, levels[:, None]).sum() / blocks[:, -1].sum() <= 0.5
 
 
 def test_a_head_that_reaches_no_logit_gets_the_fewest_blocks(device):
@@ -128,12 +136,48 @@ def test_a_compiled_model_with_settings_of_its_own_gives_the_plain_result_and_ke
         assert outer.sparse_calls == precision.precision_calls == 2
 
 
+def test_a_model_that_was_compiled_in_place_gives_the_plain_result():
+    model, batches = tiny("llama", "cpu"), texts()
+    plain = calibrate(model, batches, density=0.9, **SMALL)
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    model.model.layers[0].compile(backend="eager", fullgraph=True)
+    assert calibrate(model, batches, density=0.9, **SMALL) == plain
+
+
+def test_a_dispatched_model_gives_the_plain_result_and_its_weights_stay_offloaded():
+    accelerate = pytest.importorskip("accelerate")
+    model, batches, loaded = tiny("llama", "cpu"), texts(), []
+    plain, layers = calibrate(model, batches, density=0.9, **SMALL), model.model.layers
+    for layer in layers:
+        accelerate.cpu_offload(layer, "cpu")
+    # "meta" stands for the first GPU, which gets the arguments, while the last layer is on another.
+    accelerate.hooks.add_hook_to_module(model, accelerate.hooks.AlignDevicesHook("meta", skip_keys="input_ids"))
+    layers[0].mlp.register_forward_pre_hook(lambda *_: loaded.extend(not w.is_meta for w in layers.parameters()))
+    assert calibrate(model, batches, density=0.9, **SMALL) == plain and not any(loaded)
+
+
+def test_batches_may_come_from_inference_mode_and_a_model_may_not():
+    model, batches = tiny("llama", "cpu"), texts()
+    plain = calibrate(model, batches, density=0.9, **SMALL)
+    with torch.inference_mode():
+        assert calibrate(model, [ids.clone() for ids in batches], density=0.9, **SMALL) == plain
+        with pytest.raises(ValueError, match=r"loaded outside torch\.inference_mode"):
+            calibrate(tiny("llama", "cpu"), batches, **SMALL)
+
+
+def test_the_least_density_that_a_refusal_names_is_accepted(monkeypatch):
+    blocks = torch.tensor([[4914.0, 8000, 10000]] * 8).double()
+    monkeypatch.setattr(calibration, "_probe", lambda *_: ([0, 1], blocks, blocks.flip(1)))
+    with pytest.raises(ValueError, match=r"density must be at least 0\.492 "):
+        calibrate(tiny("llama", "cpu"), texts(), density=0.01, **SMALL)
+    assert calibrate(tiny("llama", "cpu"), texts(), density=0.492, **SMALL).top_p == ((0.3,) * 4,) * 2
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"density": 0.5, "max_error": 0.1}, "not both"),
         ({"density": 45}, "at most 1"),
-        ({"density": 0.01}, "density must be at least 0."),
         ({"max_error": -1}, "negative"),
         ({"method": "streaming"}, "method must be"),
         ({"min_tokens": 300}, "batch 0 has 160 tokens"),

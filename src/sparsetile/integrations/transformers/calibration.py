@@ -1,6 +1,7 @@
 """Finds a `top_p` for each head of a language model, from the user's own inputs."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetile.integrations._allocation import SEARCH_TRIALS, check_goal, frontier, least_density
+from sparsetile.integrations._allocation import SEARCH_TRIALS, Frontier, check_goal, least_density
 from sparsetile.integrations._setting import device_of
 from sparsetile.integrations.transformers.precision import set_precision
 from sparsetile.integrations.transformers.sensitivity import LEVELS, Probe, back_propagate, predictions
@@ -61,23 +62,30 @@ def calibrate(
     sparse().remove()  # It refuses a bad model or argument now.
     if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
         raise ValueError(f"calibrate needs a causal language model with its head, and {type(inner).__name__} is none")
+    if any(weight.is_inference() for weight in inner.parameters()):
+        raise ValueError("calibrate takes gradients, so the model must be loaded outside torch.inference_mode()")
     passes = 1 if density else SEARCH_TRIALS + _MORE_TRIALS + (max_error is None)
     own_precision = default_precision(next(inner.get_input_embeddings().parameters()))  # The reference must be exact.
 
-    with torch.inference_mode(False), evaluating(inner), set_precision(inner, own_precision):
+    with (
+        torch.inference_mode(False),
+        torch.compiler.set_stance("force_eager"),  # The model or its layers may have been compiled in place.
+        evaluating(inner),
+        set_precision(inner, own_precision),
+    ):
         fitted, held_out = _split(as_batches(inner, batches), min_tokens)
         with progress(len(fitted) + len(held_out) * (1 + passes)) as starting:
             layers, blocks, errors = _probe(inner, fitted, method, block_pair(block_size), min_tokens, starting)
-            choices = frontier(blocks, errors)
-            densities = blocks.gather(1, choices.T).sum(0) / blocks[:, -1].sum()
-            if density and density < densities[0]:
-                raise ValueError(f"density must be at least {densities[0]:.3f} at these lengths, got {density}")
+            frontier = Frontier(blocks, errors)
+            if density and density < frontier.lowest:
+                least = math.ceil(frontier.lowest * 1000) / 1000
+                raise ValueError(f"density must be at least {least} at these lengths, got {density}")
             config = inner.config.get_text_config(decoder=True)
             judge = _Judge(inner, held_out, sparse, starting)
 
             @functools.cache
             def within(share: float) -> PrefillSettings:
-                choice = choices[int((densities <= share).sum()) - 1].view(len(layers), -1)
+                choice = frontier.levels(share).view(len(layers), -1)
                 shares = {i: tuple(LEVELS[n] for n in row) for i, row in zip(layers, choice.tolist(), strict=True)}
                 top_p = tuple(map(shares.get, range(config.num_hidden_layers)))
                 settings = PrefillSettings(config.model_type, method, block_pair(block_size), top_p, share, 0)
@@ -87,7 +95,7 @@ def calibrate(
             if density:
                 return within(density)
             bound = judge.measure()[1] if max_error is None else max_error
-            return within(least_density(float(densities[0]), lambda share: within(share).error <= bound, _MORE_TRIALS))
+            return within(least_density(frontier.lowest, lambda share: within(share).error <= bound, _MORE_TRIALS))
 
 
 def _split(batches: list[Batch], min_tokens: int) -> tuple[list[Batch], list[Batch]]:

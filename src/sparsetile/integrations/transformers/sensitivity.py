@@ -16,7 +16,7 @@ import torch
 import transformers  # Under `sparsetile run`, this file is read while `GradientCheckpointingLayer` is still undefined.
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from sparsetile.integrations._observe import Observe
 from sparsetile.integrations.transformers.patterns import Packing, Selected, call_attention
@@ -46,7 +46,7 @@ class Probe(Selected):
         for level in LEVELS:
             self.selection["top_p"] = level
             out, blocks = self._select_and_attend(q, k, v, packing, options, rows)
-            moved = ((out.float() - exact) * gradient).sum(-1).flatten(0, -2)
+            moved = out.float().sub_(exact).mul_(gradient).sum(-1).flatten(0, -2)
             kept = (blocks * rows.is_sparse).sum(0)
             figures.append(torch.stack((kept.cpu().double(), moved.cpu().double().square().sum(0) / 2)))
         self.sums = torch.stack(figures, 2) + (0 if self.sums is None else self.sums)
@@ -57,11 +57,13 @@ def predictions(model: Any, batch: Batch) -> Tensor:
 
     It calls `forward` itself, so that no selection looks ahead.
     """
-    inputs = batch.kwargs | dict(zip(["input_ids"], batch.args, strict=False))
-    inputs.pop("labels", None)
+    given = batch.kwargs | dict(zip(["input_ids"], batch.args, strict=False))
+    # Autograd cannot save a tensor that was made in inference mode, but it can save a copy.
+    inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in given.items() if name != "labels"}
     (rows, tokens), config = inputs["input_ids"].shape, model.config.get_text_config(decoder=True)
     count = min(tokens, max(1, _MOST_LOGITS // (rows * config.vocab_size)))
-    positions = tokens - 1 - torch.arange(count).flip(0) * tokens // count
+    # accelerate would move a tensor to the first GPU, from where it cannot index the last layer's output.
+    positions = [tokens - 1 - number * tokens // count for number in reversed(range(count))]
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         logits = model.forward(**inputs, logits_to_keep=positions).logits
     else:
@@ -88,7 +90,7 @@ def _score(logits: Tensor, generator: torch.Generator) -> Tensor:
     shares = logits.float().softmax(1)
     if not shares.isfinite().all():
         raise ValueError("the model's logits are not finite on these batches")
-    uniform = torch.rand(len(shares), 1, generator=generator).to(shares.device)
+    uniform = torch.rand(len(shares), 1, generator=generator, device=generator.device).to(shares.device)
     drawn = (shares.cumsum(1) < uniform).sum(1, keepdim=True).clamp(max=shares.shape[1] - 1)
     return shares.neg().scatter_add(1, drawn, torch.ones_like(uniform)).to(logits.dtype)
 
@@ -102,7 +104,8 @@ def _recomputing(model: nn.Module, on_layer: Callable[[], None]) -> Iterator[Non
             on_layer()
             return forward(*arguments, **keywords)
 
-        with save_on_cpu():
+        # A layer that stopped early would leave its last weights on the GPU, if accelerate offloads them.
+        with save_on_cpu(), set_checkpoint_early_stop(False):
             return checkpoint(layer, *arguments, use_reentrant=False)
 
     with ExitStack() as stack:
