@@ -4,6 +4,7 @@ import json
 import random
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ transformers = pytest.importorskip("transformers")
 
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
-from sparsetile.bench.model import prompts, quality  # noqa: E402
+from sparsetile.bench.model import comparison, prompts, quality  # noqa: E402
 from sparsetile.integrations.transformers import sparse_prefill  # noqa: E402
 from tests.integrations.transformers.models import VOCABULARY, tiny  # noqa: E402
 
@@ -90,6 +91,31 @@ def test_the_example_configuration_has_the_size_of_llama_3_8b():
     assert random_model(config, None, None, torch.device("meta")).num_parameters() == 8_030_261_248
 
 
+def test_a_hybrid_is_cut_to_layers_that_include_full_attention():
+    config = transformers.AutoConfig.for_model("nemotron_h", hybrid_override_pattern="M-*-M*")
+    with pytest.raises(ValueError, match="--layers must be at least 3"):
+        random_model(config, 2, None, torch.device("meta"))
+    assert len(random_model(config, 3, None, torch.device("meta")).model.layers) == 3
+
+
+@pytest.mark.parametrize(("is_whole", "clock"), [(True, "cpu"), (False, "meta")])
+def test_a_whole_model_is_timed_by_the_host_until_its_logits_arrive(monkeypatch, is_whole, clock):
+    """A GPU's own clock starts after the host has run ahead, so it would hide the cost of the launches."""
+    logits, model = mock.Mock(), types.SimpleNamespace(device=torch.device("meta"))
+    monkeypatch.setattr(quality, "prefill", lambda *_: logits)
+    monkeypatch.setattr(comparison, "race", lambda calls, device, effort: (device.type, calls["exact"]()))
+    ready = {"exact": types.SimpleNamespace(model=model)}
+    raced = comparison.Comparison(model, torch.zeros(1), None, None, {})._race(ready, None, is_whole)
+    assert raced == (clock, logits.cpu() if is_whole else logits)
+
+
+def test_a_model_that_forgets_its_cache_is_only_timed(cli, model, monkeypatch):
+    monkeypatch.setattr(transformers.DynamicCache, "update", lambda self, keys, values, *_, **__: (keys, values))
+    ended = cli(f"{SCORED} --density 0.9 --json out.json")
+    assert "quality was not measured" in ended.out and "Quality is" not in ended.out
+    assert [(row["ms"] > 0, row.get("perplexity")) for row in rows().values()] == [(True, None)] * 6
+
+
 def test_a_wrong_result_fails_and_has_no_time(cli, model, monkeypatch):
     monkeypatch.setattr(sparsetile, "attention", lambda q, k, v, **options: q)
     assert cli(f"{TIMED} --json out.json").status == 1
@@ -107,6 +133,20 @@ def test_a_failed_calibration_keeps_the_other_rows(cli, model):
 def test_a_density_that_cannot_be_reached_ends_the_run(cli, model):
     ended = cli(f"{SCORED} --density 0.01")
     assert (ended.status, ended.out) == (2, "") and "density must be at least" in ended.err
+
+
+def test_a_tokenizer_that_is_larger_than_the_model_is_refused(cli, model):
+    tiny("llama", "cpu", vocab_size=VOCABULARY - 1).config.save_pretrained("tiny")
+    ended = cli(SCORED)
+    assert ended.status == 2 and "gives tokens beyond the model's 63" in ended.err
+
+
+def test_a_model_that_needs_its_positions_is_given_them():
+    mixer = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+    model, ids = tiny("bamba", "cpu", attn_layer_indices=[0], num_hidden_layers=1, **mixer), torch.arange(1, 41)
+    cache = quality.new_cache(model)
+    quality.prefill(model, ids[:20], cache)
+    torch.testing.assert_close(quality.prefill(model, ids[20:], cache), quality.prefill(model, ids))
 
 
 def window_of(tokenizer, length=1024):
@@ -150,6 +190,8 @@ def test_passkeys_lie_at_their_depths_and_differ():
     for question, answer, depth in window.passkeys:
         statement = bytes([*question.tolist(), *answer.tolist()]).partition(b"? ")[2]
         assert start.count(statement) == 1 and start.index(statement) / len(start) == pytest.approx(depth, abs=0.03)
+    with pytest.raises(ValueError, match="--length must be at least 1280"):
+        prompts._hide_passkeys(tokenizer, torch.full((1200,), ord("-")), 0.5, random.Random(0))
 
 
 def test_calibration_sees_no_passage_of_the_prompts(tokenizer):
@@ -176,6 +218,8 @@ def test_calibration_sees_no_passage_of_the_prompts(tokenizer):
         (f"{SCORED} --layers 1", "--layers needs --random-weights"),
         (f"{SCORED} --save text.txt", "--save text.txt exists"),
         (f"{SCORED} --save a.json --json a.json", "name the same file"),
+        (f"{SCORED} --save text.txt --overwrite", "--save text.txt would replace a file that this command reads"),
+        (f"{TIMED} --json tiny/config.json --overwrite", "would replace a file that this command reads"),
         (f"{TIMED} --save a.json", "takes no --save"),
         (f"{TIMED} --layers 2", "the model has 1"),
     ],

@@ -115,7 +115,8 @@ class _ModelBenchmark(Benchmark):
                 refusals = (ValueError,) if self.subject.density else ()  # Only calibration finds the least density.
                 with comparison.attempt(*contenders.CALIBRATED, raising=refusals):
                     switches |= contenders.calibrated(self._calibrate(prompts))
-            comparison.run(switches, Effort(min_rounds=3, repeats=self.reporting.repeats))
+            effort = Effort(min_rounds=3, repeats=self.reporting.repeats)
+            comparison.run(switches, effort, is_whole=self.subject.layers is None)
             self.report.interrupted = False
 
     def _calibrate(self, prompts: Prompts) -> Any:
@@ -151,7 +152,7 @@ def _remarks(report: Report) -> list[str]:
     lines += [f"{name}: missed the passkeys at depths of {depths}." for name, depths in missed.items()]
     if any(row["weights"] == "random" for row in rows):
         lines.append(_RANDOM)
-    elif rows:
+    elif any("perplexity" in row for row in rows):
         lines.append("Quality is that of the tokens after each prompt, on text that calibration did not see.")
     return lines
 
@@ -181,7 +182,10 @@ def bench_model(subject: Subject, scoring: Scoring, recording: Recording) -> Ben
     """What each kind of attention gains and costs in a language model, or gains in a diffusion transformer."""
     _check_options(subject, scoring)
     saved = [_SettingsFile("json", scoring.save, recording.overwrite)] if scoring.save else []
-    check_outputs([*outputs_of(recording), *saved])
+    check_outputs(outputs := [*outputs_of(recording), *saved])
+    inputs = [path.resolve() for path in (scoring.text, Path(subject.model).expanduser()) if path]
+    if clash := next((output for output in outputs if output.path.resolve() in inputs), None):
+        raise ValueError(f"{clash} would replace a file that this command reads; choose another name")
     device, dtype = bench_device(), torch_dtype(subject.dtype) if subject.dtype else None
     counts = scoring.prompts or _PROMPTS, scoring.samples or _SAMPLES
     longest = subject.length or _LENGTHS[device.type]
@@ -203,6 +207,8 @@ def bench_model(subject: Subject, scoring: Scoring, recording: Recording) -> Ben
             prompts, model = None, models.random_model(config, subject.layers, dtype, device)
         else:
             prompts = cut(text, models.load_tokenizer(subject.model), *counts, length)
+            if prompts.largest_token() >= (vocabulary := config.get_text_config(decoder=True).vocab_size):
+                raise ValueError(f"the tokenizer of {subject.model} gives tokens beyond the model's {vocabulary:,}")
             model = models.load_model(subject.model, dtype).to(device)
     title = "A language model's prefill" if prompts else "Prefill with random weights"
     report = Report.empty(title, device, ["transformers"])

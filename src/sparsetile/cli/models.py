@@ -90,18 +90,26 @@ def language_config(source: str) -> Any:
 
 def random_model(config: Any, layers: int | None, dtype: torch.dtype | None, device: torch.device) -> Any:
     """The configuration's first `layers`, or all, in 16 bits."""
-    text = config.get_text_config(decoder=True)
     if layers is not None:
-        if layers > text.num_hidden_layers:
-            raise ValueError(f"--layers is {layers}, and the model has {text.num_hidden_layers}")
-        text.num_hidden_layers = layers
-        if kinds := vars(text).get("layer_types"):
-            text.layer_types = kinds[:layers]
+        _keep_layers(config.get_text_config(decoder=True), layers)
     dtype = dtype or (config.dtype if config.dtype in HALVES else torch.bfloat16)
     torch.manual_seed(0)
     build = require("transformers").AutoModelForCausalLM.from_config
     with device:
         return build(config, dtype=dtype, trust_remote_code=False).eval()
+
+
+def _keep_layers(config: Any, layers: int) -> None:
+    if layers > config.num_hidden_layers:
+        raise ValueError(f"--layers is {layers}, and the model has {config.num_hidden_layers}")
+    kinds = list(getattr(config, "layer_types", None) or ())
+    if "full_attention" in kinds and layers < (least := kinds.index("full_attention") + 1):
+        raise ValueError(f"--layers must be at least {least}, to reach this model's first layer of full attention")
+    config.num_hidden_layers = layers
+    for name in filter(vars(config).get, ("layer_types", "layers_block_type")):
+        setattr(config, name, getattr(config, name)[:layers])
+    if config.num_hidden_layers != layers:
+        raise ValueError(f"a {config.model_type} model cannot be cut to --layers {layers}")
 
 
 def window_length(config: Any, asked: int | None, default: int) -> int:

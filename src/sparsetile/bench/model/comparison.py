@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparsetile.bench.model import quality
@@ -25,6 +26,7 @@ from sparsetile.runtime.private import TorchDispatchMode
 from sparsetile.runtime.progress import progress
 
 _ROUNDING = 0.1  # nats. Two right bf16 models differ by about 0.001, and by more where rounding picks other experts.
+_UNSCORED = "quality was not measured, because this model's predictions change when its text comes in parts"
 
 
 class _Contender(NamedTuple):
@@ -55,7 +57,7 @@ class Comparison:
         if self._failures:
             gc.collect()  # A traceback's frames hold the failed call's tensors.
 
-    def run(self, switches: Mapping[str, Switch], effort: Effort) -> None:
+    def run(self, switches: Mapping[str, Switch], effort: Effort, *, is_whole: bool) -> None:
         """The default attention comes first, as the others are compared with it."""
         names, device = [*switches, *self._failures], self._model.device
         ready: dict[str, _Contender] = {}
@@ -68,8 +70,7 @@ class Comparison:
                     ready[name] = self._prepare(name, switch, ready.get(DEFAULT))
             starting("timing")
             with self.attempt(*ready):
-                calls = {name: partial(quality.prefill, each.model, self._timed) for name, each in ready.items()}
-                timings = race(calls, device, effort) if calls else {}
+                timings = self._race(ready, effort, is_whole) if ready else {}
             for name in names:
                 figures: Record = {}
                 if name in timings:
@@ -78,7 +79,7 @@ class Comparison:
                         figures = speed | self._score(name, ready[name], starting)
                 status, detail = self._failures.get(name, (Status.OK, ""))
                 if figures:
-                    detail = _shortfall(ready[name].setting, self._parameters["layers"])
+                    detail = figures.pop("detail", "") or _shortfall(ready[name].setting, self._parameters["layers"])
                 case = {**self._parameters, "attention": name, "status": status.value, "detail": detail}
                 self._report.rows.append(case | figures)
 
@@ -94,6 +95,16 @@ class Comparison:
             _check_rounding(quality.divergence([logits], [default.logits]))
         return _Contender(model, setting, backend, logits)
 
+    def _race(self, ready: Mapping[str, _Contender], effort: Effort, is_whole: bool) -> dict[str, Timing]:
+        """A whole model is timed on the host's clock, since a small one's launches can outlast its kernels."""
+
+        def call(model: Any) -> Tensor:
+            logits = quality.prefill(model, self._timed)
+            return logits.cpu() if is_whole else logits
+
+        calls = {name: partial(call, each.model) for name, each in ready.items()}
+        return race(calls, torch.device("cpu") if is_whole else self._model.device, effort)
+
     def _score(self, name: str, contender: _Contender, starting: Callable[[str], None]) -> Record:
         if self._prompts is None:
             return {}
@@ -105,6 +116,9 @@ class Comparison:
         if not math.isfinite(perplexity := quality.perplexity(logits, self._prompts.windows)):
             raise CheckFailedError(f"the perplexity is {perplexity}; in fp16, try --dtype bf16")
         if name == DEFAULT:
+            if quality.drift(contender.model, self._prompts.windows[0], logits[0]) > _ROUNDING:
+                self._prompts = None  # Some hybrid models forget their state when several tokens follow a cache.
+                return {"detail": _UNSCORED}
             self._reference = logits
         divergence = quality.divergence(logits, self._reference) if self._reference else None
         if name == EXACT and divergence is not None:

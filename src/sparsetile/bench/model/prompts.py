@@ -37,6 +37,10 @@ class Prompts(NamedTuple):
     windows: list[Window]
     calibration: Tensor  # (samples, length)
 
+    def largest_token(self) -> int:
+        parts = [self.timed, self.calibration, *(part for window in self.windows for part in window[:2])]
+        return max(int(part.max()) for part in parts)
+
 
 def _hide_passkeys(tokenizer: Any, text: Tensor, offset: float, draws: random.Random) -> Window:
     """At evenly spread depths, `offset` of the way into each one's stretch. They displace the text after token 0."""
@@ -54,7 +58,11 @@ def _hide_passkeys(tokenizer: Any, text: Tensor, offset: float, draws: random.Ra
         passkeys.append(Passkey(answered[:asked], answered[asked:], (number + offset) / len(_WORDS)))
     text = text[: len(text) // BLOCK * BLOCK]
     ending = (ENDINGS + 1) * BLOCK
-    filler = text[1 + sum(map(len, statements)) : -ending]
+    stated = 1 + sum(map(len, statements))
+    if stated + ending > len(text):
+        least = -(-(stated + ending) // BLOCK) * BLOCK
+        raise ValueError(f"with this tokenizer the passkeys take {stated} tokens, so --length must be at least {least}")
+    filler = text[stated:-ending]
     first, *rest = filler.tensor_split([int(len(filler) * passkey.depth) for passkey in passkeys])
     start = torch.cat([text[:1], first, *(part for pair in zip(statements, rest, strict=True) for part in pair)])
     return Window(start, text[-ending:].view(-1, BLOCK), passkeys)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from sparsetile.bench.model.prompts import Passkey, Window
+from sparsetile.bench.model.prompts import BLOCK, Passkey, Window
 from sparsetile.integrations._setting import SparseSetting
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.pruning.perplexity import divergences
@@ -30,11 +30,19 @@ def new_cache(model: Any) -> Cache:
     return {keyword: DynamicCache(config=model.config)}
 
 
+def _forward(model: Any, tokens: Tensor, cache: Cache, **options: Any) -> Tensor:
+    """`generate` states the positions, and some models would count them from 0 again otherwise."""
+    (filled,) = cache.values()
+    if (seen := filled.get_seq_length()) and "position_ids" in inspect.signature(model.forward).parameters:
+        options["position_ids"] = torch.arange(seen, seen + len(tokens), device=tokens.device)[None]
+    return model(tokens[None], use_cache=True, **cache, **options).logits[0]
+
+
 @torch.no_grad()
-def prefill(model: Any, prompt: Tensor, cache: Cache | None = None) -> Tensor:
-    """Fills a cache, and returns the logits `(1, vocabulary)` of the next token."""
-    last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-    return model(prompt[None], use_cache=True, **(cache or new_cache(model)), **last).logits[0, -1:]
+def prefill(model: Any, prompt: Tensor, cache: Cache | None = None, count: int = 1) -> Tensor:
+    """Fills a cache, and returns the logits `(count, vocabulary)` of the last tokens."""
+    last = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    return _forward(model, prompt, cache or new_cache(model), **last)[-count:]
 
 
 @torch.no_grad()
@@ -42,7 +50,7 @@ def _logits_of(model: Any, cache: Cache, first: Tensor, following: Tensor) -> Te
     """What predicts each following token. They are fed in so few at a time that they count as decoding."""
     logits = [first]
     for some in following[:-1].to(model.device).split(DECODED_TOKENS) if len(following) > 1 else ():
-        logits.append(model(some[None], use_cache=True, **cache).logits[0])
+        logits.append(_forward(model, some, cache))
     return torch.cat(logits).cpu()
 
 
@@ -66,6 +74,12 @@ def score(model: Any, setting: SparseSetting | None, window: Window) -> Scores:
     density = (setting and setting.density) or 1.0
     found = [_finds(model, copy.deepcopy(cache), window.blocks[-1], passkey) for passkey in window.passkeys]
     return Scores(density, torch.cat(logits), found)
+
+
+def drift(model: Any, window: Window, logits: Tensor) -> float:
+    """How far the last block of what `score` gave diverges from a single pass over the window."""
+    whole = torch.cat((window.start, *window.blocks))[:-1].to(model.device)
+    return divergence([logits[-BLOCK:]], [prefill(model, whole, count=BLOCK).cpu()])
 
 
 def divergence(logits: list[Tensor], reference: list[Tensor]) -> float:
