@@ -1,6 +1,7 @@
 """Each family of models against its own processors."""
 
 import copy
+import functools
 import io
 from unittest import mock
 
@@ -179,19 +180,80 @@ class Custom:
         return hidden_states
 
 
-def test_another_processor_gives_way_only_to_a_sparse_setting_in_wan_and_is_refused_elsewhere():
-    case, custom = build("wan"), Custom()
-    expected = sparse_run(case, **WINDOW)[0]
-    case.model.blocks[0].attn1.set_processor(custom)
-    assert torch.equal(sparse_run(case, **WINDOW)[0], expected)
-    assert case.model.blocks[0].attn1.processor is custom
-    expected = case.run()
-    with dense_attention(case.model):
-        assert torch.equal(case.run(), expected)
-    model = build("flux").model
-    model.single_transformer_blocks[0].attn.set_processor(custom)
-    with pytest.raises(TypeError, match=r"single_transformer_blocks\.0\.attn has the processor Custom"):
-        sparse_attention(model)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_wan_processor_of_the_users_runs_and_its_attention_is_sparse(device, when):
+    case = build("wan", device)
+    masks, attention = sparse_run(case, **WINDOW)[2], case.model.blocks[0].attn1
+
+    class Doubling(type(attention.processor)):
+        def __call__(self, *arguments):
+            return 2 * super().__call__(*arguments)
+
+    own = Doubling()
+    if when == "before":
+        attention.set_processor(own)
+    with sparse_attention(case.model, **WINDOW) as setting:
+        if when == "after":
+            attention.set_processor(own)
+        out = case.run()
+    assert attention.processor is own and (setting.sparse_calls, setting.exact_calls) == (1, 0)
+    with masked(masks):
+        torch.testing.assert_close(out, case.run(), **CLOSE)
+
+
+class Causal:
+    def __call__(self, attn, hidden_states, *_):
+        x = hidden_states[:, None]
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)[:, 0]
+
+
+@pytest.mark.parametrize("kind", [Custom, Causal])
+def test_a_wan_processor_with_other_attention_keeps_its_result_and_counts_as_exact(kind):
+    case = build("wan")
+    case.model.blocks[0].attn1.set_processor(kind())
+    out, setting, _ = sparse_run(case, **WINDOW)
+    assert torch.equal(out, case.run()) and setting.sparse_calls == 0
+    assert setting.exact_reasons == {"the processor ran other attention than the dispatcher's": 1}
+
+
+def test_another_processor_is_refused_in_joint_attention():
+    case, cause = build("flux"), r"single_transformer_blocks\.0\.attn has the processor Custom"
+    attention = case.model.single_transformer_blocks[0].attn
+    with sparse_attention(case.model), pytest.raises(TypeError, match=cause):
+        attention.set_processor(Custom())
+        case.run()
+    with pytest.raises(TypeError, match=cause):
+        sparse_attention(case.model)
+    attention.set_processor(lambda *arguments: None)
+    with pytest.raises(TypeError, match="has a function as its processor"):
+        dense_attention(case.model)
+
+
+def load_ip_adapter(case):
+    shapes = {"weight": (32, 8), "bias": (32,)}
+    generator = torch.Generator().manual_seed(0)
+    linear = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    projection = {f"proj.{name}": x for name, x in linear.items()}
+    projection |= {"norm.weight": torch.ones(8), "norm.bias": torch.zeros(8)}
+    layers = {f"0.to_{which}_ip.{name}": x for which in "kv" for name, x in linear.items()}
+    case.model._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}], low_cpu_mem_usage=False)
+    case.inputs["joint_attention_kwargs"] = {"ip_adapter_image_embeds": [torch.ones(2, 1, 8)]}
+
+
+@pytest.mark.parametrize("setting", [dense_attention, functools.partial(sparse_attention, **WINDOW)])
+@pytest.mark.parametrize(
+    ("kind", "change"), [("flux", load_ip_adapter), ("cogvideox", lambda case: case.model.fuse_qkv_projections())]
+)
+def test_a_setting_follows_processors_that_diffusers_sets_under_it(kind, change, setting):
+    late = build(kind)
+    early = copy.deepcopy(late)
+    change(early)
+    with setting(early.model, precision="int8") as first, setting(late.model, precision="int8") as second:
+        change(late)
+        assert torch.equal(late.run(), early.run())
+    assert first.precision_calls == second.precision_calls > 0
+    assert [*map(type, late.model.attn_processors.values())] == [*map(type, early.model.attn_processors.values())]
+    assert torch.equal(late.run(), early.run())
 
 
 def test_what_cannot_run_is_refused_with_its_cause():
@@ -199,7 +261,7 @@ def test_what_cannot_run_is_refused_with_its_cause():
     with sparse_attention(case.model, **WINDOW):
         with pytest.raises(ValueError, match=r"attn1 did not get the order.*transformer\.forward"):
             case.run(case.model.forward)
-        case.model.fuse_qkv_projections()
+        case.model.transformer_blocks[0].attn1.processor = Custom()
         with pytest.raises(ValueError, match=r"processor of .*attn1 was replaced"):
             case.run()
     case = build("flux")

@@ -34,6 +34,9 @@ class Adapter(ABC):
     rotary: ClassVar[str] = "image_rotary_emb"
     """The name of the argument in which it arrives."""
 
+    rotary_position: ClassVar[int | None] = None
+    """Where any processor gets it, after the module. With None, a sparse setting takes only `processors`."""
+
     text_first: ClassVar[bool] = True
 
     masks_only_text: ClassVar[bool] = False
@@ -54,9 +57,17 @@ class Adapter(ABC):
         """The call's highest, on the scheduler's scale. Tokens that are given as a condition have a lower one."""
         return given["timestep"].max().float() * self.timestep_unit
 
-    def stand_in(self) -> type | None:
-        """What a sparse setting runs in place of a processor that is not in `processors`. With None, it refuses."""
-        return None
+    def knows(self, processor: type) -> bool:
+        return processor.__module__.startswith("diffusers.") and processor.__name__ in self.processors
+
+    def place_of_rotary(self, layer: str, processor: type) -> int:
+        """For a processor that it does not know."""
+        if self.rotary_position is None:
+            raise TypeError(
+                f"{layer} has the processor {processor.__name__}, whose order of tokens is unknown; "
+                f"sparse_attention needs {' or '.join(self.processors)}"
+            )
+        return self.rotary_position
 
     def fused(self, module: Any, given: Arguments) -> tuple[Any, Arguments]:
         """The module and the arguments with which one of `processors` gives the same result in fewer kernels."""

@@ -38,7 +38,7 @@ class Layer:
 
     def __init__(self, name: str, pattern: Pattern | None, precision: str | None, device: torch.device) -> None:
         self.name, self.pattern = name, pattern
-        self.tally = Tally((EARLY_STEP,), device)
+        self.tally = Tally((EARLY_STEP, OWN_ATTENTION), device)
         self.precision = Precision(precision, device, (OWN_ATTENTION, UNSUPPORTED))
 
     def attend(

@@ -1,5 +1,6 @@
 """Puts a setting on one transformer, and takes it off again."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.adapter import Adapter
 from sparsetile.integrations.diffusers.attention import Layer, Shares
 from sparsetile.integrations.diffusers.layout import LayoutHooks, Pattern
-from sparsetile.integrations.diffusers.processor import Route, twin_of
+from sparsetile.integrations.diffusers.processor import Route, class_of, original_of, twin_of
 from sparsetile.integrations.diffusers.settings import Table
 
 _ATTRIBUTE = "_sparsetile_settings"
@@ -37,22 +38,24 @@ def hooks_of(module: nn.Module) -> dict[str, Any]:
     return getattr(getattr(module, "_diffusers_hook", None), "hooks", {})
 
 
-def _class_of(processor: Any) -> Any:
-    """A twin counts as the processor that it stands for."""
-    return type(processor).__base__ if hasattr(processor, "sparsetile_names") else type(processor)
-
-
 def _dispatches(processor: Any) -> bool:
     if not callable(processor):
         return False
-    base = _class_of(processor)
+    base = class_of(processor)
     code = getattr(inspect.unwrap(base.__call__), "__code__", None)
     return hasattr(base, "_attention_backend") or "dispatch_attention_fn" in getattr(code, "co_names", ())
 
 
+def _check_class(layer: str, processor: type) -> None:
+    if not inspect.isfunction(processor.__call__):
+        raise TypeError(f"{layer} has a {processor.__name__} as its processor; wrap it in a class with a __call__")
+    if getattr(processor, "_attention_backend", None) == "flex":
+        raise TypeError(f"{layer} has the processor {processor.__name__}, which runs only on FlexAttention")
+
+
 def _set_processor(module: Any, processor: Any) -> None:
-    if hasattr(module, "set_processor"):
-        module.set_processor(processor)
+    if hasattr(type(module), "set_processor"):
+        type(module).set_processor(module, processor)
     else:
         module.processor = processor
 
@@ -78,11 +81,10 @@ class Installation:
             for modules, pattern in zip(layers, patterns, strict=True)
         ]
         pattern = next((pattern for pattern in patterns if pattern is not None), None)
-        self._is_sparse = pattern is not None
         every = (module for modules in layers for module in modules)
         shares = {module: Shares(table, device_of(module)) for module, table in zip(every, tables, strict=False)}
         self._routes = {
-            module: Route(layer, adapter, self._is_sparse, shares.get(module))
+            module: Route(layer, adapter, pattern is not None, shares.get(module))
             for modules, layer in zip(layers, self.layers, strict=True)
             for module in modules
         }
@@ -92,7 +94,7 @@ class Installation:
         if adapter is not None and pattern is not None:
             self._layout = LayoutHooks(model, adapter, pattern, {names[module]: module for module in self._routes})
         self._hooks: list[RemovableHandle] = []
-        self._swaps: list[tuple[Any, Any, Any]] = []
+        self._swaps: dict[Any, tuple[Any, Any]] = {}  # each module's own processor, and its twin
 
     def push(self) -> None:
         earlier = getattr(self._model, _ATTRIBUTE, ())
@@ -113,44 +115,34 @@ class Installation:
         elif settings:
             delattr(self._model, _ATTRIBUTE)
 
-    def _base(self, processor: Any) -> Any:
-        """The class that runs in the processor's place."""
-        base = _class_of(processor)
-        if self._adapter is None or not self._is_sparse or self._knows(base):
-            return base
-        return self._adapter.stand_in() or base
-
-    def _knows(self, base: type) -> bool:
-        known = () if self._adapter is None else self._adapter.processors
-        return base.__module__.startswith("diffusers.") and base.__name__ in known
-
     def _check(self, module: Any, route: Route) -> None:
-        name, base = route.layer.name, self._base(module.processor)
+        name, base = route.layer.name, class_of(module.processor)
         parallel.check_context(name, parallel.context_of(module.processor))
-        if route.adapter is not None and route.has_layout and not self._knows(base):
-            raise TypeError(
-                f"{name} has the processor {base.__name__}, whose order of tokens is unknown; "
-                f"sparse_attention needs {' or '.join(route.adapter.processors)}"
-            )
-        if getattr(base, "_attention_backend", None) == "flex":
-            raise TypeError(f"{name} has the processor {base.__name__}, which runs only on FlexAttention")
+        _check_class(name, base)
+        if route.adapter is not None and route.has_layout and not route.adapter.knows(base):
+            route.adapter.place_of_rotary(name, base)
         if any(getattr(hook, "skip_attention_scores", False) for hook in hooks_of(module).values()):
             raise ValueError(f"{name} has diffusers' skip_attention_scores, which replaces its attention too")
 
     def _install(self) -> None:
         self._hooks = [] if self._layout is None else self._layout.register()
-        self._swaps = []
-        for module, route in self._routes.items():
-            base = self._base(module.processor)
-            twin = twin_of(module.processor, base)
-            self._swaps.append((module, module.processor, twin))
-            module.sparsetile_route = route._replace(knows_processor=self._knows(base))
-            _set_processor(module, twin)
+        for module in self._routes:
+            self._swap(module, module.processor)
+            if hasattr(type(module), "set_processor"):  # Loading an IP-Adapter calls it, for one.
+                module.set_processor = functools.partial(self._swap, module)
+
+    def _swap(self, module: Any, processor: Any) -> None:
+        route, base = self._routes[module], class_of(processor)
+        _check_class(route.layer.name, base)
+        self._swaps[module] = original_of(processor), (twin := twin_of(processor))
+        module.sparsetile_route = route._replace(knows_processor=bool(route.adapter and route.adapter.knows(base)))
+        _set_processor(module, twin)
 
     def _uninstall(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for module, own, twin in self._swaps:
+        for module, (own, twin) in self._swaps.items():
             del module.sparsetile_route
+            vars(module).pop("set_processor", None)
             if module.processor is twin:
                 _set_processor(module, own)

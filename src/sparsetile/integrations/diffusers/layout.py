@@ -115,7 +115,7 @@ class LayoutHooks:
             if not hasattr(module.processor, "sparsetile_names"):
                 raise ValueError(
                     f"the processor of {name} was replaced after sparse_attention; "
-                    "call remove() before you set processors, load an IP-Adapter or fuse CogVideoX's projections"
+                    "use the module's set_processor(), or call remove() first"
                 )
         return parallel.context_of(module.processor)
 

@@ -40,6 +40,7 @@ class Wan(Adapter):
     models = ("WanTransformer3DModel", "WanVACETransformer3DModel")
     processors = ("WanAttnProcessor",)
     rotary = "rotary_emb"
+    rotary_position = 3
 
     def layers(self, model: Any) -> list[list[nn.Module]]:
         layers = [[block.attn1] for block in model.blocks]
@@ -51,11 +52,6 @@ class Wan(Adapter):
     def tokens(self, model: Any, given: Arguments) -> Tokens:
         sizes, patch = given["hidden_states"].shape[2:], model.config.patch_size
         return Tokens((sizes[0] // patch[0], sizes[1] // patch[1], sizes[2] // patch[2]))
-
-    def stand_in(self) -> type:
-        from diffusers.models.transformers.transformer_wan import WanAttnProcessor
-
-        return WanAttnProcessor
 
     def fused(self, module: Any, given: Arguments) -> tuple[Any, Arguments]:
         tables, shape = given.get(self.rotary), (1, given["hidden_states"].shape[1], 1)

@@ -32,15 +32,29 @@ class Route(NamedTuple):
     knows_processor: bool = False  # It is one of the adapter's `processors`.
 
 
-def twin_of(processor: Any, base: type) -> Any:
-    """A processor of class `base` that follows its module's route. It shares all attributes with `processor`.
+def class_of(processor: Any) -> Any:
+    """A twin counts as the processor that it stands for."""
+    return type(processor).__base__ if hasattr(processor, "sparsetile_names") else type(processor)
+
+
+def twin_of(processor: Any) -> Any:
+    """A processor that follows its module's route. It shares all attributes with `processor`.
 
     So weights, `isinstance` and the keywords that diffusers finds in the signature stay the same, and whatever is set
     on the twin is still there when the processor comes back.
     """
-    twin = _empty_twin(base)
-    object.__setattr__(twin, "__dict__", processor.__dict__)
-    return twin
+    return _sharing(_empty_twin(class_of(processor)), processor)
+
+
+def original_of(processor: Any) -> Any:
+    """diffusers makes new processors of the class that it finds on a module, so a twin may have come from none."""
+    base = class_of(processor)
+    return processor if base is type(processor) else _sharing(object.__new__(base), processor)
+
+
+def _sharing(empty: Any, processor: Any) -> Any:
+    object.__setattr__(empty, "__dict__", processor.__dict__)
+    return empty
 
 
 def _empty_twin(base: type) -> Any:
@@ -82,8 +96,12 @@ def _follow_route(
     replayed = replayed and any(x.requires_grad for x in (*inputs, *module.parameters()))
     if knows_processor:
         arguments, keywords = (), by_name(processor.sparsetile_names, arguments, keywords)
-    if has_layout:
-        keywords[adapter.rotary], layout = split_rotary(layer.name, keywords.get(adapter.rotary))
+        if has_layout:
+            keywords[adapter.rotary], layout = split_rotary(layer.name, keywords.get(adapter.rotary))
+    elif has_layout:
+        place = adapter.place_of_rotary(layer.name, class_of(processor))
+        rotary, layout = split_rotary(layer.name, arguments[place])
+        arguments = (*arguments[:place], rotary, *arguments[place + 1 :])
     if layer.pattern is None:
         layout = None
     elif replayed:
@@ -91,20 +109,22 @@ def _follow_route(
             f"{layer.name} is sparse and records gradients under context parallelism, whose backward pass in diffusers "
             "is dense; use torch.no_grad(), or dense_attention"
         )
-    elif context is None and layout is not None and keywords["hidden_states"].shape[1] == layout.order.shape[0]:
-        ordered = adapter.reordered(keywords, layout.order)
+    elif knows_processor and context is None and layout is not None:
+        is_whole = keywords["hidden_states"].shape[1] == layout.order.shape[0]
+        ordered = adapter.reordered(keywords, layout.order) if is_whole else None
 
     takeover, keywords = _Takeover(module, layout, ordered is not None, replayed), ordered or keywords
     if knows_processor and not torch.compiler.is_compiling():  # The compiler fuses the processor's own code.
         module, keywords = adapter.fused(module, keywords)
     out = takeover.run(own, (processor, module, *arguments), keywords)
-    if not takeover.calls and layout is not None:
+    if not takeover.calls and layout is not None and knows_processor:
         raise ValueError(
             f"{layer.name} did not attend over the {layout.order.shape[0]} tokens that its transformer was given; "
             "context parallelism must split both the text and the picture, in a processor that supports it"
         )
     if not takeover.calls and inputs:
-        layer.precision.tally.add_exact(OWN_ATTENTION, inputs[0])
+        for tally in (layer.tally, layer.precision.tally):
+            tally.add_exact(OWN_ATTENTION, inputs[0])
     return out if ordered is None or layout is None else out.index_select(1, layout.inverse)
 
 
@@ -135,11 +155,13 @@ class _Takeover(TorchFunctionMode):
 
     def _attend(self, given: Arguments) -> Tensor | None:
         """None leaves the call to PyTorch."""
-        (layer, adapter, *_), layout = self.module.sparsetile_route, self.layout
+        (layer, adapter, *_, knows_processor), layout = self.module.sparsetile_route, self.layout
         q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
         causal = bool(given.get("is_causal"))
         tokens = q.shape[-2] if layout is None else layout.order.shape[0]
         if adapter is not None and not q.shape[-2] == k.shape[-2] == tokens:  # such as an IP-Adapter's cross-attention
+            return None
+        if layout is not None and not knows_processor and (causal or not _is_supported(q, k, v, causal)):
             return None
         self.calls += 1
         if layout is None and not _is_supported(q, k, v, causal):
