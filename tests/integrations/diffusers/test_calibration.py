@@ -117,6 +117,24 @@ def test_only_one_blocks_activations_are_alive():
     assert most == [0, 0, 1, 1]  # in the forward pass, and then in the backward one
 
 
+def test_nothing_is_saved_for_the_weights_gradients_and_each_trains_as_before():
+    case, saved = build("wan"), []
+    case.model.proj_out.requires_grad_(False)
+    trains, last = [weight.requires_grad for weight in case.model.parameters()], case.model.blocks[0].ffn.net[2]
+    last.register_forward_pre_hook(lambda *_: saved.append(last.weight.requires_grad))
+    figures_of(case.model, case.inputs)
+    assert saved == [False, False] and [weight.requires_grad for weight in case.model.parameters()] == trains
+
+
+def test_blocks_are_shared_out_on_the_cpu_whatever_the_default_device():
+    case = build("wan")
+    given = [case.model], [()], [steps.step_of(case.model, case.inputs)], PATTERN, print
+    with mock.patch.object(calibration, "sensitivities", return_value=figures_of(case.model, case.inputs)):
+        expected = calibration._Budget(*given).top_p(0.7)
+        with torch.device("meta"):
+            assert calibration._Budget(*given).top_p(0.7) == expected
+
+
 def test_the_scale_of_a_lora_holds_in_the_backward_pass():
     case = build("wan")
     config = pytest.importorskip("peft").LoraConfig(target_modules=["to_v"], init_lora_weights=False)
@@ -138,6 +156,7 @@ def test_what_surrounds_the_model_changes_nothing(device, how):
         sparse_attention(model, top_k=1, precision="int8")
     with torch.inference_mode(how == "inference mode"):
         assert calibrate(model, inputs, 0.7, **QUICK) == calibrate(case.model, inputs, 0.7, **QUICK)
+    assert all(weight.requires_grad for weight in model.parameters())
     assert how != "offloaded" or all(weight.is_meta for weight in model.parameters())
 
 
@@ -199,3 +218,5 @@ def test_a_model_whose_calls_cannot_be_repeated_is_refused():
     case.model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1)
     with pytest.raises(ValueError, match="has group offloading"):
         calibrate(case.model, calls(case, 500, 500))
+    with torch.inference_mode(), pytest.raises(ValueError, match=r"loaded or moved under torch\.inference_mode"):
+        calibrate(build("qwen").model, calls(case, 500, 500))

@@ -104,6 +104,11 @@ def calibrate(
 def _check_repeatable(model: Any) -> None:
     """Calls and blocks are run again, out of their order."""
     name = type(model).__name__
+    if not hasattr(model, "_hf_hook") and any(x.is_inference() for x in model.parameters()):  # Offloading makes copies.
+        raise ValueError(
+            f"{name} was loaded or moved under torch.inference_mode(), so its weights allow no backward pass; "
+            "load it under torch.no_grad()"
+        )
     for module in model.modules():
         if parallel.context_of(getattr(module, "processor", None)) is not None:
             raise ValueError(f"{name} runs under context parallelism; calibrate it in one process first")
@@ -152,7 +157,7 @@ class _Budget:
         self._shapes = [
             (modules, len(own) + 1, heads) for (modules, heads), own in zip(shapes, boundaries, strict=True)
         ]
-        sums = [torch.zeros(2, *shape, len(LEVELS), dtype=torch.float64) for shape in self._shapes]
+        sums = [torch.zeros(2, *shape, len(LEVELS), dtype=torch.float64, device="cpu") for shape in self._shapes]
         generator = torch.Generator().manual_seed(0)
         for step in steps:
             starting(name := f"weighing the heads at timestep {step.timestep:.0f}")
@@ -160,7 +165,8 @@ class _Budget:
             index = models.index(step.model)
             sums[index][:, :, range_of(boundaries[index], step)] += figures * len(step.covers)
         blocks, errors = torch.cat([each.flatten(1, 3) for each in sums], 1)
-        self._heads, before, self._levels = raises(blocks, errors)
+        with blocks.device:
+            self._heads, before, self._levels = raises(blocks, errors)
         added = (blocks[self._heads, self._levels] - blocks[self._heads, before]).cumsum(0)
         first, every = blocks[:, 0].sum(), blocks[:, -1].sum()
         self.lowest, self._densities = float(first / every), (first + added) / every
@@ -169,7 +175,7 @@ class _Budget:
         """The values with the least error at that density, as `DiffusionSettings` holds them."""
         taken, sizes = self._densities <= density, [math.prod(shape) for shape in self._shapes]
         levels = self._levels.new_zeros(sum(sizes)).scatter_reduce(0, self._heads[taken], self._levels[taken], "amax")
-        values = torch.tensor(LEVELS, dtype=torch.float64)[levels].split(sizes)
+        values = torch.tensor(LEVELS, dtype=torch.float64, device="cpu")[levels].split(sizes)
         return [each.view(shape).tolist() for each, shape in zip(values, self._shapes, strict=True)]
 
 

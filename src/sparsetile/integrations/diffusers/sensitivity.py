@@ -6,7 +6,8 @@ projection, the gate of this timestep, and the later layers.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -77,6 +78,7 @@ def sensitivities(step: Step, pattern: Pattern, generator: torch.Generator, on_b
     recomputing: Any = {"gradient_checkpointing": True, "_gradient_checkpointing_func": _Recomputing(on_block)}
     with (
         torch.enable_grad(),
+        _frozen(model),
         SparseAttention([probes]),
         mock.patch.multiple(model, **recomputing),
         model.proj_out.register_forward_hook(back_propagate),
@@ -92,6 +94,19 @@ def sensitivities(step: Step, pattern: Pattern, generator: torch.Generator, on_b
             "not finite; in fp16, calibrate the model in bf16"
         )
     return torch.stack((blocks, errors))
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """A block then saves nothing for its weights' gradients. It goes by name, since offloading replaces weights."""
+    names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    try:
+        for name in names:
+            model.get_parameter(name).requires_grad_(False)
+        yield
+    finally:
+        for name in names:
+            model.get_parameter(name).requires_grad_(True)
 
 
 class _Recomputing:
