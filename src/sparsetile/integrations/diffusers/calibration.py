@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetile.integrations._allocation import SEARCH_TRIALS, check_goal, least_density, raises
+from sparsetile.integrations._allocation import SEARCH_TRIALS, Frontier, check_goal, least_density
 from sparsetile.integrations.diffusers import parallel
 from sparsetile.integrations.diffusers.api import SparseAttention, dense_attention, sparse_attention, transformers_of
 from sparsetile.integrations.diffusers.installation import hooks_of
@@ -164,17 +164,12 @@ class _Budget:
             figures = sensitivities(step, pattern, generator, functools.partial(starting, name, counts=False))
             index = models.index(step.model)
             sums[index][:, :, range_of(boundaries[index], step)] += figures * len(step.covers)
-        blocks, errors = torch.cat([each.flatten(1, 3) for each in sums], 1)
-        with blocks.device:
-            self._heads, before, self._levels = raises(blocks, errors)
-        added = (blocks[self._heads, self._levels] - blocks[self._heads, before]).cumsum(0)
-        first, every = blocks[:, 0].sum(), blocks[:, -1].sum()
-        self.lowest, self._densities = float(first / every), (first + added) / every
+        self._frontier = Frontier(*torch.cat([each.flatten(1, 3) for each in sums], 1))
+        self.lowest = self._frontier.lowest
 
     def top_p(self, density: float) -> Any:
         """The values with the least error at that density, as `DiffusionSettings` holds them."""
-        taken, sizes = self._densities <= density, [math.prod(shape) for shape in self._shapes]
-        levels = self._levels.new_zeros(sum(sizes)).scatter_reduce(0, self._heads[taken], self._levels[taken], "amax")
+        levels, sizes = self._frontier.levels(density), [math.prod(shape) for shape in self._shapes]
         values = torch.tensor(LEVELS, dtype=torch.float64, device="cpu")[levels].split(sizes)
         return [each.view(shape).tolist() for each, shape in zip(values, self._shapes, strict=True)]
 
