@@ -100,7 +100,8 @@ def kernel_by_group(variant: Variant) -> Kernel:
 
 @functools.cache
 def _resident_blocks(kernel: Kernel, device: int, size: int) -> int:
-    return driver.gpu(device).sm_count if size == 1 else size * kernel.resident_clusters(device, size)
+    """At least one cluster, since an empty grid would be skipped without an error."""
+    return driver.gpu(device).sm_count if size == 1 else size * max(1, kernel.resident_clusters(device, size))
 
 
 def chunk_size(slots: int, experts: int, sms: int) -> int:
