@@ -162,7 +162,7 @@ def _check_options(subject: Subject, scoring: Scoring) -> None:
         if given := [f"--{name.replace('_', '-')}" for name, value in vars(scoring).items() if value is not None]:
             raise ValueError(f"--random-weights only times the model, so it takes no {' or '.join(given)}")
     elif scoring.text is None:
-        raise ValueError("pass --text FILE to measure the model on your text, or --random-weights to time it alone")
+        raise ValueError("pass --text FILE to measure a language model on it, or --random-weights to time any model")
     elif subject.layers:
         raise ValueError("--layers needs --random-weights, because a part of a model has no quality to measure")
     elif Path(subject.model).expanduser().is_file():

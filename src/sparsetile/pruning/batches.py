@@ -64,12 +64,12 @@ def _takes_use_cache(model: nn.Module) -> bool:
 
 
 def as_batches(model: nn.Module, calibration: Any) -> list[Batch]:
-    """Each is on the device of the model's first parameter."""
+    """Each is on the device of the model's first parameter that is not offloaded."""
     if isinstance(calibration, (Tensor, Mapping)):
         calibration = [calibration]
     if isinstance(calibration, (str, bytes)) or not isinstance(calibration, Iterable):
         raise TypeError(f"calibration must hold batches of the model's inputs, got {type(calibration).__name__}")
-    device = next(model.parameters()).device
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), "cpu")
     # A cache would hold every layer's keys and values, and would grow each time that a block is run again.
     fixed = {"use_cache": False} if _takes_use_cache(model) else {}
     two_sequences = getattr(getattr(model, "config", None), "is_encoder_decoder", False)

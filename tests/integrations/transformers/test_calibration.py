@@ -156,6 +156,13 @@ def test_a_dispatched_model_gives_the_plain_result_and_its_weights_stay_offloade
     assert calibrate(model, batches, density=0.9, **SMALL) == plain and not any(loaded)
 
 
+def test_a_model_may_be_offloaded_whole():
+    model, batches = tiny("llama", "cpu"), texts()
+    plain = calibrate(model, batches, density=0.9, **SMALL)
+    pytest.importorskip("accelerate").cpu_offload(model, "cpu")
+    assert calibrate(model, batches, density=0.9, **SMALL) == plain
+
+
 def test_batches_may_come_from_inference_mode_and_a_model_may_not():
     model, batches = tiny("llama", "cpu"), texts()
     plain = calibrate(model, batches, density=0.9, **SMALL)
