@@ -35,6 +35,7 @@ from sparsetile.cli.options import (
     parse_sizes,
     torch_dtype,
 )
+from sparsetile.ops.attention.arguments import is_block_size
 
 _SWEEP_EFFORT = Effort(budget_ms=25.0, min_rounds=1)  # A row is a mean over masks, each of which is a round of its own.
 _SMOOTHQUANT_REPEATS = 20
@@ -139,12 +140,8 @@ class Training(Passes):
         return super().keywords() | {"causal": self.causal, "dropout": self.dropout}
 
 
-def _is_block_size(size: int) -> bool:
-    return size in (16, 32) or (size > 0 and size % 64 == 0)
-
-
 def _parse_block_sizes(text: str | None) -> list[int]:
-    return parse_list("--block-size", text, int, _is_block_size, "16, 32 or multiples of 64")
+    return parse_list("--block-size", text, int, is_block_size, "16, 32 or multiples of 64")
 
 
 @dataclass

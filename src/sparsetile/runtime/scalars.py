@@ -1,4 +1,4 @@
-"""Checks of arguments that are plain numbers. Under torch.compile an int may be symbolic."""
+"""Plain numbers and flags: checks of such arguments, and rounding. Under torch.compile an int may be symbolic."""
 
 import numbers
 
@@ -43,3 +43,14 @@ def check_finite(name: str, value: float) -> float:
     if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return value
+
+
+def check_flag(name: str, value: bool) -> bool:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    return value
+
+
+def power_of_two(count: int) -> int:
+    """The least that is no smaller than `count`."""
+    return 1 << max(count - 1, 0).bit_length()

@@ -27,8 +27,7 @@ from sparsetile.integrations.transformers.settings import PrefillSettings
 from sparsetile.integrations.transformers.steps import DECODERS, Decoder
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.ops.attention.block_mask import block_pair
-from sparsetile.ops.attention.selection.call import check_flag
-from sparsetile.runtime.scalars import check_int
+from sparsetile.runtime.scalars import check_flag, check_int
 
 _METHODS = ("antidiagonal", "pooled", "streaming")
 _RECOMMENDED_TOP_P = 0.98

@@ -34,6 +34,7 @@ from sparsetile.ops.attention.portable.tiling import has_few_queries
 from sparsetile.runtime import driver, private
 from sparsetile.runtime.checks import needs_gradient
 from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.scalars import power_of_two
 
 SMALLEST_MAXIMUM = 1e-30
 
@@ -54,7 +55,7 @@ def group_size(call: Call) -> int:
 
 
 def rotated_width(call: Call) -> int:
-    return 1 << (max(64, call.q.shape[-1], call.v.shape[-1]) - 1).bit_length()
+    return power_of_two(max(64, call.q.shape[-1], call.v.shape[-1]))
 
 
 def drops_low_byte(call: Call) -> bool:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from sparsetile.ops.softmax import operation
-from sparsetile.ops.softmax.call import check_flag
 from sparsetile.runtime.backends import forced_backend
+from sparsetile.runtime.scalars import check_flag
 from sparsetile.runtime.tensors import check_tensor
 
 

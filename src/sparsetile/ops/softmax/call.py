@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsetile.runtime import private
 from sparsetile.runtime.form import Form, broadcast_strides
 from sparsetile.runtime.plan import Steps
-from sparsetile.runtime.scalars import check_finite, check_int
+from sparsetile.runtime.scalars import check_finite, check_flag, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, check_tensor, check_writable
 
 MAX_SIZE = 2**30  # of the rows, and of the columns, that a kernel indexes in 32 bits
@@ -17,12 +17,6 @@ MAX_SIZE = 2**30  # of the rows, and of the columns, that a kernel indexes in 32
 _MASKS = (torch.bool, *ALL_FLOATS)
 
 Sizes = tuple[int, ...]
-
-
-def check_flag(name: str, value: bool) -> bool:
-    if value is not True and value is not False:
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
-    return value
 
 
 class Call(NamedTuple):
@@ -125,11 +119,6 @@ def merge_rows(shape: Sizes, *tensors: Sizes) -> Rows:
             sizes.append(shape[dim])
             steps.append(step)
     return Rows(tuple(sizes), tuple(zip(*steps, strict=True))) if sizes else Rows((1,), ((0,),) * len(tensors))
-
-
-def power_of_two(count: int) -> int:
-    """The least that is no smaller than `count`."""
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def apart_from(x: Tensor, tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sparsetile.ops.attention.call import Call
+from sparsetile.runtime.scalars import power_of_two
 from sparsetile.runtime.triton_support import gpu_of
 
 MAX_SPLITS = 256
@@ -54,7 +55,7 @@ _TABLES: dict[str, dict[str, tuple[tuple[int, int, int, int], ...]]] = {
 
 def padded(dim: int) -> int:
     """The width of a tile that holds `dim` values: a power of two, and enough for a tensor-core product."""
-    return max(16, 1 << (dim - 1).bit_length())
+    return max(16, power_of_two(dim))
 
 
 def family(capability: int) -> str:
@@ -143,10 +144,6 @@ class Division(NamedTuple):
     splits: int  # programs that share the keys of one tile of queries
 
 
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 @functools.cache
 def _decoding_tile(
     kernel: str,
@@ -162,7 +159,7 @@ def _decoding_tile(
 ) -> tuple[Tiling, int, bool]:
     """`queries` is a power of two. Queries that need several tiles pack only as many heads as leave no row idle."""
     tiling = choose_tiling(kernel, capability, dims, wide, tf32, heavy, (0, blocks[1]))
-    pack = min(_power_of_two(group), _SHORT_ROWS)
+    pack = min(power_of_two(group), _SHORT_ROWS)
     short = queries * pack <= _SHORT_ROWS
     if not short and queries * pack > tiling.own:
         pack = math.gcd(group, 16)
@@ -192,7 +189,7 @@ def divide_decoding(spec: Call) -> Division:
         spec.bias is not None and not int8,
         spec.block_table is not None,
         1 if any(x.shape[1] > key_heads and x.stride(1) != 0 for x in mask.planes) else group,
-        min(_power_of_two(queries), 128),
+        min(power_of_two(queries), 128),
         (spec.block_q, spec.block_k),
     )
     if short and spec.cached and tiling.step == _LONG_STEP:  # Another program on the SM then hides each one's start.

@@ -11,11 +11,11 @@ from sparsetile.ops.attention import arguments
 from sparsetile.ops.attention.block_mask import BlockMask, block_pair, has_later_keys
 from sparsetile.ops.attention.cache_format import cast_for, scale_fields
 from sparsetile.ops.attention.selection.cache import capacity_of
-from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, Call, check_cap, check_flag, check_share
+from sparsetile.ops.attention.selection.call import LARGEST_BLOCK, Call, check_cap, check_share
 from sparsetile.ops.attention.selection.operation import SELECT
 from sparsetile.runtime.backends import forced_backend
 from sparsetile.runtime.checks import autocast
-from sparsetile.runtime.scalars import check_int
+from sparsetile.runtime.scalars import check_flag, check_int
 from sparsetile.runtime.tensors import check_tensor
 
 _DEFAULT_TOP_P = 0.9

@@ -11,7 +11,7 @@ from sparsetile.ops.attention.cache_format import check_scale, scale_faults
 from sparsetile.ops.attention.mask_parts import prefers_lists
 from sparsetile.ops.attention.selection.cache import attention_over, cache_faults
 from sparsetile.runtime.faults import Fault
-from sparsetile.runtime.scalars import check_count, check_finite, check_int
+from sparsetile.runtime.scalars import check_count, check_finite, check_flag, check_int
 from sparsetile.runtime.tensors import ALL_FLOATS, INDICES, check_tensor
 
 METHODS = ("antidiagonal", "pooled")
@@ -55,12 +55,6 @@ def check_method(name: str, method: str) -> str:
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"{name} must be 'antidiagonal' or 'pooled', got {method!r}")
     return method
-
-
-def check_flag(name: str, flag: bool) -> bool:
-    if not isinstance(flag, bool):
-        raise TypeError(f"{name} must be True or False, got {flag!r}")
-    return flag
 
 
 def _check_stride(name: str, stride: int) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsetile.ops.moe.call import SMALLEST_SCALE
 from sparsetile.runtime.numerics import LARGEST
 from sparsetile.runtime.plan import Steps
+from sparsetile.runtime.scalars import power_of_two
 from sparsetile.runtime.triton_launch import TritonKernel
 from sparsetile.runtime.triton_support import gpu_of, triton_mode
 
@@ -94,7 +95,7 @@ def sparsetile_smoothquant(
 
 def launch(steps: Steps, x: Tensor, smooth: Tensor, ids: Tensor, q: Any, scales: Tensor) -> None:
     (tokens, topk), (experts, hidden) = ids.shape, smooth.shape
-    width = 1 << (hidden - 1).bit_length() if hidden <= _MAX_WIDTH else _MAX_WIDTH // 2
+    width = power_of_two(hidden) if hidden <= _MAX_WIDTH else _MAX_WIDTH // 2
     native_fp8 = triton_mode() == "compiled" and gpu_of(x.device).sm >= 90
     kernel = TritonKernel(sparsetile_smoothquant, warps=min(max(width // 512, 1), 16))
     tensors, sizes = (x, smooth, ids, q.seen_as(dtype=torch.int8), scales), (tokens, topk, experts, hidden, width)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sparsetile.ops.rotary.call import BAD_POSITION, BAD_STARTS, Call
 from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.scalars import power_of_two
 from sparsetile.runtime.triton_support import unsupported_tensor
 
 _MAX_HEAD_DIM = 1024
@@ -42,7 +43,7 @@ def _unsupported(spec: Call) -> str | None:
 
 
 def _padded(count: int) -> int:
-    return count and 1 << (count - 1).bit_length()
+    return count and power_of_two(count)
 
 
 def _outer_strides(tensor: Tensor) -> list[int]:

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from sparsetile.ops.softmax.call import Call, Rows, merge_rows, power_of_two, safe_inputs, unsupported_size
+from sparsetile.ops.softmax.call import Call, Rows, merge_rows, safe_inputs, unsupported_size
 from sparsetile.ops.softmax.hopper.kernels import MAX_VECTORS, VECTOR_BYTES, Variant, kernel_for, team_for
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.scalars import power_of_two
 
 _MASK_DIMS = 3
 _NO_MASK = Rows((1,), ((0,),))

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparsetile.ops.softmax.call import Call, Sizes, merge_rows, power_of_two, safe_inputs
+from sparsetile.ops.softmax.call import Call, Sizes, merge_rows, safe_inputs
 from sparsetile.ops.softmax.portable import kernels
 from sparsetile.ops.softmax.portable.kernels import Configuration, Operand
 from sparsetile.runtime.form import broadcast_strides
 from sparsetile.runtime.plan import Plan, Steps
+from sparsetile.runtime.scalars import power_of_two
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
 
 _VECTOR = 8  # elements
