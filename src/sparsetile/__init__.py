@@ -21,7 +21,7 @@ from sparsetile.pruning.training import densify, keep_2_4
 from sparsetile.runtime.backends import use_backend
 from sparsetile.runtime.tracing import trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "BlockMask",
