@@ -48,6 +48,10 @@ DEV void scheduling_fence(int not_negative) {
 }
 
 DEV void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+DEV void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Waits for all of this thread's cp.async copies.
+DEV void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // True in one lane of a converged warp, and always the same one.
 DEV bool elect_one() {

@@ -49,15 +49,16 @@ template <class T> DEV float2 unpack(u32 pair) {
   return values;
 }
 
-// Eight e4m3 values, exactly.
-DEV uint4 widen_to_f16(u32 low, u32 high) {
-  const auto four = [](u32 bytes, u32& first, u32& second) {
-    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
-        : "=r"(first), "=r"(second) : "r"(bytes));
-  };
-  uint4 pairs;
-  four(low, pairs.x, pairs.y), four(high, pairs.z, pairs.w);
+// Four e4m3 values, or eight, exactly.
+DEV uint2 widen_to_f16(u32 four) {
+  uint2 pairs;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(pairs.x), "=r"(pairs.y) : "r"(four));
   return pairs;
+}
+DEV uint4 widen_to_f16(u32 low, u32 high) {
+  const uint2 first = widen_to_f16(low), second = widen_to_f16(high);
+  return {first.x, first.y, second.x, second.y};
 }
 
 // Returns `sum` plus the dot product of two pairs.

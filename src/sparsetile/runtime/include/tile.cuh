@@ -98,6 +98,12 @@ DEV void stmatrix(u32 address, const u32* r) {
                ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
+// Transposes an 8 x 8 matrix of 16-bit values that a warp holds in pairs.
+DEV u32 transpose_pairs(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // These two move a warp's 16 rows between shared memory and registers.
 template <class T, int COLS, int PITCH> DEV void load_operand(Operand<T, COLS>& operand, Tile<T, 16, COLS, PITCH> tile) {
   UNROLL for (int k = 0; k < COLS * sizeof(T) / 32; k++) ldmatrix(operand + 4 * k, tile.fragment(k));

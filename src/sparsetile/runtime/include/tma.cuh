@@ -24,6 +24,11 @@ DEV void tma_load(u32 to, const TensorMap& map, Box at, u32 barrier, CacheHint h
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to), "l"(&map), BOX(at), "r"(barrier), "l"((u64)hint) : "memory");
 }
+DEV void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier, CacheHint hint) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"((u64)hint) : "memory");
+}
 
 // Loads contiguous bytes. `bytes` and both addresses are multiples of 16.
 DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
@@ -39,6 +44,9 @@ DEV void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [
 DEV void tma_prefetch(const TensorMap& map, Box at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), BOX(at) : "memory");
 }
+DEV void tma_prefetch(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory");
+}
 // `bytes` and the address are multiples of 16.
 DEV void tma_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
@@ -47,6 +55,10 @@ DEV void tma_prefetch(const void* from, u32 bytes) {
 DEV void tma_store(const TensorMap& map, Box at, u32 from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                ::"l"(&map), BOX(at), "r"(from) : "memory");
+}
+DEV void tma_store(const TensorMap& map, int column, int row, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
 }
 // Stores contiguous bytes. `bytes` and both addresses are multiples of 16.
 DEV void bulk_store(void* to, u32 from, u32 bytes) {

@@ -24,7 +24,7 @@ template <int QUERIES, int KEYS> DEV void prefetch_bias(const Params& p, const S
   const char* line = bias_at(p, step, query, key);
   const int rows = key < step.keys ? step.queries - query : 0;
   NO_UNROLL for (int row = 0; row < QUERIES; row += ROWS, line += (i64)ROWS * BIAS * p.bias_query_stride)
-    if (row < rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    if (row < rows) prefetch_to_l2(line);
 }
 
 // The bias of a warp's 16 rows and COLS columns. With KEY_ROWS, rows are keys. Past a sequence's end it is zero.
@@ -58,7 +58,7 @@ template <bool KEY_ROWS, int COLS> struct BiasPatch {
     Pairs pairs = {};
     if constexpr (BIAS_STAGED) {
       if (p.bias_aligned) {
-        asm volatile("cp.async.wait_all;" ::: "memory");
+        await_copies();
         __syncwarp();
         const int lane = lane_index();
         UNROLL for (int k = 0; k < COLS / 16; k++) {

@@ -59,12 +59,6 @@ DEV uint4 philox(uint4 counter, uint2 key) {
   return counter;
 }
 
-// Transposes an 8 x 8 matrix of 16-bit values that a warp holds in pairs.
-DEV u32 transpose_pairs(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 // The random bits of this thread's 8 elements in a 16 x 16 piece of the scores.
 struct Draw {
   u32 words[4], threshold;

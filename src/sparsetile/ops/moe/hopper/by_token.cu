@@ -60,8 +60,8 @@ DEV const u8* slice_of(const Params& p, int token) { return p.x + token * p.x_st
 DEV void prefetch_token(const Params& p, int token) {
   const int first = 128 * lane_index();
   if (token >= p.tokens) return;
-  if (first < own_columns() * VALUE_BYTES) prefetch(slice_of(p, token) + first);
-  if (lane_index() == 0) prefetch((const u8*)p.ids + (i64)token * TOPK * (WIDE_IDS ? 8 : 4));
+  if (first < own_columns() * VALUE_BYTES) prefetch_to_l2(slice_of(p, token) + first);
+  if (lane_index() == 0) prefetch_to_l2((const u8*)p.ids + (i64)token * TOPK * (WIDE_IDS ? 8 : 4));
 }
 
 // The first COUNT runs of a 16-bit slice that starts anywhere, with as many of its values as possible read in pairs.

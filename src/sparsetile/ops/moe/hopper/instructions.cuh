@@ -38,19 +38,3 @@ template <int BYTES> DEV void copy_async(u32 to, const void* from, bool present)
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
 }
-DEV void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
-DEV void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier, CacheHint hint) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"((u64)hint) : "memory");
-}
-DEV void tma_prefetch(const TensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory");
-}
-DEV void tma_store(const TensorMap& map, int column, int row, u32 from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
-}

@@ -100,10 +100,8 @@ DEV void stage_piece(u32 staging, int piece, const u32 (&r)[4]) {
                ::"r"(at), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 #else
   UNROLL for (int m = 0; m < 4; m++) {
-    u32 pair = r[m];
-    if (STORE == TOKEN_LINES) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    asm volatile("st.shared.u32 [%0], %1;"
-                 ::"r"(staging + place_of(piece, m, lane_index() / 4) + lane_index() % 4 * 4), "r"(pair) : "memory");
+    const u32 pair = STORE == TOKEN_LINES ? transpose_pairs(r[m]) : r[m];
+    store_shared(staging + place_of(piece, m, lane_index() / 4) + lane_index() % 4 * 4, pair);
   }
 #endif
 }

@@ -165,14 +165,10 @@ struct Consumer {
     if constexpr (WIDENED) return widen_band(at, half, band);
     values[half][band] = read_values(at + half * VALUE_BYTES / 2);
     if (half && !EIGHT_BIT) positions[1][band] = positions[0][band];
-    else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[half][band]) : "r"(positions_at + at + 512 * half) : "memory");
+    else positions[half][band] = load_shared(positions_at + at + 512 * half);
   }
 
-  DEV uint4 read_values(u32 at) const {
-    uint4 a;
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w) : "r"(values_at + at) : "memory");
-    return a;
-  }
+  DEV uint4 read_values(u32 at) const { return load_shared_chunk(values_at + at); }
 
   // The operands of one 8-bit instruction become those of two 16-bit ones.
   DEV void widen_band(u32 at, int half, int band) {
@@ -186,7 +182,7 @@ struct Consumer {
       asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(found.x), "=r"(found.y) : "r"(positions_at + at) : "memory");
       positions[0][band] = widened_positions(found, threadIdx.x % 2);
     }
-    const uint2 upper = widen(rows.x), lower = widen(rows.y);
+    const uint2 upper = widen_to_f16(rows.x), lower = widen_to_f16(rows.y);
     values[half][band] = {upper.x, lower.x, upper.y, lower.y};
   }
 

@@ -4,20 +4,12 @@
 // 16-bit instruction wants the two that are 16 columns apart. A sum may be taken in any order, so the weight stays in
 // its threads, and x is reordered instead: a widened run holds the even groups, and then the odd ones.
 #pragma once
-#include "base.cuh"
-
-// The low and the high two of four values.
-DEV uint2 widen(u32 four) {
-  uint2 pairs;
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
-      : "=r"(pairs.x), "=r"(pairs.y) : "r"(four));
-  return pairs;
-}
+#include "element.cuh"
 
 // Stores the octet-th eight values of a contiguous x, whose tokens are whole runs.
 DEV void store_widened(uint2* x, i64 octet, uint2 eight) {
   uint2* even = x + 2 * octet - (octet & 3);
-  even[0] = widen(eight.x), even[4] = widen(eight.y);
+  even[0] = widen_to_f16(eight.x), even[4] = widen_to_f16(eight.y);
 }
 
 // From the positions of a run's eight groups in a thread's two rows, those of the even or the odd groups in both.
