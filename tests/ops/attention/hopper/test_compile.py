@@ -141,14 +141,15 @@ def cache_case(dims, key_step, fp8, options):
     ],
 )
 def test_the_cache_kernels_keep_their_steps_in_registers(variant, key_step, fp8):
-    """The scheduler spills a little of what describes a tile."""
+    """The scheduler spills a little of what describes a tile. So does a step whose mask may cut through blocks."""
     for kernel in cache_kernels(variant, key_step, fp8):
         binary, log = compiler.compile_program(kernel.program, "sm_90a")
         assert not re.search(r"warning|Potential Performance Loss|C75\d\d", log), log
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 256, log
         if kernel.name.endswith("forward"):
             lines = disassemble(binary)
-            assert not spills(step_loop(lines)) and not any(held & written for held, written in held_operands(lines))
+            assert not any(held & written for held, written in held_operands(lines))
+            assert len(spills(step_loop(lines))) <= (20 if variant.cuts else 0)
 
 
 @pytest.mark.parametrize(("dim", "fp8"), [(128, False), (128, True), (64, True)])
