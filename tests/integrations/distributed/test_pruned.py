@@ -43,10 +43,10 @@ def test_a_sharded_model_keeps_its_zeros(groups):
 
 def check_pruning_of_shards():
     torch.manual_seed(0)
-    model = mlp()
+    model = mlp(torch.float32)  # gloo cannot gather the bits of 16-bit values.
     expected = prune_2_4(model[0].weight.detach())
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    for options in ({}, {"compress": False, "calibration": torch.randn(5, 12).bfloat16()}):
+    for options in ({"quantize": torch.int8}, {"compress": False, "calibration": torch.randn(5, 12)}):
         with pytest.raises(ValueError, match="0 is split among processes"):
             sparsify(model, "magnitude", progress=False, **options)
     sparsify(model, "magnitude", compress=False, progress=False)
