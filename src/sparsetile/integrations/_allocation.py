@@ -1,6 +1,7 @@
 """Shares a budget of blocks among heads, so that their summed error is least."""
 
 import bisect
+import math
 from collections.abc import Callable
 
 import torch
@@ -51,6 +52,12 @@ class Frontier:
         added = (blocks[self._heads, self._levels] - blocks[self._heads, before]).cumsum(0)
         first, every = blocks[:, 0].sum(), blocks[:, -1].sum()
         self.lowest, self._densities = float(first / every), (first + added) / every
+
+    def check(self, density: float | None) -> None:
+        """The density that a refusal names is rounded up, so that it is accepted."""
+        if density and density < self.lowest:
+            least = math.ceil(self.lowest * 1000) / 1000
+            raise ValueError(f"density must be at least {least} on these inputs, got {density}")
 
     def levels(self, density: float) -> Tensor:
         """Each head's level in the last choice that is within this density."""

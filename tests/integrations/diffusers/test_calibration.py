@@ -209,6 +209,20 @@ def test_bad_input_is_named_and_leaves_no_setting(change, error, cause):
     assert case.model.attn_processors == processors and not case.model.gradient_checkpointing
 
 
+def test_the_least_density_that_a_refusal_names_is_accepted(monkeypatch):
+    def figures(*arguments):
+        blocks, errors = sensitivity.sensitivities(*arguments)
+        blocks = torch.full_like(blocks, 10000)
+        blocks[..., 0] = 4914
+        return torch.stack((blocks, errors))
+
+    monkeypatch.setattr("sparsetile.integrations.diffusers.calibration.sensitivities", figures)
+    case = build("wan")
+    with pytest.raises(ValueError, match=r"density must be at least 0\.492 "):
+        calibrate(case.model, calls(case, 500, 500), 0.01, **QUICK)
+    assert calibrate(case.model, calls(case, 500, 500), 0.492, **QUICK).density < 1
+
+
 def test_a_model_whose_calls_cannot_be_repeated_is_refused():
     case = build("qwen")
     case.model.enable_cache(diffusers.FirstBlockCacheConfig())

@@ -83,8 +83,7 @@ def calibrate(
         passes = 2 if density else 1 + SEARCH_TRIALS + (max_error is None)
         starting = stack.enter_context(progress(len(fitted) + len(held_out) * passes))
         budget = _Budget(models, boundaries, in_turn(pipeline, models, fitted), pattern, starting)
-        if density and density < budget.lowest:
-            raise ValueError(f"density must be at least {budget.lowest:.3f} on these inputs, got {density}")
+        budget.frontier.check(density)
         judge = _Judge(functools.partial(in_turn, pipeline, models, held_out), sparse, starting)
         names = tuple(shape_of(model)[0] for model in models)
         described = functools.partial(DiffusionSettings, names, method, block_size, sizes, boundaries)
@@ -98,7 +97,7 @@ def calibrate(
         if density:
             return within(density)
         bound = judge.measure()[1] if max_error is None else max_error
-        return within(least_density(budget.lowest, lambda share: within(share).error <= bound))
+        return within(least_density(budget.frontier.lowest, lambda share: within(share).error <= bound))
 
 
 def _check_repeatable(model: Any) -> None:
@@ -164,12 +163,11 @@ class _Budget:
             figures = sensitivities(step, pattern, generator, functools.partial(starting, name, counts=False))
             index = models.index(step.model)
             sums[index][:, :, range_of(boundaries[index], step)] += figures * len(step.covers)
-        self._frontier = Frontier(*torch.cat([each.flatten(1, 3) for each in sums], 1))
-        self.lowest = self._frontier.lowest
+        self.frontier = Frontier(*torch.cat([each.flatten(1, 3) for each in sums], 1))
 
     def top_p(self, density: float) -> Any:
         """The values with the least error at that density, as `DiffusionSettings` holds them."""
-        levels, sizes = self._frontier.levels(density), [math.prod(shape) for shape in self._shapes]
+        levels, sizes = self.frontier.levels(density), [math.prod(shape) for shape in self._shapes]
         values = torch.tensor(LEVELS, dtype=torch.float64, device="cpu")[levels].split(sizes)
         return [each.view(shape).tolist() for each, shape in zip(values, self._shapes, strict=True)]
 

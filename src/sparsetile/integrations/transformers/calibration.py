@@ -1,7 +1,6 @@
 """Finds a `top_p` for each head of a language model, from the user's own inputs."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -77,9 +76,7 @@ def calibrate(
         with progress(len(fitted) + len(held_out) * (1 + passes)) as starting:
             layers, blocks, errors = _probe(inner, fitted, method, block_pair(block_size), min_tokens, starting)
             frontier = Frontier(blocks, errors)
-            if density and density < frontier.lowest:
-                least = math.ceil(frontier.lowest * 1000) / 1000
-                raise ValueError(f"density must be at least {least} at these lengths, got {density}")
+            frontier.check(density)
             config = inner.config.get_text_config(decoder=True)
             judge = _Judge(inner, held_out, sparse, starting)
 
