@@ -40,6 +40,20 @@ class SettingsFile:
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"cannot read {path} as {cls._NAME}: {error}") from error
 
+    @classmethod
+    def _read(cls, settings: Any, maker: str) -> Self:
+        """The `settings` argument, which may name a file."""
+        if isinstance(settings, str | os.PathLike):
+            return cls.load(settings)
+        if not isinstance(settings, cls):
+            raise TypeError(f"settings must be what {maker} returns, or its file; got {type(settings).__name__}")
+        return settings
+
+
+def refuse_overruled(names: list[str]) -> None:
+    if names:
+        raise ValueError(f"{' and '.join(names)} cannot be given with settings, which decide that")
+
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(entries := dict(pairs)) < len(pairs):

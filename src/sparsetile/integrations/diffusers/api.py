@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsetile.integrations._setting import SparseSetting, selection_keywords, wrappers_and_model
+from sparsetile.integrations._settings_file import refuse_overruled
 from sparsetile.integrations.diffusers.adapter import Adapter
 from sparsetile.integrations.diffusers.installation import Installation, attention_layers
 from sparsetile.integrations.diffusers.layout import Pattern
@@ -141,20 +142,14 @@ def _read_settings(
     settings: Any, method: str, block_size: int, window: Any, others: dict[str, Any]
 ) -> DiffusionSettings:
     """Refuses the arguments that the settings would overrule."""
-    if isinstance(settings, str | os.PathLike):
-        settings = DiffusionSettings.load(settings)
-    if not isinstance(settings, DiffusionSettings):
-        raise TypeError(
-            f"settings must be what diffusers' calibrate returns, or its file; got {type(settings).__name__}"
-        )
+    settings = DiffusionSettings._read(settings, "diffusers' calibrate")
     agree = {name: value is None for name, value in others.items()}
     agree |= {
         "method": method in (_METHODS[0], settings.method),
         "block_size": block_size in (128, settings.block_size),
     }
     agree["window"] = window is None or reach_of(window) == (settings.window and reach_of(settings.window))
-    if given := [name for name, agrees in agree.items() if not agrees]:
-        raise ValueError(f"{' and '.join(given)} cannot be given with settings, which decide that")
+    refuse_overruled([name for name, agrees in agree.items() if not agrees])
     return settings
 
 

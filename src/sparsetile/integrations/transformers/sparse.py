@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from sparsetile.integrations._precision import Precision
 from sparsetile.integrations._setting import SparseSetting, device_of, selection_keywords, wrappers_and_model
+from sparsetile.integrations._settings_file import refuse_overruled
 from sparsetile.integrations.transformers.architectures import NAME
 from sparsetile.integrations.transformers.patterns import (
     ATTRIBUTE,
@@ -166,15 +167,11 @@ def sparse_prefill(
 
 def _read_settings(settings: Any, method: str, block_size: tuple[int, int], others: dict[str, Any]) -> PrefillSettings:
     """Refuses the arguments that the settings would overrule."""
-    if isinstance(settings, str | os.PathLike):
-        settings = PrefillSettings.load(settings)
-    if not isinstance(settings, PrefillSettings):
-        raise TypeError(f"settings must be what calibrate returns, or its file; got {type(settings).__name__}")
+    settings = PrefillSettings._read(settings, "calibrate")
     given = [name for name, value in others.items() if value is not None]
     given += ["method"] * (method not in (_METHODS[0], settings.method))
     given += ["block_size"] * (block_size not in ((128, 128), settings.block_size))
-    if given:
-        raise ValueError(f"{' and '.join(given)} cannot be given with settings, which decide that")
+    refuse_overruled(given)
     return settings
 
 
