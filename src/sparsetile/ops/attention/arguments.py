@@ -15,6 +15,9 @@ MAX_HEAD_DIM = 512
 MAX_TOKENS = 2**29
 """Of one sequence, or of one packed tensor. Positions and window bounds then add up within 32 bits."""
 
+FEW_QUERIES = 16
+"""Up to this many of a sequence make a decoding step, which is bound by reading its keys."""
+
 UNBOUNDED = -1
 """A window bound that hides nothing."""
 

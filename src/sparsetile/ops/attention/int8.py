@@ -28,7 +28,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sparsetile.ops.attention.arguments import OWN_PRECISION
+from sparsetile.ops.attention.arguments import FEW_QUERIES, OWN_PRECISION
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.portable.tiling import has_few_queries
 from sparsetile.runtime import driver, private
@@ -41,7 +41,6 @@ SMALLEST_MAXIMUM = 1e-30
 _PADDING_GAP = 8192.0
 """A key is padding if its bias is this far below that of a key seen with it. Masks use -10,000 and less."""
 
-_MOST_QUERIES_OF_A_STEP = 16
 _LEAST_QUERIES = 2048
 _LEAST_KEYS = {(64, False): 4096, (64, True): 30_000, (128, False): 2048, (128, True): 30_000}
 """For 8 bits to be faster, a sequence needs that many queries, each seeing this many keys on average. The table goes by
@@ -145,8 +144,8 @@ def substitute_with_cache(spec: Call) -> tuple[Call, str] | None:
     if spec.precision != "int8":
         return None
     own = spec._replace(precision=OWN_PRECISION.get(spec.q.dtype, "ieee"))
-    if spec.longest_q <= _MOST_QUERIES_OF_A_STEP or not spec.has_pairs or not spec.longest_k:
-        return own, f"int8 is slower on up to {_MOST_QUERIES_OF_A_STEP} queries"
+    if spec.longest_q <= FEW_QUERIES or not spec.has_pairs or not spec.longest_k:
+        return own, f"int8 is slower on up to {FEW_QUERIES} queries"
     if spec.lefts is not None or spec.sinks is not None:
         return own, "int8 does not support a window for each head over a cache"
     return None

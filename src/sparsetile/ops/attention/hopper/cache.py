@@ -1,6 +1,7 @@
 """Attention over a KV cache on Hopper: which kernels take a call. docs/design/cache-kernels.md explains them."""
 
 from sparsetile.ops.attention import portable
+from sparsetile.ops.attention.arguments import FEW_QUERIES
 from sparsetile.ops.attention.call import Call
 from sparsetile.ops.attention.hopper import cache_step, cache_tiles, plans
 from sparsetile.runtime.plan import Plan
@@ -11,7 +12,7 @@ _EVEN_UP_TO = 8192
 
 def _slower(spec: Call) -> str | None:
     """Where the portable back end is faster than tiles are, worded as a feature."""
-    if spec.longest_q > cache_tiles.FEW_QUERIES:
+    if spec.longest_q > FEW_QUERIES:
         return None
     if spec.q.shape[-2] > spec.k.shape[2] and (
         spec.mask.cuts_blocks or spec.lefts is not None or spec.sinks is not None

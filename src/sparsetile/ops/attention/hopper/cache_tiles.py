@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetile.ops.attention.arguments import MAX_TOKENS
+from sparsetile.ops.attention.arguments import FEW_QUERIES, MAX_TOKENS
 from sparsetile.ops.attention.call import Call, laid_out
 from sparsetile.ops.attention.hopper import kernels
 from sparsetile.ops.attention.hopper.cache_parameters import STRIDES, CacheParameters, most_keys
@@ -18,8 +18,6 @@ from sparsetile.runtime import driver
 from sparsetile.runtime.form import ALIGNMENT
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
-
-FEW_QUERIES = 16
 
 _TILE_ROWS = 128
 _MERGE_WARPS = 8

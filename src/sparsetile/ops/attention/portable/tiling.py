@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from sparsetile.ops.attention.arguments import FEW_QUERIES
 from sparsetile.ops.attention.call import Call
 from sparsetile.runtime.scalars import power_of_two
 from sparsetile.runtime.triton_support import gpu_of
@@ -126,7 +127,7 @@ def has_few_queries(spec: Call) -> bool:
     queries, keys = spec.longest_q, spec.longest_k
     if spec.dropout or keys <= _LEAST_KEYS_PER_SPLIT:
         return False
-    if queries <= 16:
+    if queries <= FEW_QUERIES:
         return True
     tiles = spec.batch * spec.q.shape[-2] * -(-queries // 128)
     return keys >= max(8192, 4 * queries) and 4 * tiles <= gpu_of(spec.q.device).sm_count
@@ -202,7 +203,7 @@ def divide_decoding(spec: Call) -> Division:
     read = keys * (q.shape[-1] + spec.v.shape[-1]) * q.element_size()
     if short and not spec.cached and read <= _READ_DURING_A_CALL:
         splits = 1
-    if queries <= 16:
+    if queries <= FEW_QUERIES:
         splits = max(splits, -(-keys // MOST_KEYS_PER_SPLIT))
     short = short and not mask.cuts_blocks  # With ranges or bits, only the clear loop loads ahead.
     return Division(tiling, True, pack, short, packs, tiles, min(max(splits, 1), MAX_SPLITS))
