@@ -23,7 +23,7 @@ DEV u32 address_in(u32 rank, const void* variable) {
 }
 
 // The same as a pointer.
-template <class T> DEV const T* in_block(u32 rank, const T* variable) {
+template <class T> DEV T* in_block(u32 rank, T* variable) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(variable) : "r"(rank));
   return variable;
 }
@@ -39,12 +39,6 @@ DEV int load_from(u32 rank, const int* variable) {
   int value;
   asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address_in(rank, variable)) : "memory");
   return value;
-}
-
-// `address_in` as a pointer, which is what an ordinary store needs.
-DEV u32* pointer_in(u32 rank, u32* variable) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(variable) : "r"(rank));
-  return variable;
 }
 
 // A word that one block writes into another, which polls it. These order no other access.

@@ -22,7 +22,7 @@ struct Mailbox {
     const int rank = min(lane_index(), BLOCKS - 1);
     if (lane_index() < 16) boxes[lane_index() / 8][lane_index() % 8] = STALE;
     own = opaque(shared_address(boxes[0] + rank));
-    if (BLOCKS > 1) remote = opaque(pointer_in(rank, boxes[0] + blockIdx.x % BLOCKS));
+    if (BLOCKS > 1) remote = opaque(in_block(rank, boxes[0] + blockIdx.x % BLOCKS));
   }
 
   // The next row's peak over all slices, from this thread's.
