@@ -34,6 +34,9 @@ def _join(rank, size, store, function):
     torch.manual_seed(0)
     function(rank, size)
     dist.destroy_process_group()
+    # A thread of gloo's may still be freeing a tensor, which aborts the process if Python is shutting down by then.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def on_two_ranks(function):
