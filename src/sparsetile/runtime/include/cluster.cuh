@@ -28,6 +28,13 @@ template <class T> DEV T* in_block(u32 rank, T* variable) {
   return variable;
 }
 
+// In a cluster an address has the block's rank in its high bits, where a descriptor of wgmma keeps the panels' distance.
+DEV u32 within_block(const void* variable) { return shared_address(variable) & 0x3ffff; }
+
+DEV void arrive_in(u32 rank, const u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, barrier)) : "memory");
+}
+
 DEV uint4 load_from(u32 rank, const uint4* variable) {
   uint4 v;
   asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -17,6 +17,12 @@ DEV void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier
                " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
+// Loads a box to the same place in each block of the cluster that has a bit in `blocks`, and counts it at that block's barrier.
+DEV void tma_multicast(u32 to, const TensorMap& map, Box at, u32 barrier, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to), "l"(&map), BOX(at), "r"(barrier), "h"(blocks) : "memory");
+}
+
 // How long L2 should keep what a copy touches.
 enum class CacheHint : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000 };
 
