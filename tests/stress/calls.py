@@ -242,6 +242,11 @@ def selection(make, method):
     return lambda: (sparsetile.select_blocks(q, k, method=method, causal=True, block_size=64, **packing).keep,)
 
 
+def long_selection(make):
+    q, k = make.randn(1, 2064, 2 * make.copies, 40), make.randn(1, 4099, make.copies, 40)
+    return lambda: (sparsetile.select_blocks(q, k, causal=True, stride=8, return_scores=True)[1],)
+
+
 def scored_selection(make):
     (q, k, _), bounds = _packed(make, 150, 500, 64)
     options = {"cu_seqlens_q": bounds[0], "cu_seqlens_k": bounds[1], "max_seqlen_q": 120, "max_seqlen_k": 470}
@@ -374,6 +379,7 @@ WITH_INDICES = {
 }
 CALLS = WITH_INDICES | {
     "long-dense-attention": (HOPPER, long_dense_attention),
+    "long-selection": (HOPPER, long_selection),
     "attention-with-bias": (PORTABLE, attention_with_bias),
     "narrow-softmax": (BOTH, partial(softmax, width=33)),
     "softmax": (BOTH, partial(softmax, width=2048)),

@@ -222,6 +222,21 @@ def select_blocks(d):
             _select_with_a_bad_length(d, q, k, packing, options, keep)
 
 
+def select_among_whole_groups(d):
+    """Calls that the Hopper kernel takes, and long enough to reach it beside their edges."""
+    stride, dim = d.pick("stride", (8, 16), KERNELS), d.pick("dim", (40, 128), KERNELS)
+    blocks = d.pick("block_q", (64, 128, 192), KERNELS), d.pick("block_k", (64, 128, 256), KERNELS)
+    options = {name: d.flag(name, KERNELS) for name in ("causal", "lookahead", "share_heads")}
+    options |= {"stride": stride, "block_size": blocks, "top_p": d.pick("top_p", (0.3, 0.9)), "return_scores": True}
+    rests = (0, 0, 1, stride - 1)
+    lengths = (stride * d.random.randint(1, 400) + d.random.choice(rests) for _ in "qk")
+    batch, heads = d.pick("batch and heads", ((1, (1, 1)), (2, (1, 1)), (1, (2, 1)), (1, (2, 2))))
+    shape = {"batch": batch, "heads": heads, "dim": dim, "dtype": d.floats(fp32=False)}
+    q, k = scenes.draw(d.device, *d.note("lengths", list(lengths)), **shape)
+    q, k = (d.lay_out(name, x, unaligned=()) for name, x in (("q", q), ("k", k)))
+    scenes.check(q, k, select=sparsetile.select_blocks, **options)
+
+
 def _select_with_a_bad_length(d, q, k, packing, options, keep):
     """An entry outside the tokens spoils the two sequences beside it, and may spoil the one beyond either."""
     name, entry = d.pick("bad side", ("cu_seqlens_q", "cu_seqlens_k")), d.pick("bad entry", range(len(keep) + 1))

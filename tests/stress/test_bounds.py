@@ -98,9 +98,11 @@ def pretended_gpu(launches, monkeypatch):
     return launches
 
 
-@pytest.mark.parametrize("name", [name for name, (backends, _) in CALLS.items() if "hopper" in backends])
+@pytest.mark.parametrize(
+    "name", [n for n, (backends, _) in CALLS.items() if "hopper" in backends and "select" not in n]
+)
 def test_repeated_calls_allocate_where_the_tests_can_intervene(pretended_gpu, device, name):
-    """No kernel runs here, so a result stays as it was poisoned."""
+    """No kernel runs here, so a result stays as it was poisoned. Only a selection's is cleared first."""
     call = CALLS[name][1](Inputs(device))
     with sparsetile.use_backend("hopper"), poisoning_allocations():
         results = [call()[0] for _ in range(2)]

@@ -30,6 +30,7 @@ BACKENDS = {
     "bad_offsets": ALL,
     "bad_pages": ALL,
     "select_blocks": NO_HOPPER,
+    "select_among_whole_groups": HOPPER,
     "select_from_cache": NO_HOPPER,
     "sparse_decoding": NO_HOPPER,
     "block_masks": NO_HOPPER if GPU else ("torch",),

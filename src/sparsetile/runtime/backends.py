@@ -59,6 +59,10 @@ class OtherDevice(str):
     """A refusal that holds for every call on the device, and so is no reason for a call to be slow."""
 
 
+class OutOfScope(OtherDevice):
+    """A refusal by a back end that is only for some forms of its operation. Others run as usual, forced or not."""
+
+
 def choose(
     operation: str, planners: Mapping[str, Callable[[C], P | str]], spec: C, forced: str
 ) -> tuple[str, P, str | None]:
@@ -74,6 +78,8 @@ def choose(
         plan = planner(spec)
         if not isinstance(plan, str):
             return name, plan, "; ".join(dict.fromkeys(reasons)) or None
+        if name == forced and isinstance(plan, OutOfScope):
+            return choose(operation, {other: planners[other] for other in planners if other != name}, spec, forced)
         if name == forced:
             raise ValueError(f"{operation}: the {forced} back end was forced, but does not support {plan}")
         if not isinstance(plan, OtherDevice):

@@ -31,7 +31,7 @@ def test_bands_cover_each_row_once_within_the_workspace(method, batch, tokens, b
         seen = min(tokens, (band.first_row + band.rows) * block) if causal else tokens
         assert band.key_tiles * chosen.tiling.step * call.groups[1] >= seen
         assert band.planes % call.sharing == 0
-        assert chosen.values(band) <= tiling.WORKSPACE_VALUES[method]
+        assert chosen.values(band) <= tiling.workspace_values(call) <= max(2**23, call.q.nbytes // 16)
     assert (covered == 1).all()
 
 

@@ -120,7 +120,7 @@ def test_packed_attention_takes_the_mask(device, top_k):
 @pytest.mark.parametrize("lookahead", [True, False])
 def test_work_in_many_pieces(backend, device, method, lookahead, monkeypatch, request):
     monkeypatch.setattr(torch_backend, "_CHUNK", 1)
-    monkeypatch.setitem(tiling.WORKSPACE_VALUES, method, 1)
+    monkeypatch.setattr(tiling, "workspace_values", lambda call: 1)
     for name in ("hopper", "large", "small", "modest"):
         monkeypatch.setitem(tiling._TILINGS, name, (tiling.Tiling(16, 16, 4, 1), 16))
     forget_plans()

@@ -1,6 +1,8 @@
 """`select_blocks` as an operation."""
 
-from sparsetile.ops.attention.selection import portable
+from functools import partial
+
+from sparsetile.ops.attention.selection import hopper, portable
 from sparsetile.ops.attention.selection import torch as torch_backend
 from sparsetile.ops.attention.selection.call import Call, check, check_values
 from sparsetile.runtime.operation import Operation
@@ -20,7 +22,7 @@ SELECT = Operation(
     "select_blocks",
     Call,
     check=check,
-    backends={"portable": portable.plan, "torch": lambda spec: eagerly(torch_backend.select, spec)},
+    backends={"hopper": hopper.plan, "portable": portable.plan, "torch": partial(eagerly, torch_backend.select)},
     results=3,
     shapes=lambda call: [call.q.new_empty(shape, dtype=dtype) for shape, dtype in call.results],
     check_values=check_values,

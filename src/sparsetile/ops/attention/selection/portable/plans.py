@@ -30,7 +30,14 @@ from sparsetile.ops.attention.selection.portable.choosing import (
     sparsetile_mark_bad_rows,
 )
 from sparsetile.ops.attention.selection.portable.scoring import Work, sparsetile_pool_blocks, sparsetile_score_groups
-from sparsetile.ops.attention.selection.portable.tiling import bands, choose_layout, may_have_short_groups
+from sparsetile.ops.attention.selection.portable.tiling import (
+    Scorer,
+    bands,
+    choose_layout,
+    is_streamed,
+    may_have_short_groups,
+    split_off_edges,
+)
 from sparsetile.ops.attention.selection.rows import row_starts
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.triton_launch import TritonKernel, unspecialized
@@ -39,7 +46,7 @@ from sparsetile.runtime.triton_support import gpu_of
 _NO_CACHE = Cache()
 
 
-def plan(call: Call) -> Plan:
+def plan(call: Call, scorer: Scorer | None) -> Plan:
     steps = Steps(call)
     shape, dtype = call.results[0]
     keep, starts = steps.full(shape, LIST_END if call.listed else 0, dtype), None
@@ -64,7 +71,7 @@ def plan(call: Call) -> Plan:
         _for_each_head(steps, call.top_ks, call.heads, torch.int32),
     )
     if call.has_pairs:
-        _select(steps, call, target, queries, keys, limits, cache, page_size)
+        _select(steps, call, target, queries, keys, limits, cache, page_size, scorer)
     if any(values is not None for values in (sound, *limits, call.cache_seqlens)):
         faults = Limits(BAD_TOP_P.flag(steps.device), BAD_TOP_K.flag(steps.device))
         arguments = target, sound, limits, faults, cache, page_size
@@ -90,6 +97,7 @@ def _select(
     limits: Limits,
     cache: Cache,
     page_size: int,
+    scorer: Scorer | None,
 ) -> None:
     q, k, precision, scale = call.q, as_stored(call.k), call.precision, call.scale * LOG2_E
     if call.method == "pooled":
@@ -99,8 +107,7 @@ def _select(
     else:
         scale /= call.stride
     align, (heads, dim) = alignment(q, k), q.shape[-2:]
-    aligned = align == 8 and all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k))
-    layout = choose_layout(call, gpu_of(steps.device).sm, streamed=aligned and q.element_size() == 2)
+    layout = choose_layout(call, gpu_of(steps.device).sm, is_streamed(q, k))
     (tiling, geometry), all_bands = layout, list(bands(call, layout))
     geometry = geometry._replace(page_size=page_size)
     spec = configure((dim, dim), tiling, (0, 0), align, precision)
@@ -110,9 +117,13 @@ def _select(
     choose, cap = TritonKernel(sparsetile_choose_blocks, warps=1), unspecialized(call.top_k)
     for band in all_bands:
         work = Work(queries, keys, unspecialized(heads, heads // k.shape[-2]), unspecialized(*band), space, cache)
-        tiles = band.planes * math.ceil(layout.groups(band) / tiling.own) * band.key_tiles
-        filling = fillers if may_have_short_groups(call, layout, band) else None
-        steps.launch(score, tiles, (view(q, align), view(k, align), filling, work, scale, geometry, spec))
+        windows, filling = [layout.window(band)], fillers if may_have_short_groups(call, layout, band) else None
+        if scorer is not None:
+            (inner, windows), filling = split_off_edges(call, layout, band), fillers
+            scorer(steps, call, layout, band, inner, space, scale)
+        for window in windows:
+            arguments = view(q, align), view(k, align), filling, work, unspecialized(*window), scale, geometry, spec
+            steps.launch(score, band.planes * window.query_tiles * window.key_tiles, arguments)
         choices = band.planes // call.sharing * band.rows
         steps.launch(choose, choices, (work, target, limits, call.top_p, cap, geometry, spec))
 

@@ -222,19 +222,27 @@ def _products(
 
 @triton.jit
 def sparsetile_score_groups(
-    q: View, k: View, fillers: tl.tensor, work: Work, scale: tl.tensor, geometry: tl.constexpr, config: tl.constexpr
+    q: View,
+    k: View,
+    fillers: tl.tensor,
+    work: Work,
+    window: tl.tuple,
+    scale: tl.tensor,
+    geometry: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """One tile of one plane. `scale` turns a product into a score in base 2. Tiles that nothing sees are left unset.
 
-    `fillers` is None for a band without short groups.
+    `fillers` is None for a `tiling.Window` without short groups.
     """
-    first_plane, planes, first_row, rows, key_tiles = values_of(work.band)
+    first_plane, planes, first_row, rows, _ = values_of(work.band)
+    first_tile, tiles, first_key_tile, key_tiles = values_of(window)
     heads, sharing = values_of(work.heads)
     per_block: tl.constexpr = geometry.block_q // geometry.group_q
     cells: tl.constexpr = config.step // geometry.cell
-    tiles = tl.cdiv(rows * per_block, config.own)
     query_tile, key_tile = _locate(planes * tiles, key_tiles)
-    plane, first = query_tile // tiles, query_tile % tiles * config.own
+    plane, first = query_tile // tiles, (first_tile + query_tile % tiles) * config.own
+    key_tile += first_key_tile
     batch, head = (first_plane + plane) // heads, (first_plane + plane) % heads
     queries, keys = find_span(work.queries, batch), find_keys(work.keys, work.cache, batch)
     first_query = (first_row * per_block + first) * geometry.group_q

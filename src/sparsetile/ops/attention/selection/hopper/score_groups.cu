@@ -1,0 +1,227 @@
+// The antidiagonal estimator's GEMM over whole groups. It fills the workspace that portable/scoring.py describes.
+//
+// A cluster of two blocks takes 256 query groups by 256 key groups. Each block loads half of the keys for both. A step is
+// 64 channels of one token of every group.
+#include "cluster.cuh"
+#include "scheduler.cuh"
+#include "wgmma.cuh"
+
+struct Params {
+  TensorMap q_map, k_map;  // (channel, token of a group, whole group, head, sequence), in boxes of 64 and of 128 groups
+  float* space;            // (planes, band_groups, band_key_tiles * CELLS)
+  int first_plane, planes, first_group, band_groups, band_key_tiles;
+  int groups, key_tiles;  // the part of the band that is scored here
+  int heads, sharing, queries, keys, causal, lag;
+  float scale;
+};
+
+using Element = Half<BF16>;
+
+constexpr int SIDE = 256, CELLS = SIDE / CELL, STAGES = 4, CONSUMER_WARPS = 8;
+constexpr int STEPS = STRIDE * PIECES;
+static_assert(CELL >= 4 && CELL <= 32, "a lane stores four cells at a time");
+
+struct Place {
+  int plane, group, key_tile;  // They count from the band's first. The plane is negative after the last tile.
+};
+
+struct Shared {
+  Buffer<Element, 64, 64> q[STAGES][2];
+  Buffer<Element, SIDE, 64> k[STAGES];
+  PipelineBarriers<STAGES> barriers;
+  WorkQueue<Place> queue;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEV int own_rank() { return blockIdx.x % 2; }
+
+// The first of a warpgroup's 64 query groups. On the diagonal, this gives both blocks the same work.
+DEV int first_row(const Place& place, int warpgroup) { return place.group + 64 * (warpgroup ? 3 - own_rank() : own_rank()); }
+
+// How many of a tile's key groups are seen by the `count` query groups from `group` on. It may be negative, or above SIDE.
+DEV int reach(const Params& p, int group, int count, int key_tile) {
+  const int first = (p.first_group + group) * STRIDE - p.lag;
+  const int end = min(first + min(count, p.groups - group) * STRIDE, p.queries);
+  if (end <= max(first, 0)) return 0;
+  const int seen = p.causal ? max(p.keys - (p.queries - end), 0) : p.keys;
+  return (seen + (p.causal && p.lag ? 0 : STRIDE - 1)) / STRIDE - key_tile * SIDE;
+}
+
+// The tiles that something sees are dealt to the clusters in turn. Heads that share their keys lie side by side.
+DEV void schedule(const Params& p, Shared& shared) {
+  Pipeline<WorkQueue<Place>::LEAD> pipeline(shared.queue.barriers);
+  const int rows = ceil_div(p.groups, SIDE), together = p.planes % p.sharing ? 1 : p.sharing;
+  const int tiles = p.planes * rows * p.key_tiles;
+  u32 count = 0;
+  const auto send = [&](bool sends, const Place& place) {
+    const u32 entry = pipeline.acquire();
+    if (sends) shared.queue[count] = place;
+    pipeline.commit(entry), count++;
+  };
+  int skipped = blockIdx.x / 2;  // visible tiles before this cluster's next
+  NO_UNROLL for (int first = 0; first < tiles; first += 32) {
+    const int2 at = tile_at<8>(min(first + lane_index(), tiles - 1), p.planes * rows, p.key_tiles);
+    const Place place{at.x / together / rows * together + at.x % together, at.x / together % rows * SIDE, at.y};
+    const bool visible = first + lane_index() < tiles && reach(p, place.group, SIDE, place.key_tile) > 0;
+    const u32 lanes = __ballot_sync(ALL_LANES, visible);
+    NO_UNROLL for (; skipped < __popc(lanes); skipped += gridDim.x / 2)
+      send(visible && __popc(lanes & (1u << lane_index()) - 1) == skipped, place);
+    skipped -= __popc(lanes);
+  }
+  send(lane_index() == 0, {-1});
+}
+
+DEV void produce(const Params& p, Shared& shared) {
+  Pipeline<STAGES> pipeline(shared.barriers);
+  WorkQueue<Place>::Reader places(shared.queue);
+  for (;;) {
+    const Place place = places.next();
+    if (place.plane < 0) break;
+    const int sequence = (p.first_plane + place.plane) / p.heads, head = (p.first_plane + place.plane) % p.heads;
+    const int kv_head = head / p.sharing, key_group = place.key_tile * SIDE + own_rank() * SIDE / 2;
+    NO_UNROLL for (int step = 0; step < STEPS; step++) {
+      const int channel = step % PIECES * 64, key = step / PIECES, query = STRIDE - 1 - key - p.lag;
+      const int token = query & (STRIDE - 1), shift = p.first_group + (query - token) / STRIDE;
+      const u32 stage = pipeline.acquire(), full = pipeline.full(stage);
+      if (elect_one()) {
+        barrier_expect(full, sizeof(shared.q[0]) + sizeof(shared.k[0]));
+        const u32 half = shared.k[stage].tile().rows<SIDE / 2>(own_rank() * SIDE / 2).address;
+        tma_multicast(half, p.k_map, {channel, key, key_group, kv_head, sequence}, full, 0b11);
+        UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++)
+          shared.q[stage][warpgroup].tile().load(p.q_map, {channel, token, shift + first_row(place, warpgroup), head, sequence}, full);
+      }
+      __syncwarp();
+    }
+  }
+  pipeline.commit(pipeline.acquire());  // An empty stage makes the consumers look at the last place.
+}
+
+// Gives this lane the sum of its own and its neighbour's `second` if it has the bit, and else of their `first`.
+DEV float fold_lanes(float first, float second, int bit) {
+  const bool set = lane_index() & bit;
+  return (set ? second : first) + __shfl_xor_sync(ALL_LANES, set ? first : second, bit);
+}
+
+struct Consumer {
+  const Params& p;
+  Shared& shared;
+  int warp;
+  Pipeline<STAGES> pipeline{shared.barriers};
+  Accumulator<SIDE> scores;
+
+  // Either block's producer writes to this stage.
+  DEV void release(u32 stage) const {
+    __syncwarp();
+    if (lane_index() < 2) arrive_in(lane_index(), shared.barriers.empty + stage);
+    __syncwarp();
+  }
+
+  // Scores the first COLS key groups. The tile's first stage has arrived.
+  template <int COLS> DEV void multiply(u32 stage) {
+    u32 held = 0;
+    pin(scores);
+    NO_UNROLL for (int step = 0; step < STEPS; step++) {
+      if (step) stage = pipeline.wait();
+      const Tile<Element, 64, 64> q{within_block(shared.q[stage] + warp / 4)};
+      const Tile<Element, SIDE, 64> k{within_block(shared.k + stage)};
+      wgmma_fence();
+      UNROLL for (int slice = 0; slice < 4; slice++)
+        Wgmma<COLS>::template ss<Element, false>(scores, q.k_major(slice), k.k_major(slice), step || slice);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step) release(held);
+      held = stage;
+    }
+    wgmma_wait<0>(scores);
+    release(held);
+  }
+
+  // Even lanes store the cells of a quad's upper row, and odd ones those of its lower.
+  DEV void store(const Place& place, int row) {
+    const int seen[2] = {reach(p, row, 1, place.key_tile), reach(p, row + 8, 1, place.key_tile)};
+    // A product that fused with the subtraction would not give 0 at the peak.
+    UNROLL for (int i = 0; i < SIDE / 2; i++) scores[i] = __fmul_rn(scores[i], p.scale);
+    if (__any_sync(ALL_LANES, min(seen[0], seen[1]) < SIDE)) {
+      UNROLL for (int i = 0; i < SIDE / 2; i++)
+        if (column_offset(i) >= seen[row_half(i)] - lane_index() % 4 * 2) scores[i] = -INF;
+    }
+    float peaks[2] = {-INF, -INF};
+    UNROLL for (int i = 0; i < SIDE / 2; i++) peaks[row_half(i)] = fmaxf(peaks[row_half(i)], scores[i]);
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float peak = quad_max(peaks[half]);
+      peaks[half] = peak == -INF ? 0.f : peak;
+    }
+
+    constexpr int WIDTH = CELL < 8 ? 8 : CELL;  // the columns of a sum, which two lanes still share
+    float sums[SIDE / WIDTH];
+    UNROLL for (int j = 0; j < SIDE / WIDTH; j++) {
+      float rows[2];
+      UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+        const float weight = exp2f(scores[j * WIDTH / 2 + i] - peaks[row_half(i)]);
+        rows[row_half(i)] = column_offset(i) ? rows[row_half(i)] + weight : weight;
+      }
+      sums[j] = fold_lanes(rows[0], rows[1], 1);
+    }
+
+    const int own_row = row + lane_index() % 2 * 8, second = lane_index() / 2 % 2;
+    const float peak = lane_index() % 2 ? peaks[1] : peaks[0];
+    float* cells = p.space + (((i64)place.plane * p.band_groups + own_row) * p.band_key_tiles + place.key_tile) * CELLS + 4 * second;
+    UNROLL for (int first = 0; first < CELLS; first += 8) {
+      float four[4];
+      if constexpr (CELL == 4) {  // Each lane has every other cell.
+        UNROLL for (int i = 0; i < 2; i++) {
+          const float early = sums[first / 2 + i], late = sums[first / 2 + 2 + i];
+          const float other = __shfl_xor_sync(ALL_LANES, second ? early : late, 2);
+          four[2 * i] = second ? other : early, four[2 * i + 1] = second ? late : other;
+        }
+      } else {
+        UNROLL for (int i = 0; i < 4; i++) four[i] = fold_lanes(sums[first + i], sums[first + 4 + i], 2);
+      }
+      UNROLL for (int i = 0; i < 4; i++) four[i] = peak + __log2f(four[i]);
+      if (own_row < p.groups) *(float4*)(cells + first) = {four[0], four[1], four[2], four[3]};
+    }
+    __syncwarp();
+  }
+
+  DEV void run() {
+    fill(scores, 0.f);
+    NO_UNROLL for (u32 count = 0;; count++) {
+      const u32 stage = pipeline.wait();
+      const Place place = shared.queue[count];
+      if (uniform(place.plane) < 0) return;
+      const int row = first_row(place, warp / 4), columns = uniform(reach(p, row, 64, place.key_tile));
+      if (columns > 192) multiply<256>(stage);
+      else if (columns > 128) multiply<192>(stage);
+      else if (columns > 64) multiply<128>(stage);
+      else if (columns > 0) multiply<64>(stage);
+      else NO_UNROLL for (int step = 0; step < STEPS; step++) release(step ? pipeline.wait() : stage);
+      if (columns > 0) store(place, row + warp % 4 * 16 + lane_index() / 4);
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) void sparsetile_score_whole_groups(
+    const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *(Shared*)memory;
+  if (threadIdx.x == 0) {
+    prefetch_map(p.q_map), prefetch_map(p.k_map);
+    shared.barriers.init(1, 2 * CONSUMER_WARPS);
+    shared.queue.init();
+    fence_barrier_init();
+    fence_async_proxy();
+  }
+  cluster_sync();  // Both blocks' barriers exist before anything signals them.
+
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp >= CONSUMER_WARPS) {
+    give_up_registers<40>();
+    if (warp == CONSUMER_WARPS) produce(p, shared);
+    else if (warp == CONSUMER_WARPS + 1) schedule(p, shared);
+  } else {
+    claim_registers<232>();
+    Consumer{p, shared, warp}.run();
+  }
+  __syncwarp();
+  cluster_sync();  // No block leaves while the other may reach its shared memory.
+}
