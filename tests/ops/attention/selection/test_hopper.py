@@ -15,7 +15,9 @@ from sparsetile.runtime.operation import forget_plans
 from tests.ops.attention.selection.scenes import check, draw
 
 on_hopper = pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
-needs_nvrtc = pytest.mark.skipif(bool(compiler.unavailable()), reason=str(compiler.unavailable()))
+offline = pytest.mark.skipif(
+    torch.cuda.is_available() or bool(compiler.unavailable()), reason="needs NVRTC, and is covered without a GPU"
+)
 
 
 @pytest.fixture
@@ -76,12 +78,11 @@ def test_forcing_hopper_leaves_other_calls_as_they_are(device, options):
     assert torch.equal(forced.keep, usual.keep) and calls[0] == calls[1] and calls[0].reason is None
 
 
-@needs_nvrtc
+@offline
 @pytest.mark.parametrize(
     ("tokens", "batch_stride", "expected"),
     [(8192, 0, "hopper"), (8192, 3, "portable"), (2048, 0, "portable"), (8195, 0, "portable"), (32771, 0, "hopper")],
 )
-@pytest.mark.skipif(torch.cuda.is_available(), reason="covered by the run without a GPU")
 def test_long_calls_with_aligned_rows_take_the_kernel(launches, tokens, batch_stride, expected):
     q = torch.empty_strided((1, tokens, 32, 8), (batch_stride, 256, 8, 1), dtype=torch.float16)
     with sparsetile.trace() as calls:
@@ -110,7 +111,7 @@ def test_the_edges_hold_every_short_group_and_leave_no_tile_out(lookahead):
             assert not keys % 16 or by_triton[:, keys // 4096].all()
 
 
-@needs_nvrtc
+@offline
 @pytest.mark.parametrize("variant", [(torch.bfloat16, 2, 16, 8), (torch.float16, 1, 8, 4), (torch.float16, 3, 8, 32)])
 def test_the_kernel_neither_spills_nor_waits_for_each_mma(variant):
     _, log = compiler.compile_program(hopper.kernel(*variant).program, "sm_90a")
