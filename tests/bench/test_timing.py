@@ -75,6 +75,12 @@ def test_loops_take_turns_and_the_first_is_not_timed(repeats, counts):
     assert rounds == [[("a", count), ("b", count)] for count in (counts[0], *counts)]
 
 
+def test_a_host_that_slows_down_within_a_turn_does_not_change_the_ratio():
+    paces = iter([1] * 6 + [1, 2] + [2] * 4)
+    found = race_loops({"a": lambda count: 3 * next(paces), "b": lambda count: next(paces)}, 1, Effort(repeats=5))
+    assert found["a"].ms / found["b"].ms == pytest.approx(3)
+
+
 class SimulatedGpu:
     """Runs launches in order, by a clock in milliseconds. The host waits while 1024 of them are queued."""
 

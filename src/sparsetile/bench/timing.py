@@ -1,5 +1,6 @@
 """Race calls against each other: shuffled rounds, medians, a cold L2 cache."""
 
+import operator
 import random
 import statistics
 import time
@@ -198,11 +199,18 @@ def _race(calls: Mapping[str, Call], device: torch.device, effort: Effort) -> di
 
 
 def race_loops(loops: Mapping[str, Loop], length: int, effort: Effort) -> dict[str, Timing]:
-    """A call's time in each contender's median loop. After one untimed loop each, they take turns in shuffled order."""
+    """A call's time in each contender's median loop. After one untimed loop each, they take turns in shuffled order.
+
+    The host's speed drifts, and the loops of one turn share it. So each turn is first scaled to the median turn's pace.
+    """
     counts, shuffler = _spread(effort.repeats or length * _TURNS, _TURNS), random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in loops}
     for count in (counts[0], *counts):
         for name in shuffler.sample(list(loops), len(loops)):
             seconds[name].append(loops[name](count) / count)
-    medians = {name: statistics.median(taken[1:]) for name, taken in seconds.items()}
+    paces = [statistics.geometric_mean(turn) for turn in zip(*seconds.values(), strict=True)][1:]
+    medians = {
+        name: statistics.median(map(operator.truediv, taken[1:], paces)) * statistics.median(paces)
+        for name, taken in seconds.items()
+    }
     return {name: Timing(median * 1e3, None, False, sum(counts)) for name, median in medians.items()}
