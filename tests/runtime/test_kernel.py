@@ -61,6 +61,10 @@ driver.api().cuCtxPopCurrent()
 for value, size in ((9, 3), (10, 4), (11, 2**40)):
     plan(0, TritonKernel(store, warps=2), 3, lambda x: (value, 1, (x, 0.5, unspecialized(size), None), 1))()
 assert driver.current_context() == 100  # The thread has kept the context of its own GPU.
+try:
+    plan(0, Kernel(kernel.program, "nothing", threads=2048), 1, lambda x: {"value": 0})()
+except RuntimeError as error:
+    print(error)
 """
 
 
@@ -81,4 +85,5 @@ def test_launches_find_their_gpu_and_stream_from_any_context(nvrtc, folder, tmp_
         "context 100 stream 7 blocks 3 threads 64 shared 0 value 9 bytes 40",
         "context 100 stream 8 blocks 3 threads 64 shared 0 value 10 bytes 40",
         "context 100 stream 9 blocks 3 threads 64 shared 0 value 11 bytes 48",
+        "the CUDA driver failed with CUDA_ERROR_INVALID_VALUE",
     ]

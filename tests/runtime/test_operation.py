@@ -67,6 +67,61 @@ def test_a_call_is_planned_once_for_each_form_and_each_scalar():
         scale(x, True)
 
 
+def repeated(x):
+    """From its third time, a call is recognised without a key."""
+    for _ in range(3):
+        assert torch.equal(scale(x), 2 * x)
+    return x
+
+
+def test_a_repeated_call_builds_no_key():
+    forget_plans()
+    x, y = repeated(torch.randn(3, 4)), repeated(torch.randn(5))
+    repeated(x)  # The new plan for y has dropped its guard.
+    lookups = SCALE._entry.cache_info()
+    repeated(x.clone()), repeated(y.clone())
+    assert SCALE._entry.cache_info() == lookups
+
+
+@pytest.mark.parametrize(
+    "other",
+    [lambda x: x.T, lambda x: x[:3], lambda x: x[None], lambda x: torch.randn(17)[1:].view(4, 4)],
+    ids=["strides", "shape", "dimensions", "address"],
+)
+def test_another_form_is_not_taken_for_a_repeated_call(other):
+    forget_plans()
+    x = other(repeated(torch.randn(4, 4)))
+    planned.clear()
+    repeated(x)
+    (spec,) = planned
+    assert (spec.x.shape, spec.x.stride(), spec.x.data_ptr()) == (x.shape, x.stride(), x.data_ptr() % 16)
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
+def test_other_kinds_of_tensor_are_not_taken_for_a_repeated_call():
+    x = repeated(torch.randn(4, 4))
+    assert torch.equal(scale(torch._neg_view(x)), -2 * x)
+    assert not scale(torch._efficientzerotensor(4, 4)).any()
+    assert scale(x.to("meta")).is_meta
+    assert scale(x.clone().requires_grad_()).requires_grad
+    assert torch.equal(torch.vmap(scale)(x[None])[0], 2 * x)
+    with pytest.raises(TypeError, match="x must have dtype"):
+        scale(x.int())
+    opaque = [x.to_mkldnn()] if torch.backends.mkldnn.is_available() else []
+    for unusual in (x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor(list(x)), *opaque):
+        with pytest.raises(TypeError, match="x must be a dense tensor"):
+            scale(unusual)
+    x.data = torch.randn(2, 8)
+    assert torch.equal(scale(x), 2 * x)
+
+
+def test_a_repeated_call_follows_the_gradient_mode():
+    x = repeated(torch.randn(4, requires_grad=True))
+    with torch.no_grad():
+        assert not scale(repeated(x)).requires_grad
+    assert torch.equal(torch.autograd.grad(scale(x).sum(), x)[0], torch.full((4,), 2.0))
+
+
 def test_lazy_and_batched_tensors_give_their_values():
     x = torch.randn(3, 4)
     assert torch.equal(scale(torch._neg_view(x)), -2 * x)

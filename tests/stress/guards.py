@@ -6,7 +6,8 @@ from unittest import mock
 
 import torch
 
-from sparsetile.runtime import private
+from sparsetile.runtime import plan, private
+from sparsetile.runtime.operation import forget_plans
 
 BAND = 4096  # bytes on each side; a multiple of every alignment that a kernel relies on
 ALIGNED = ("dense", "gaps between rows", "leading dimensions swapped")
@@ -35,6 +36,17 @@ def replacing_allocators(wrap):
         for owner, name in makers:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         yield
+
+
+@contextlib.contextmanager
+def separate_workspaces():
+    """A context in which each workspace is a tensor of its own."""
+    forget_plans()
+    try:
+        with mock.patch.object(plan, "_LARGEST_SHARED", 0):
+            yield
+    finally:
+        forget_plans()
 
 
 def poisoning_allocations():
@@ -70,6 +82,7 @@ class Guards:
         self._buffers.append((name, buffer, tensor.detach(), None if written else buffer.clone()))
         return tensor
 
+    @contextlib.contextmanager
     def allocating(self):
         """A context in which results and workspaces get bands too."""
 
@@ -85,7 +98,8 @@ class Guards:
 
             return allocate
 
-        return replacing_allocators(guarded)
+        with separate_workspaces(), replacing_allocators(guarded):
+            yield
 
     def check(self):
         for name, buffer, tensor, before in self._buffers:

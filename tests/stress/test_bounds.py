@@ -11,10 +11,9 @@ import torch
 import sparsetile
 from sparsetile.runtime import compiler, plan
 from sparsetile.runtime.kernel import Kernel, KernelLaunch
-from sparsetile.runtime.operation import forget_plans
 from tests.faults import ignoring_faults
 from tests.stress.calls import CALLS, DECLINED, FUSED, WITH_INDICES, Inputs, declined_fusing, differs, each_of
-from tests.stress.guards import Guards, poisoning_allocations
+from tests.stress.guards import Guards, poisoning_allocations, separate_workspaces
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
 
@@ -63,10 +62,9 @@ def test_bad_values_reach_the_fused_kernel(backend, build, device, monkeypatch):
                 chosen.append(int(choice) if torch.is_tensor(choice := one.arguments(tensors)["fuse"]) else 1)
 
     monkeypatch.setattr(plan._Launches, "run", recording)
-    forget_plans()
-    for wild in wildness(build):
-        run(build, device, wild)
-    forget_plans()
+    with separate_workspaces():
+        for wild in wildness(build):
+            run(build, device, wild)
     assert chosen == [int(build is not declined_fusing)] * len(wildness(build))
 
 

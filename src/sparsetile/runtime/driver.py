@@ -1,7 +1,10 @@
 """The CUDA driver, loaded at first use, and the facts about a GPU that launches need."""
 
 import contextlib
+import ctypes
 import functools
+import struct
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +14,24 @@ import torch
 from sparsetile.runtime import private
 from sparsetile.runtime.backends import OtherDevice
 
+Enqueue = Callable[[], int]
+"""Starts a kernel and returns the driver's result. It holds all its arguments, the stream among them."""
+
+_Handle = ctypes.c_size_t * 1
+_LAUNCH_CONFIG = struct.Struct("7I2PI0P")  # CUlaunchConfig
+
 
 @functools.cache
 def api() -> Any:
     from cuda.bindings import driver
 
     return driver
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """For the functions that every run calls. cuda-bindings would convert each argument and the result each time."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 @functools.cache
@@ -79,7 +94,9 @@ def primary_context(device: int) -> int:
 
 def current_context() -> int:
     """0 in a thread that has none yet."""
-    return int(api().cuCtxGetCurrent()[1] or 0)
+    context = _Handle()
+    _library().cuCtxGetCurrent(context)
+    return context[0]
 
 
 def is_current(device: int) -> bool:
@@ -124,24 +141,24 @@ def load(device: int, binary: bytes, name: str, shared_bytes: int) -> Any:
     return kernel
 
 
-def launcher(kernel: Any, blocks: int, threads: int, shared_bytes: int) -> Callable[..., Any]:
-    """`cuLaunchKernel`, which still needs the stream and the two forms of arguments. Every grid has one axis."""
-    function = api().CUfunction(int(kernel))
-    return functools.partial(api().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes)
+def launcher(
+    kernel: Any, blocks: int, threads: int, shared_bytes: int, attribute: Any = None
+) -> Callable[[int, Any, Any], Enqueue]:
+    """Makes a launch from a stream and the two forms of arguments, each a ctypes pointer or None. Every grid has one
+    axis. The result holds the attribute, so it must outlive its launches."""
+    launch, function = _library().cuLaunchKernelEx, ctypes.c_void_p.from_param(int(kernel))
+
+    def prepare(stream: int, parameters: Any, extra: Any) -> Enqueue:
+        attributes, count = (0, 0) if attribute is None else (attribute.getPtr(), 1)
+        shape = _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
+        return functools.partial(launch, shape, function, parameters, extra)
+
+    return prepare
 
 
-def launcher_with(attribute: Any, kernel: Any, blocks: int, threads: int, shared_bytes: int) -> Callable[..., Any]:
-    """`launcher` for a launch with an attribute."""
-    cuda = api()
-    function = cuda.CUfunction(int(kernel))
-
-    @functools.lru_cache(16)
-    def shape_on(stream: int) -> Any:
-        shape = launch_shape(blocks, threads, shared_bytes, attribute)
-        shape.hStream = cuda.CUstream(stream)
-        return shape
-
-    return lambda stream, parameters, extra: cuda.cuLaunchKernelEx(shape_on(stream), function, parameters, extra)
+def failed(code: int) -> None:
+    """Raises the error of a launch."""
+    checked((api().CUresult(code),))
 
 
 def early_start() -> Any:

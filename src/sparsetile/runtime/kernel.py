@@ -20,7 +20,7 @@ from sparsetile.runtime import driver
 from sparsetile.runtime.compiler import Program, machine_code
 from sparsetile.runtime.form import Form
 from sparsetile.runtime.parameters import layout_of
-from sparsetile.runtime.plan import Binder, Enqueue, value_of
+from sparsetile.runtime.plan import Binder, value_of
 from sparsetile.runtime.tensor_map import TensorMap
 
 
@@ -79,20 +79,15 @@ class KernelLaunch:
 
     def binder(self, device: int, places: Sequence[int]) -> Binder:
         kernel, late = self.kernel, list(zip(self._late, places, strict=True))
-        launch = kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes
-        if kernel.early or kernel.cluster > 1:
-            launcher = driver.launcher_with(
-                driver.early_start() if kernel.early else driver.clusters_of(kernel.cluster), *launch
-            )
-        else:
-            launcher = driver.launcher(*launch)
+        cluster = driver.clusters_of(kernel.cluster) if kernel.cluster > 1 else None
+        attribute = driver.early_start() if kernel.early else cluster
+        prepare = driver.launcher(kernel.load(device), self.blocks, kernel.threads, kernel.shared_bytes, attribute)
 
-        def bind(given: tuple[int, ...]) -> Enqueue:
+        def bind(stream: int, given: tuple[int, ...]) -> driver.Enqueue:
             values = self._values.copy()
             for (at, layout), place in late:
                 values[at] = given[place] if layout is None else layout.at(given[place])
-            parameters = ctypes.c_char_p(self.layout.struct.pack(*values))
-            return launcher, ctypes.addressof(parameters), 0, parameters
+            return prepare(stream, ctypes.byref(ctypes.c_char_p(self.layout.struct.pack(*values))), None)
 
         return bind
 

@@ -8,21 +8,26 @@ is such a call with a `Form` in place of each tensor, and it is all that a back 
 import functools
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from sparsetile.runtime import backends, faults, private, registration, tracing
+from sparsetile.runtime import backends, private, registration, tracing
 from sparsetile.runtime.checks import checks_values
+from sparsetile.runtime.faults import raise_noted
 from sparsetile.runtime.form import ALIGNMENT, Form
-from sparsetile.runtime.plan import Plan, Planned
+from sparsetile.runtime.plan import Plan, Planned, picker
+from sparsetile.runtime.private import is_profiling, is_watched
 from sparsetile.runtime.registration import Derivative
+from sparsetile.runtime.tracing import this_thread
 
 C = TypeVar("C", bound=tuple[Any, ...])
 
 _PLANS = 1024  # for each operation
+_RECENT = 4  # sets of forms, for each set of scalars
 _ORDINARY_TENSORS = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _ORDINARY_SCALARS = frozenset((int, float, bool, str, torch.dtype, type(None)))
 
@@ -33,14 +38,26 @@ class _Kinds(NamedTuple):
     """What the types of a call's fields say."""
 
     present: tuple[int, ...]  # the fields that hold a tensor
+    tensors: Callable[[Any], tuple[Any, ...]]  # picks those from a call
     ordinary: bool  # no field is a subclass, or anything else that a key cannot stand for
     number: int  # stands for the types in a key, where 1, 1.0 and True are equal
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     plan: Plan
     scalars: tuple[Any, ...]  # as the checks left them
     record: tracing.Record
+    used: bool = False
+    kept: Any = None  # what `SaveAll.keep` gave
+
+
+_Recognized = tuple[Callable[..., bool], _Entry, bool]
+"""A test for aligned tensors like those of an earlier call, that call's entry, and whether one requires a gradient."""
+
+Family = tuple[list[_Recognized], Callable[[Any], tuple[Any, ...]], tuple[Any, ...]]
+"""The calls that have the same scalars and their tensors in the same fields: the recent ones among them, a function
+that makes one from its tensors followed by some other values, and those values."""
 
 
 class Operation(Generic[C]):
@@ -100,37 +117,60 @@ class Operation(Generic[C]):
         self._written = tuple(map(self.fields.index, writes))
         self._kinds: dict[tuple[type, ...], _Kinds] = {}
         self._entry = functools.lru_cache(_PLANS)(self._plan)
+        self._recent: Any = functools.lru_cache(_PLANS)(lambda number, scalars: [])
         self._operator = registration.Operator(name, self, writes, shapes, flops)
         _operations.append(self)
 
-    def __call__(self, call: Any) -> tuple[Tensor, ...]:
+    def __call__(self, call: Any, wanted: int | None = None) -> tuple[Tensor, ...]:
+        """A caller that reads only the first `wanted` results may say so, and saves autograd the work for the rest."""
         if is_dynamo_compiling():  # Other tracers use a dispatch mode or a subclass.
             return self._dispatch(call)
-        faults.raise_noted()
+        raise_noted()
         types = tuple(map(type, call))
-        present, ordinary, number = self._kinds.get(types) or self._learn(types)
-        if not ordinary or private.is_watched():
+        present, pick, ordinary, number = self._kinds.get(types) or self._learn(types)
+        if not ordinary or is_watched():
             return self._dispatch(call)
-        forms, differentiated = [], False
-        try:
-            for at in present:
-                x = call[at]
-                if x.is_neg() or private.is_zero_tensor(x) or x.is_meta:
-                    break
-                forms.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT))
-                differentiated = differentiated or x.requires_grad
-        except RuntimeError:  # Sparse, nested and batched tensors have no shape, no strides or no memory.
-            pass
-        if len(forms) < len(present):
-            return self._dispatch(call)
-        entry = self._entry(number, present, call[self.tensor_fields :], *forms)
-        if not (differentiated and torch.is_grad_enabled()):
+        tensors, scalars = pick(call), call[self.tensor_fields :]
+        recent = self._recent(number, scalars)
+        if recent and (known := _recognize(recent, tensors)):
+            _, entry, differentiated = known
+        else:
+            forms, differentiated = _forms(tensors)
+            if len(forms) < len(tensors):
+                return self._dispatch(call)
+            entry = self._entry(number, present, scalars, *forms)
+            if not entry.used:  # A tensor may be growing, and then no test would pass again.
+                entry.used = True
+                recent.clear()
+            elif not any(form[-1] for form in forms):
+                recent[:] = (private.likeness(tensors), entry, differentiated), *recent[: _RECENT - 1]
+        if not (differentiated and is_grad_enabled()):
             return self._run(entry, call)
         if self.derivative is None:
             with torch.no_grad():
                 return self._run(entry, call)
-        checked = self._with_scalars(call, entry)
-        return self._operator.record(functools.partial(self._run, entry), checked)
+        return self._operator.record(*self._operator.pick_inputs(call), (entry, call, tensors, wanted))
+
+    def family(self, call: Any) -> Family | None:
+        """For `repeat`, in eager code. A call with a subclass or a symbolic size has none."""
+        types = tuple(map(type, call))
+        present, _, ordinary, number = self._kinds.get(types) or self._learn(types)
+        if not ordinary:
+            return None
+        scalars = call[self.tensor_fields :]
+        places = [present.index(at) if at in present else len(present) for at in range(self.tensor_fields)]
+        return self._recent(number, scalars), picker([*places, *range(-len(scalars), 0)]), (None, *scalars)
+
+    def repeat(self, family: Family, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        """For a backward pass: runs the family's call with these tensors in the fields that it has tensors in.
+
+        It returns None unless the call is like a recent one and nothing follows it. The caller must then describe it.
+        """
+        if is_grad_enabled() or is_watched() or not _ORDINARY_TENSORS.issuperset(map(type, tensors)):
+            return None
+        recent, arrange, others = family
+        known = _recognize(recent, tensors)
+        return None if known is None else self._run(known[1], arrange(tensors + others))
 
     def checked(self, call: Any) -> C:
         """The call as the back ends get it. It raises what the operation would, apart from bad values in tensors."""
@@ -142,11 +182,10 @@ class Operation(Generic[C]):
     def run_operator(self, call: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """For the dispatcher, which has dealt with subclasses, lazy tensors and gradients."""
         types = tuple(map(type, call))
-        present, _, number = self._kinds.get(types) or self._learn(types)
-        tensors = [call[at] for at in present]
+        present, pick, _, number = self._kinds.get(types) or self._learn(types)
         forms = [
             (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT if x.is_cuda or x.is_cpu else 0)
-            for x in tensors
+            for x in pick(call)
         ]
         return self._run(self._entry(number, present, call[self.tensor_fields :], *forms), call)
 
@@ -162,15 +201,15 @@ class Operation(Generic[C]):
         tensors, scalars = types[: self.tensor_fields], types[self.tensor_fields :]
         present = tuple(at for at, kind in enumerate(tensors) if kind is not type(None))
         ordinary = _ORDINARY_TENSORS.issuperset(tensors) and _ORDINARY_SCALARS.issuperset(scalars)
-        return self._kinds.setdefault(types, _Kinds(present, ordinary, id(types)))
+        return self._kinds.setdefault(types, _Kinds(present, picker(present), ordinary, id(types)))
 
     def _plan(self, number: int, present: tuple[int, ...], scalars: tuple[Any, ...], *forms: Any) -> _Entry:
         by_field = dict(zip(present, forms, strict=True))
         if self._alike is not None and (changes := self._alike(by_field)):
             try:
-                plan, checked, record = self._entry(number, present, scalars, *(by_field | changes).values())
-                if type(plan) is Planned and plan.sizers:
-                    return _Entry(plan.resized(by_field), checked, record)
+                like = self._entry(number, present, scalars, *(by_field | changes).values())
+                if type(like.plan) is Planned and like.plan.sizers:
+                    return _Entry(like.plan.resized(by_field), like.scalars, like.record)
             except (TypeError, ValueError):
                 pass  # The error should name the call's own sizes.
         fields: list[Any] = [None] * self.tensor_fields
@@ -191,7 +230,7 @@ class Operation(Generic[C]):
             self._check_values(self._with_scalars(call, entry))
         if self._written:
             private.increment_versions([call[at] for at in self._written])
-        if tracing.this_thread.traces or private.is_profiling():
+        if this_thread.traces or is_profiling():
             shapes = [tuple(x.shape) for x in call[: self.tensor_fields] if x is not None]
             tracing.record(entry.record._replace(shapes=tuple(shapes[:2])))
             with private.profiler_range(f"sparsetile::{self.name} ({entry.record.backend})"):
@@ -199,7 +238,36 @@ class Operation(Generic[C]):
         return entry.plan(call)
 
 
+def _recognize(recent: list[_Recognized], tensors: tuple[Tensor, ...]) -> _Recognized | None:
+    """It takes a third of the time of a key."""
+    try:
+        for x in tensors:
+            if x.data_ptr() % ALIGNMENT or x.is_nested:
+                return None
+    except RuntimeError:
+        return None
+    for known in recent:
+        if known[0](*tensors):
+            return known
+    return None
+
+
+def _forms(tensors: tuple[Tensor, ...]) -> tuple[list[Any], bool]:
+    """The tensors' parts of a key, up to the first that needs the dispatcher, and whether one requires a gradient."""
+    forms, differentiated = [], False
+    try:
+        for x in tensors:
+            if x.is_neg() or private.is_zero_tensor(x) or x.is_meta:
+                break
+            forms.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT))
+            differentiated = differentiated or x.requires_grad
+    except RuntimeError:  # Sparse, nested and batched tensors have no shape, no strides or no memory.
+        pass
+    return forms, differentiated
+
+
 def forget_plans() -> None:
     """For when something outside a spec has changed what is best, as tuning does."""
     for operation in _operations:
         operation._entry.cache_clear()
+        operation._recent.cache_clear()

@@ -9,6 +9,8 @@ def plan(spec: Call) -> Plan:
 """
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -22,11 +24,11 @@ from sparsetile.runtime.form import Form, Number, contiguous_strides
 Plan = Callable[[Any], tuple[Tensor, ...]]
 """Takes a call, reads only its tensors, and returns the results. It holds no tensor, address or stream of any call."""
 
-Enqueue = tuple[Callable[..., Any], int, int, object]
-"""`cuLaunchKernel` with all its arguments before the stream, the two after it, and the memory that those point to."""
+Binder = Callable[[int, tuple[int, ...]], driver.Enqueue]
 
 
-Binder = Callable[[tuple[int, ...]], Enqueue]
+_LARGEST_SHARED = 2**20  # bytes. Larger workspaces take the GPU longer to use than the host takes to allocate them.
+_SHARED_ALIGNMENT = 512  # as PyTorch's allocator has it
 
 
 class Launch(Protocol):
@@ -39,7 +41,7 @@ class Launch(Protocol):
     def interpreted(self) -> bool: ...
 
     def binder(self, device: int, places: Sequence[int]) -> Binder:
-        """Loads the kernel. The result packs its arguments from a tuple that has each form's value at its place."""
+        """Loads the kernel. The result takes a stream, and a tuple that has each form's value at its place."""
 
     def interpret(self, tensors: Sequence[Any]) -> None:
         """Runs it without a GPU."""
@@ -69,6 +71,8 @@ class Steps:
         self._allocations: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self._steps: list[Callable[[list[Any]], None]] = []
         self._launches: list[Launch] = []
+        self._groups: list[_Launches] = []
+        self._as_tensors: set[int] = set()  # the slots that need a tensor, where a launch needs only an address
         self._numbers: tuple[int, ...] = ()
         self._sizers: list[Any] = []
 
@@ -100,11 +104,13 @@ class Steps:
     def do(self, function: Callable[..., Any], *forms: Any) -> None:
         """Calls `function` with the forms' tensors. These are the tensors as they were given or made, not `seen_as`."""
         indices = [form.slot for form in forms]
+        self._as_tensors.update(indices)
         self._add(lambda tensors: function(*[tensors[index] for index in indices]))
 
     def make(self, shape: Sequence[int], dtype: torch.dtype, function: Callable[..., Any], *forms: Any) -> Form:
         """`do` for a function that returns a new contiguous tensor of this shape and dtype."""
         made, indices = self._new(shape, dtype), [form.slot for form in forms]
+        self._as_tensors.update(indices)
 
         def step(tensors: list[Any]) -> None:
             tensors[made.slot] = function(*[tensors[index] for index in indices])
@@ -112,12 +118,13 @@ class Steps:
         self._add(step)
         return made
 
-    def for_stream(self, function: Callable[[int, int], Tensor | Word]) -> Form:
-        """A pointer or a number that depends on the context and the stream that the run's kernels go to."""
-        made = self._new((), torch.int64)
+    def for_stream(self, function: Callable[[tuple[int, int]], Sequence[Tensor | Word]], count: int) -> list[Form]:
+        """Pointers or numbers that depend on the context and the stream that the run's kernels go to."""
+        made = [self._new((), torch.int64) for _ in range(count)]
+        slots = slice(made[0].slot, self._count)
 
         def step(tensors: list[Any]) -> None:
-            tensors[made.slot] = function(*tensors[-1])
+            tensors[slots] = function(tensors[-1])
 
         self._add(step)
         return made
@@ -139,16 +146,31 @@ class Steps:
             return
         launch = kernel.planned(blocks, arguments)
         if launch.interpreted or self.device.index is None:
+            self._as_tensors.update(form.slot for form in launch.forms)
             self._add(launch.interpret)
         else:
             self._launches.append(launch)
 
     def returning(self, *results: Any) -> "Planned":
         self._group_launches()
+        self._as_tensors.update(form.slot for form in results)
+        self._share_workspace()
         spare = (*(None,) * (self._count - self._fields), self._numbers, (0, 0))
         context = 0 if self.device.index is None else driver.primary_context(self.device.index)
-        pick = _picker([form.slot for form in results])
+        pick = picker([form.slot for form in results])
         return Planned(self.device.index, context, spare, self._allocations, self._steps, pick, self._sizers)
+
+    def _share_workspace(self) -> None:
+        """Makes one allocation of the small ones that only kernels see."""
+        sizes = {slot: math.prod(shape) * dtype.itemsize for slot, shape, _, dtype in self._allocations}
+        small = [slot for slot, size in sizes.items() if 0 < size <= _LARGEST_SHARED and slot not in self._as_tensors]
+        if len(small) < 2 or not self._groups:
+            return
+        *starts, total = itertools.accumulate([sizes[at] + -sizes[at] % _SHARED_ALIGNMENT for at in small], initial=0)
+        self._allocations = [allocation for allocation in self._allocations if allocation[0] not in small]
+        workspace = self.empty((total,), torch.uint8)
+        for group in self._groups:
+            group.share(workspace.slot, dict(zip(small, starts, strict=True)))
 
     def _add(self, step: Callable[[list[Any]], Any]) -> None:
         self._group_launches()
@@ -156,42 +178,49 @@ class Steps:
 
     def _group_launches(self) -> None:
         if self._launches:
-            self._steps.append(_Launches(self.device.index, self._launches).run)
+            self._groups.append(_Launches(self.device.index, self._launches))
+            self._steps.append(self._groups[-1].run)
             self._launches = []
 
 
 class _Launches:
     """Launches that follow one another."""
 
-    __slots__ = ("binders", "device", "indices", "launches")
+    __slots__ = ("binders", "device", "indices", "launches", "offsets")
 
     def __init__(self, device: int, launches: list[Launch]) -> None:
         self.device, self.launches = device, launches
         self.indices = tuple({form.slot for launch in launches for form in launch.forms if type(form) is not Number})
+        self.offsets: dict[int, int] = {}
         self.binders: list[Binder] = []
 
+    def share(self, workspace: int, offsets: dict[int, int]) -> None:
+        """Some slots lie at these offsets in another, which becomes the first of `indices`."""
+        self.indices, self.offsets = (workspace, *[at for at in self.indices if at not in offsets]), offsets
+
     def run(self, tensors: list[Any]) -> None:
-        stream = tensors[-1][1]
-        for enqueue, parameters, extra, _ in _bind(
-            self, *[tensors[at].data_ptr() for at in self.indices], *tensors[-2]
-        ):
-            result = enqueue(stream, parameters, extra)
-            if result[0]:
-                driver.checked(result)
+        for enqueue in _bind(self, tensors[-1][1], *[tensors[at].data_ptr() for at in self.indices], *tensors[-2]):
+            if code := enqueue():
+                driver.failed(code)
 
     def place(self, form: Form) -> int:
-        return len(self.indices) + form.slot if type(form) is Number else self.indices.index(form.slot)
+        """Among the addresses in the workspace, then those of `indices`, and then the numbers."""
+        slots = (*self.offsets, *self.indices)
+        return len(slots) + form.slot if type(form) is Number else slots.index(form.slot)
 
 
 @functools.lru_cache(4096)
-def _bind(group: _Launches, *values: int) -> list[Enqueue]:
+def _bind(group: _Launches, stream: int, *values: int) -> list[driver.Enqueue]:
     """PyTorch's allocator hands out the same addresses again and again, so most runs find their arguments packed."""
     if not group.binders:
         group.binders = [launch.binder(group.device, list(map(group.place, launch.forms))) for launch in group.launches]
-    return [bind(values) for bind in group.binders]
+    if group.offsets:
+        values = (*[values[0] + offset for offset in group.offsets.values()], *values)
+    return [bind(stream, values) for bind in group.binders]
 
 
-def _picker(indices: list[int]) -> Callable[[list[Any]], tuple[Any, ...]]:
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """`itemgetter`, but it always gives a tuple."""
     if len(indices) == 1:
         (index,) = indices
         return lambda tensors: (tensors[index],)

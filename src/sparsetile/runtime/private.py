@@ -1,5 +1,7 @@
 """Every private name of PyTorch that the library uses, so that a new release has one file to be checked against."""
 
+import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -41,6 +43,19 @@ _dispatch_modes, _is_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 def is_watched() -> bool:
     """Whether a dispatch mode, the JIT tracer, a transform or forward-mode autograd must see each operator."""
     return _dispatch_modes() or _is_tracing() or is_transformed() or forward_ad._current_level >= 0
+
+
+def likeness(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
+    """A test of whether other tensors have the types, dispatch keys, devices, dtypes, shapes, strides and
+    `requires_grad` of these. It holds no tensor. If these are distinct, the others must be so too.
+
+    It would abort the process on a tensor that is nested or has no memory, so rule those out first.
+    """
+    guard = functools.partial(_C._dynamo.guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len(set(map(id, tensors))) == len(tensors):
+        return guard(*tensors).check
+    checks = [guard(x).check for x in tensors]
+    return lambda *others: all(map(operator.call, checks, others))
 
 
 def requires_grad_at_any_level(x: Tensor) -> bool:
@@ -97,7 +112,11 @@ def mark_static(x: Tensor) -> None:
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply`, without the wrapper that looks for transforms and binds keywords."""
+    """An autograd function's `apply`, without the wrapper that looks for transforms and binds keywords.
+
+    Its nodes then call `backward` directly too, and no longer look for a `vjp`.
+    """
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

@@ -2,6 +2,7 @@
 
 import typing
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 from sparsetile.runtime import private
 from sparsetile.runtime.checks import is_eager_transform, needs_gradient
 from sparsetile.runtime.imports import when_imported
+from sparsetile.runtime.plan import picker
 
 _library = torch.library.Library("sparsetile", "FRAGMENT")
 
@@ -25,6 +27,17 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
+@dataclass(frozen=True)
+class SaveAll:
+    """A `Derivative.save` for the tensors that a call has, in the order of their fields, and then its results."""
+
+    keep: Callable[[Any], Any]
+    """From the checked call: anything else that backward needs. Eager calls with one plan share one result."""
+
+    def __call__(self, call: Any, *results: Tensor) -> tuple[Sequence[Tensor | None], Any]:
+        return (*[x for x in call if isinstance(x, Tensor)], *results), self.keep(call)
+
+
 class Derivative(NamedTuple):
     """How gradients flow back through an operation. One formula serves eager code, compilers and `torch.func`."""
 
@@ -36,7 +49,8 @@ class Derivative(NamedTuple):
 
     differentiate: Callable[..., Sequence[Tensor | None]]
     """From those two, a flag for each input that needs its gradient, and then each result's gradient: a gradient or
-    None for each input. Where an operation has several results, all but one of their gradients may be None."""
+    None for each input. Where an operation has several results, all but one of their gradients may be None.
+    Those of results that the caller did not want are left out."""
 
 
 def no_derivative(message: str, *inputs: str) -> Derivative:
@@ -85,6 +99,7 @@ class Operator:
         self._name, self._description, self._derivative = operation.name, description, derivative
         self._tensor_fields, self._shapes = operation.tensor_fields, shapes
         self._inputs = tuple(map(operation.fields.index, derivative.inputs)) if derivative else ()
+        self.pick_inputs = picker(self._inputs)
 
         _library.define(_schema(name, description, writes, operation.results), tags=(torch.Tag.pt2_compliant_tag,))
         # After a graph break, torch.compile would otherwise go on to trace the planning and the launches.
@@ -97,8 +112,10 @@ class Operator:
         torch.library.register_vmap(packet.default, self._map, lib=_library)
         if derivative is not None:
             torch.library.register_autograd(packet.default, self._backward, setup_context=self._save, lib=_library)
-            eager, self._transformed = self._autograd_functions()
-            self._apply = private.bare_apply(eager)
+            eager, self._transformed = self._autograd_functions(operation)
+            self.record = private.bare_apply(eager)
+            """Runs an eager call as a node of autograd's graph. It takes `pick_inputs(call)`, and then a tuple of the
+            call's entry, the call, the tensors that it has, and how many results are wanted."""
         if flops is not None:
 
             def count(counter: ModuleType) -> None:
@@ -128,39 +145,40 @@ class Operator:
             view.copy_(tensors[at])
         return results
 
-    def record(self, run: Callable[[Any], tuple[Tensor, ...]], call: Any) -> tuple[Tensor, ...]:
-        """`run(call)` as a node of autograd's graph, for ordinary tensors in eager code."""
-        return self._apply(run, call, *[call[at] for at in self._inputs])
-
     def _save(self, ctx: Any, inputs: Any, output: Any) -> Any:
         tensors, ctx.kept = self._derivative.save(self._description(*inputs), *_as_tuple(output))
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return tensors
 
-    def _gradients(self, ctx: Any, needed: Sequence[bool], grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        if grads[0] is None and all(grad is None for grad in grads):
-            return (None,) * len(needed)
-        return self._derivative.differentiate(ctx.saved_tensors, ctx.kept, needed, *grads)
-
     def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = [ctx.needs_input_grad[at] for at in self._inputs]
-        found = dict(zip(self._inputs, self._gradients(ctx, needed, grads), strict=True))
+        found = {}
+        if any(grad is not None for grad in grads):
+            needed = [ctx.needs_input_grad[at] for at in self._inputs]
+            gradients = self._derivative.differentiate(ctx.saved_tensors, ctx.kept, needed, *grads)
+            found = dict(zip(self._inputs, gradients, strict=True))
         return tuple(found.get(at) for at in range(len(self._description._fields)))
 
-    def _autograd_functions(self) -> tuple[Any, Any]:
+    def _autograd_functions(self, operation: Any) -> tuple[Any, Any]:
         """`torch.func` needs a function with `setup_context`, and that kind is several times slower to call."""
-        save = self._derivative.save
+        inputs, save, differentiate = self._derivative
 
-        def forward(ctx: Any, run: Any, call: Any, *inputs: Any) -> tuple[Tensor, ...]:
-            results = run(call)
-            tensors, ctx.kept = save(call, *results)
+        def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+            entry, call, tensors, wanted = arguments[-1]
+            results = operation._run(entry, call)
+            if entry.kept is None:
+                tensors, ctx.kept = save(operation._with_scalars(call, entry), *results)
+                entry.kept = ctx.kept if type(save) is SaveAll else None
+            else:
+                tensors, ctx.kept = tensors + results, entry.kept
             ctx.save_for_backward(*tensors)
             ctx.set_materialize_grads(False)
-            return results
+            return results[:wanted]
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            return None, None, *self._gradients(ctx, ctx.needs_input_grad[2:], grads)
+            if grads[0] is None and all(grad is None for grad in grads):
+                return (None,) * (len(inputs) + 1)
+            return *differentiate(ctx.saved_tensors, ctx.kept, ctx.needs_input_grad[:-1], *grads), None
 
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
             ctx.save_for_forward(*self._save(ctx, inputs, output))  # Or `vmap` fails before `jvp` can say why.

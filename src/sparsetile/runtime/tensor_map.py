@@ -1,6 +1,7 @@
 """TMA descriptors: tiles with 128-byte swizzle, zero outside the tensor."""
 
 import ctypes
+import functools
 import threading
 from typing import Any, NamedTuple
 
@@ -27,6 +28,9 @@ class TensorMapLayout:
 
     def at(self, address: int) -> bytes:
         """The value of a TensorMap field. Needs a current context."""
+        return _descriptor(self, address)
+
+    def _moved(self, address: int) -> bytes:
         with self._lock:
             if self._map is None:
                 self._encode(address)
@@ -59,6 +63,10 @@ class TensorMapLayout:
         self._bytes = (ctypes.c_char * _BYTES).from_buffer(room, padding)
         ctypes.memmove(self._bytes, encoded.getPtr(), _BYTES)
         self._map, self._address = cuda.CUtensorMap(_ptr=ctypes.addressof(self._bytes)), address
+
+
+_descriptor = functools.lru_cache(4096)(TensorMapLayout._moved)
+"""One tensor's address recurs far more often than the addresses of a whole launch do."""
 
 
 class TensorMap(NamedTuple):

@@ -10,7 +10,7 @@ holds None cannot be returned or compared with None, and a plain 1 in a nested t
 and `type` are reserved.
 """
 
-import array
+import ctypes
 import functools
 import inspect
 import operator
@@ -28,7 +28,7 @@ from triton.runtime.jit import mangle_type
 
 from sparsetile.runtime import driver
 from sparsetile.runtime.form import ALIGNMENT, Form, Number
-from sparsetile.runtime.plan import Binder, Enqueue, value_of
+from sparsetile.runtime.plan import Binder, value_of
 from sparsetile.runtime.triton_support import triton_mode
 
 _CODES = {"i32": "i", "i64": "q", "u64": "Q", "fp32": "f", "u1": "?"}  # Triton's types, as `struct` names them
@@ -130,21 +130,21 @@ class TritonLaunch:
     def binder(self, device: int, places: Sequence[int]) -> Binder:
         key = device, *self._traits
         binary = _binaries.get(key) or _binaries.setdefault(key, self._load(device))
-        launcher = driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes)
+        prepare = driver.launcher(binary.kernel, self.blocks, binary.threads, binary.shared_bytes)
         (passed, codes), fixed = binary.signature, (*self._leaves, 0)
         sources = {at: len(fixed) + place for at, place in zip(self._late, places, strict=True)}
         nulls = [len(fixed) - 1] * (len(codes) - len(passed))
         pick = operator.itemgetter(*[sources.get(at, at) for at in passed], *nulls)
         layout, size = struct.Struct("6Q" + codes), struct.calcsize(codes)
-        blank = array.array("B", bytes(layout.size))
+        room = ctypes.c_uint64 * -(-layout.size // 8)
 
-        def bind(given: tuple[int, ...]) -> Enqueue:
-            """The last argument of `cuLaunchKernel` is a list of five words that point to the parameters and to their
+        def bind(stream: int, given: tuple[int, ...]) -> driver.Enqueue:
+            """The last argument of a launch is a list of five words that point to the parameters and to their
             size. Here the size and then the parameters follow that list."""
-            memory = blank[:]
-            address = memory.buffer_info()[0]
+            memory = room()
+            address = ctypes.addressof(memory)
             layout.pack_into(memory, 0, 1, address + 48, 2, address + 40, 0, size, *pick(fixed + given))
-            return launcher, 0, address, memory
+            return prepare(stream, None, ctypes.byref(memory))
 
         return bind
 

@@ -179,7 +179,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **op
         `out (B, Sq, H, Dv)`, or `(out, lse)`.
     """
     check_keywords("attention", options)
-    result = operation.FORWARD(describe(*autocast(q, k, v), **options))
+    result = operation.FORWARD(describe(*autocast(q, k, v), **options), 2 if return_lse else 1)
     return result if return_lse else result[0]
 
 
@@ -204,7 +204,7 @@ def attention_varlen(
     """
     check_keywords("attention_varlen", options)
     packing = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    result = operation.FORWARD(describe(*autocast(q, k, v), **packing, **options))
+    result = operation.FORWARD(describe(*autocast(q, k, v), **packing, **options), 2 if return_lse else 1)
     return result if return_lse else result[0]
 
 

@@ -177,7 +177,7 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     delta: Tensor  # sum(grad_out * out) - grad_lse for each row, shaped and typed as lse; gives sink_logits' gradient
-    bias: Tensor  # empty unless `bias_grad`
+    bias: Tensor = _NOT_GIVEN  # unless `bias_grad`, it is empty or a plan leaves it out
 
 
 def laid_out(steps: Steps, spec: Call) -> Call:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparsetile.ops.attention import hopper, int8, portable
 from sparsetile.ops.attention import torch as torch_backend
@@ -14,10 +15,10 @@ from sparsetile.ops.attention.call import INPUTS, NO_INT8_BACKWARD, Call, check,
 from sparsetile.ops.attention.values import check_values
 from sparsetile.runtime import private
 from sparsetile.runtime.checks import is_eager_transform, needs_gradient
-from sparsetile.runtime.operation import Operation
-from sparsetile.runtime.registration import Derivative, no_derivative, no_tangents, refuse_tangents, register
+from sparsetile.runtime.operation import Family, Operation
+from sparsetile.runtime.registration import Derivative, SaveAll, no_derivative, no_tangents, refuse_tangents, register
 
-_NO_CACHE = (None,) * (Call._fields.index("out") - INPUTS)
+_TENSORS = Call._fields[: Call._fields.index("bias_grad")]
 _SCALARS = Call._fields.index("max_seqlen_q")
 _MAY_USE_INT8 = Call._fields.index("may_use_int8")
 _NO_BACKWARD = "attention_with_cache has no backward pass; call it under torch.no_grad(), or train with attention"
@@ -55,30 +56,51 @@ def _backward_flops(call: Call) -> int:
     return 2 * _pairs(call) * (3 * call.q.shape[-1] + 2 * call.v.shape[-1])
 
 
-def _save(call: Call, out: Tensor, lse: Tensor) -> tuple[Any, Any]:
-    return (*call[:INPUTS], out, lse), call[_SCALARS:]
+class _Kept(NamedTuple):
+    """What the backward passes of one forward plan share."""
+
+    saved: tuple[str, ...]  # the fields that the saved tensors go to
+    scalars: tuple[Any, ...]
+    families: dict[tuple[bool, ...], Family | None]  # by all that `_backward_call` takes besides these and tensors
+
+
+def _keep(call: Call) -> _Kept:
+    inputs = [name for name, x in zip(Call._fields[:INPUTS], call, strict=False) if x is not None]
+    return _Kept((*inputs, "out", "lse"), call[_SCALARS:], {})
+
+
+def _backward_call(kept: _Kept, tensors: tuple[Tensor, ...], bias_grad: bool, deterministic: bool) -> Call:
+    """`tensors` are the saved ones, `grad_out`, and perhaps `grad_lse`."""
+    given = dict(zip((*kept.saved, "grad_out", "grad_lse"), tensors, strict=False))
+    fields: Any = (*[given.get(name) for name in _TENSORS], bias_grad, *kept.scalars)
+    return Call(*fields)._replace(deterministic=True) if deterministic else Call(*fields)
 
 
 def _differentiate(
-    saved: Sequence[Any], scalars: Any, needed: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None
+    saved: Any, kept: _Kept, needed: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
-    *inputs, out, lse = saved
-    bias_grad, sink_grad = needed[3:]
-    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    fields: Any = (*inputs, *_NO_CACHE, out, lse, grad_out, grad_lse, bias_grad, *scalars)
-    call = Call(*fields)
-    if call.precision == "int8":
-        never = _REFUSE(grad_out if grad_lse is None else grad_lse, NO_INT8_BACKWARD)
-        pairs = zip(inputs, needed, strict=False)
-        return tuple(never.to(x.dtype).expand(x.shape) if wanted else None for x, wanted in pairs)
-    if torch.are_deterministic_algorithms_enabled():
-        call = call._replace(deterministic=True)
-    dq, dk, dv, delta, grad_bias = BACKWARD(call)
-    grad_sinks = None
-    if sink_grad and call.sink_logits is not None:
-        rows = torch.where(lse.isneginf(), 0, (call.sink_logits[:, None] - lse).exp() * delta)
-        grad_sinks = -rows.sum(1 if call.packed else (0, 2))
-    return dq, dk, dv, grad_bias if bias_grad else None, grad_sinks
+    """It runs in autograd's thread, where Python is several times slower, so a repeated call is not described again."""
+    if grad_out is None:
+        grad_out = torch.zeros_like(saved[-2])
+    tensors = (*saved, grad_out) if grad_lse is None else (*saved, grad_out, grad_lse)
+    variant = grad_lse is None, needed[3], torch.are_deterministic_algorithms_enabled()
+    family = None if is_dynamo_compiling() else kept.families.get(variant)
+    if family is None or (found := BACKWARD.repeat(family, tensors)) is None:
+        call = _backward_call(kept, tensors, *variant[1:])
+        if call.precision == "int8":
+            never = _REFUSE(tensors[-1], NO_INT8_BACKWARD)
+            pairs: Any = zip(call, needed, strict=False)
+            return tuple(never.to(x.dtype).expand(x.shape) if wanted else None for x, wanted in pairs)
+        found = BACKWARD(call)
+        if not is_dynamo_compiling():
+            kept.families[variant] = BACKWARD.family(call)
+    grad_sinks = _sink_gradient(saved[kept.saved.index("sink_logits")], saved[-1], found[3]) if needed[4] else None
+    return found[0], found[1], found[2], found[4] if needed[3] else None, grad_sinks
+
+
+def _sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    rows = torch.where(lse.isneginf(), 0, (sink_logits[:, None] - lse).exp() * delta)
+    return -rows.sum(1 if lse.dim() == 2 else (0, 2))
 
 
 class _Forward(Operation[Call]):
@@ -94,14 +116,22 @@ FORWARD: Operation[Call] = _Forward(
     backends={"hopper": hopper.forward, "portable": portable.forward, "torch": torch_backend.forward},
     results=2,
     shapes=_results,
-    derivative=Derivative(("q", "k", "v", "bias", "sink_logits"), _save, _differentiate),
+    derivative=Derivative(("q", "k", "v", "bias", "sink_logits"), SaveAll(_keep), _differentiate),
     check_values=check_values,
     flops=_forward_flops,
     alike=with_rounded_keys,
     substitute=partial(int8.substitute, hopper.forward),
 )
 
-BACKWARD = Operation(
+
+class _Backward(Operation[Call]):
+    def run_operator(self, call: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """An operator always has the same number of results."""
+        results = super().run_operator(call)
+        return results if len(results) == self.results else (*results, call[0].new_empty(0))
+
+
+BACKWARD = _Backward(
     "attention_backward",
     Call,
     check=check,

@@ -99,8 +99,9 @@ def gradient_sums(steps: Steps, spec: Call, parameters: Parameters) -> Form | No
     return sums
 
 
-def gradient(steps: Steps, spec: Call, sums: Form | None) -> Form:
+def gradient(steps: Steps, spec: Call, sums: Form | None) -> list[Form]:
+    """The last result of a backward pass, if it has one for the bias."""
     if spec.bias is None or sums is None:
-        return steps.empty((0,), spec.q.dtype)
+        return []
     dtype = spec.bias.dtype
-    return steps.make(sums.shape, dtype, lambda x: x.to(dtype), sums)
+    return [steps.make(sums.shape, dtype, lambda x: x.to(dtype), sums)]

@@ -28,7 +28,7 @@ _TAIL_TILES = 400  # about three for each SM; see `locate` in tile_scheduler.cuh
 _SEARCHED_QUERIES = 2**16  # A tile of keys looks at the bounds of this many queries' ranges in little time.
 _NULL = Word(0)
 
-_stream_indices: dict[tuple[int, int], Word] = {}
+_stream_counters: dict[tuple[int, int], tuple[Word, Word]] = {}
 _next_stream_index = itertools.count()
 
 
@@ -59,17 +59,16 @@ def count_tiles(spec: Call, tensor: Tensor, rows: int) -> int:
     return spec.batch * -(-tokens // rows) * heads
 
 
-def _stream_index(context: int, stream: int) -> Word:
-    """Kernels on one stream never overlap, so they can share a tile counter. Each context has its own stream 0."""
-    index = _stream_indices.get((context, stream))
-    return _stream_indices.setdefault((context, stream), Word(next(_next_stream_index))) if index is None else index
+def _tile_counter(place: tuple[int, int]) -> tuple[Word, Tensor | Word]:
+    """The index of a context's stream, and a counter of the run's own if it cannot use that stream's.
 
-
-def _own_counter(context: int, stream: int) -> Tensor | Word:
-    """A graph may be replayed on any stream, beside other graphs that were captured on this one."""
-    if _stream_index(context, stream) < STREAMS and not driver.is_capturing(stream):
-        return _NULL
-    return private.empty_on_gpu((1,), (1,), torch.int32).zero_()
+    Kernels on one stream never overlap, so they can share a counter. Each context has its own stream 0. But a graph may
+    be replayed on any stream, beside other graphs that were captured on this one.
+    """
+    shared = _stream_counters.get(place) or _stream_counters.setdefault(place, (Word(next(_next_stream_index)), _NULL))
+    if shared[0] < STREAMS and not (place[1] and driver.is_capturing(place[1])):
+        return shared
+    return shared[0], private.empty_on_gpu((1,), (1,), torch.int32).zero_()
 
 
 class Parameters:
@@ -99,9 +98,8 @@ class Parameters:
             "dropout_scale": 1 / (1 - spec.dropout),
             "dropout_threshold": threshold(spec.dropout),
         }
-        if not spec.cached:
-            self.values["stream_index"] = steps.for_stream(_stream_index)
-            self.values["tile_counter"] = steps.for_stream(_own_counter)  # Each launch leaves it at zero for the next.
+        if not spec.cached:  # Each launch leaves the counter at zero for the next.
+            self.values["stream_index"], self.values["tile_counter"] = steps.for_stream(_tile_counter, 2)
         if spec.masked:
             self._describe_mask()
         if spec.alibi_slopes is not None and spec.alibi_slopes.shape[0] > 1:

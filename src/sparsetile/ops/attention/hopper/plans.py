@@ -172,7 +172,7 @@ def backward(spec: Call) -> Plan | str:
         _launch_fused(steps, spec, parameters, configuration, out, grad_out)
     if q_factor != 1:
         steps.do(lambda tensor: tensor.mul_(q_factor), dq)
-    return steps.returning(dq, dk, dv, delta, bias.gradient(steps, spec, sums))
+    return steps.returning(dq, dk, dv, delta, *bias.gradient(steps, spec, sums))
 
 
 def _launch_fused(

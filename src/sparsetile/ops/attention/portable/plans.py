@@ -321,7 +321,7 @@ def backward(spec: Call) -> Plan:
     if spec.bias_grad and spec.bias is not None:
         grad_bias = _bias_gradient(steps, spec, spec.bias, (problem, *by_row, upstream), align)
         return steps.returning(dq, dk, dv, delta, grad_bias)
-    return steps.returning(dq, dk, dv, delta, steps.empty((0,), spec.q.dtype))
+    return steps.returning(dq, dk, dv, delta)
 
 
 def _bias_gradient(steps: Steps, spec: Call, bias: Tensor, inputs: tuple[Any, ...], align: int) -> Form:
