@@ -96,7 +96,8 @@ def test_a_table_that_does_not_fit_or_pay_is_not_used():
 
 def test_chunks_fit_the_hopper_kernels_list():
     capacity = dict(kernel_by_expert(Variant(8, torch.float16, False, False, True)).program.defines)["MAX_CHUNK"]
-    sizes = [chunk_size(slots, experts, 132) for slots in (1, 9999, 2**30) for experts in (1, 256, 10**5)]
+    cases = itertools.product((1, 9999, 2**30), (1, 256, 10**5), [132], (16, 2**16))
+    sizes = [chunk_size(*case) for case in cases]
     assert min(sizes) == 1 and max(sizes) == capacity
 
 

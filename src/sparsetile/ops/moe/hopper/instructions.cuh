@@ -31,10 +31,23 @@ DEV float raise_peak(float peak, float value) {
   return peak;
 }
 
-// Starts a copy of BYTES, or without `present` writes zeros.
-template <int BYTES> DEV void copy_async(u32 to, const void* from, bool present) {
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
+// Rounds to e4m3. Written as one piece, this joins the two pairs without an instruction of its own.
+DEV u32 pack_four(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+      : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
+// Starts a copy of four bytes, or without `present` writes zeros.
+DEV void copy_word_async(u32 to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
+}
+
+template <class T> DEV T load_shared(u32 address) { return *(const T*)__cvta_shared_to_generic(address); }
+
+// Writes a word into any block of the cluster, and counts its bytes at that block's barrier.
+DEV void send_if(bool sends, u32 to, u32 word, u32 barrier) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];}"
+               ::"r"(to), "r"(word), "r"(barrier), "r"((u32)sends) : "memory");
 }

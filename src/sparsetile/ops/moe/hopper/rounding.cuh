@@ -47,18 +47,15 @@ template <int M, int N> DEV u32 peak_of(const float (&y)[M][N]) {
   return max(__float_as_uint(peaks[0]), __float_as_uint(peaks[1]));
 }
 
-// Adding 1.5 x 2^23 rounds to an integer, ties to even, and leaves its two's complement in the low byte. A conversion
-// instruction would run at an eighth of the rate.
-DEV u32 to_int8(float y, float inverse) { return __float_as_uint(multiply_add(y, inverse, 12582912.0f)); }
-
-// Two quantised values, in the low bytes.
-DEV u32 quantize_pair(float low, float high, float inverse) {
-  if (FP8) return pack<e4m3>(multiply(low, inverse), multiply(high, inverse));
-  return __byte_perm(to_int8(low, inverse), to_int8(high, inverse), 0x40);
-}
+// Adding 2^23 + 256 rounds to an integer, ties to even, and leaves its two's complement in the low byte and zero in the third.
+// A conversion instruction would run at an eighth of the rate.
+DEV u32 to_int8(float y, float inverse) { return __float_as_uint(multiply_add(y, inverse, 0x1p23f + 256)); }
 
 DEV u32 quantize_four(const float* y, float inverse) {
-  return __byte_perm(quantize_pair(y[0], y[1], inverse), quantize_pair(y[2], y[3], inverse), 0x5410);
+  if (FP8) return pack_four(multiply(y[0], inverse), multiply(y[1], inverse), multiply(y[2], inverse), multiply(y[3], inverse));
+  const u32 words[] = {to_int8(y[0], inverse), to_int8(y[1], inverse), to_int8(y[2], inverse), to_int8(y[3], inverse)};
+  // Multiplications join the pairs, because the unit that permutes bytes is busy with the maxima.
+  return __byte_perm(words[0] + words[1] * 65536, words[2] + words[3] * 65536, 0x6420);
 }
 
 template <class T> DEV void store(T* to, T value) {

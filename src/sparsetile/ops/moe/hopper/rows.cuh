@@ -66,7 +66,7 @@ DEV void write_ragged(u8* to, const Row& y, float inverse, u8* staging) {
   u8* row = staging + offset;
   UNROLL for (int run = 0; run < RUNS; run += 2) {
     const int next = min(run + 1, RUNS - 1);
-    const u32 pair = FP8 ? quantize_pair(y.at[run][0], y.at[next][0], inverse) : 0;
+    const u32 pair = FP8 ? pack<e4m3>(multiply(y.at[run][0], inverse), multiply(y.at[next][0], inverse)) : 0;
     if (exists(run)) row[column_of(run)] = FP8 ? pair : to_int8(y.at[run][0], inverse);
     if (next > run && exists(next)) row[column_of(next)] = FP8 ? pair >> 8 : to_int8(y.at[next][0], inverse);
   }

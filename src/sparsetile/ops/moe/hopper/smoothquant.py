@@ -25,9 +25,10 @@ MANY_TOKENS = 1024
 
 _NAME = "sparsetile_smoothquant"
 _PIPELINE_BYTES = 200 * 1024
-_ROWS_A_BLOCK = 16  # that by_expert.cu expects, if tokens are spread evenly over the experts
 _BLOCKS_AN_SM = 4  # Small calls are cut into shorter runs of rows until there are this many.
-_SLICE, _TABLE_BYTES, _LARGEST_CLUSTER = 1024, 224 * 1024, 8  # of by_token.cu
+_LONG_ROW_BYTES = 16 * 1024
+_SLICE, _LARGEST_CLUSTER = 1024, 8  # the most columns of a block, and blocks of a row, in slices.cuh
+_TABLE_EXPERTS = 56  # whose slices fit a block of by_token.cu
 _MOST_SLOTS = 16  # of a token in by_token.cu, whose loop over them is unrolled
 
 
@@ -75,14 +76,15 @@ def kernel_by_expert(variant: Variant) -> Kernel:
 
 def goes_by_token(tokens: int, topk: int, experts: int, hidden: int) -> bool:
     """Whether by_token.cu is the kernel to run, and not by_expert.cu."""
-    fits = 4 * _SLICE * experts <= _TABLE_BYTES and hidden <= _LARGEST_CLUSTER * _SLICE
+    fits = experts <= _TABLE_EXPERTS and hidden <= _LARGEST_CLUSTER * _SLICE
     return fits and tokens >= MANY_TOKENS and 1 < topk <= _MOST_SLOTS
 
 
 @functools.cache
 def kernel_by_token(variant: Variant, experts: int) -> Kernel:
     threads = 512
-    source = variant.program("by_token.cu", THREADS=threads, RUNS=_SLICE // 128, STREAMING=True)
+    sizes = {"THREADS": threads, "RUNS": _SLICE // 128, "MAX_EXPERTS": _TABLE_EXPERTS}
+    source = variant.program("by_token.cu", **sizes, STREAMING=variant.aligned)
     return Kernel(source, _NAME, threads, 4 * _SLICE * experts, variant.sorted)
 
 
@@ -104,9 +106,13 @@ def _resident_blocks(kernel: Kernel, device: int, size: int) -> int:
     return driver.gpu(device).sm_count if size == 1 else size * max(1, kernel.resident_clusters(device, size))
 
 
-def chunk_size(slots: int, experts: int, sms: int) -> int:
-    """How many consecutive slots a block searches for its expert."""
-    rows = max(1, min(_ROWS_A_BLOCK, slots // (sms * _BLOCKS_AN_SM)))
+def chunk_size(slots: int, experts: int, sms: int, row_bytes: int) -> int:
+    """How many consecutive slots a block searches for its expert.
+
+    Short chunks keep their tokens in L2. Long rows leave an SM too few blocks to hide the start of each.
+    """
+    most = 8 if row_bytes < _LONG_ROW_BYTES else 16  # rows that a block expects, if routing is even
+    rows = max(1, min(most, slots // (sms * _BLOCKS_AN_SM)))
     return min(rows * experts, MAX_CHUNK)
 
 
@@ -116,7 +122,7 @@ def launch(
     """`places`, which the launch before this one writes, gives each slot its row of q."""
     device, (tokens, topk), (experts, hidden) = x.get_device(), ids.shape, smooth.shape
     x_stride = x.stride(0) * x.element_size()
-    chunk = chunk_size(tokens * topk, experts, driver.gpu(device).sm_count)
+    chunk = chunk_size(tokens * topk, experts, driver.gpu(device).sm_count, hidden * x.element_size())
     ragged = (x.data_ptr() | x_stride | smooth.data_ptr()) % 16 or (q.data_ptr() | q.stride(0) | hidden) % 8
     fp8, wide_ids = q.dtype != torch.int8, ids.dtype == torch.int64
     variant = Variant(hidden, x.dtype, fp8, wide_ids, not ragged, topk, places is not None)
