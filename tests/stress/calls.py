@@ -311,6 +311,13 @@ def sparse_gemm(make, tokens, dtype=torch.float16, row_major=False):
     return lambda: (sparsetile.sparse_matmul(weight, x) if row_major else sparsetile.sparse_linear(x, weight),)
 
 
+def sparse_gemm_in_waves(make):
+    """Its blocks hold one tile's results while they multiply the next."""
+    weight = sparsetile.compress_2_4(draw_2_4(2168 + 8 * make.copies, 1040, FP8)).to(make.device)
+    x = make.hold(draw(3071, 1040, dtype=FP8))
+    return lambda: (sparsetile.sparse_linear(x, weight),)
+
+
 def quantized_sparse_layer(make):
     linear = torch.nn.Linear(528, 72 * make.copies).requires_grad_(False)
     sparsetile.prune_2_4(linear.weight, inplace=True)
@@ -388,6 +395,7 @@ CALLS = WITH_INDICES | {
     "sparse-many-tokens": (BOTH, partial(sparse_gemm, tokens=601)),
     "sparse-row-major": (BOTH, partial(sparse_gemm, tokens=136, row_major=True)),
     "sparse-fp8": (BOTH, partial(sparse_gemm, tokens=601, dtype=FP8)),
+    "sparse-fp8-in-waves": (HOPPER, sparse_gemm_in_waves),
     "sparse-int8-layer": (BOTH, quantized_sparse_layer),
 }
 

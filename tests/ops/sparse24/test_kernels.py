@@ -10,7 +10,7 @@ from sparsetile.ops.sparse24 import hopper, portable
 from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.cuda import launch
 from sparsetile.ops.sparse24.cuda.launch import Store, Variant, shape_of
-from sparsetile.ops.sparse24.cuda.tiling import Shape
+from sparsetile.ops.sparse24.cuda.tiling import Shape, Tiling
 from sparsetile.ops.sparse24.operation import spec_of
 from sparsetile.ops.sparse24.torch import quantize_rows
 from sparsetile.runtime import compiler, driver
@@ -64,6 +64,23 @@ def test_hopper_compiles_to_a_clean_loop(variant, tiling, fold):
     loop = main_loop(binary)
     assert not overwritten_operands(loop) and not any(re.search(r"\b(STL|LDL)", line) for line in loop)
     assert spilled <= (320 if tiling.bands * tiling.tokens == 384 else 64)  # once for each tile, in the epilogue
+
+
+WIDEST = Tiling(2, 1, 256)
+HOLDING = [
+    (Variant(FP8, F16), Store.TOKEN_LINES, 32),
+    (Variant(FP8, BF16, "silu", True), Store.TOKEN_LINES, 8),
+    (Variant(FP8, BF16, c_dtype=BF16), Store.ROW_LINES, 32),
+]
+
+
+@pytest.mark.parametrize(("variant", "store", "steps"), HOLDING, ids=name)
+def test_held_results_leave_the_running_mmas_registers_alone(variant, store, steps):
+    fold = hopper.fold_of(LONG_FP8._replace(steps=steps), WIDEST)
+    binary, spilled = compiled(hopper.kernel(variant, WIDEST, store, fold, holds=True), "sm_90a")
+    loop = main_loop(binary)
+    assert any("UTMASTG" in line for line in loop) and not overwritten_operands(loop)
+    assert spilled <= 128  # once for each tile, in the epilogue
 
 
 def test_the_search_for_overwritten_operands_finds_one():
@@ -182,6 +199,36 @@ def test_every_hopper_tiling_folds_sums_that_only_grow(backend, tiling, device):
     for columns in (768, 1024, 3072, 3328, 3584, 3840, 14336, 65536):
         call, expected = gemm(FP8, 136, 264, columns, device, offset=2)
         assert (run(hopper, tiling, call) - expected).norm() < 0.004 * expected.norm(), columns
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize(("variant", "store", "steps"), HOLDING, ids=name)
+def test_held_results_are_those_that_one_wave_stores_at_once(backend, variant, store, steps, device):
+    """Blocks get two or three tiles, every edge is ragged, and `out` has a margin that must stay as it is."""
+    rows, tokens, transposed = 2344, 3848, store == Store.ROW_LINES
+    bias, x_scale = draw(rows, dtype=variant.out_dtype).to(device), torch.rand(tokens, device=device)
+    options = {"transposed": transposed, "activation": variant.activation, "beta": 0.5 if variant.c_dtype else 0.0}
+    for columns in (128 * steps - 496, 128 * steps, 128 * steps + 16):
+        packed = compress_2_4(draw_2_4(rows, columns, FP8, device))._packed
+        x = draw(tokens, columns, dtype=FP8).to(device)
+        shape = (rows + 8, tokens + 8) if transposed else (tokens + 8, rows + 8)
+        before = torch.randn(shape, device=device).to(variant.out_dtype)
+
+        def multiply(parts, columns=columns, packed=packed, x=x, before=before):
+            whole = before.clone()
+            by_token = whole[:rows, :tokens].T if transposed else whole[:tokens, :rows]
+            for part in parts:
+                operand, out = (x[part].T, by_token[part].T) if transposed else (x[part], by_token[part])
+                scale = x_scale[part] if variant.x_scale else None
+                tensors = operand, packed, bias, out if variant.c_dtype else None, scale, None, out
+                call = Call(*tensors, rows, columns, FP8, **options)
+                hopper.plan(spec_of(call), WIDEST)(call)
+            return whole
+
+        expected = multiply([slice(first, first + 1024) for first in range(0, tokens, 1024)])
+        assert not torch.equal(expected, before)
+        assert all(torch.equal(multiply([slice(None)]), expected) for _ in range(20)), columns
 
 
 @pytest.mark.parametrize(("source", "target", "gpu"), [(F16, INT8, "sm_80"), (torch.float32, FP8, "sm_89")])

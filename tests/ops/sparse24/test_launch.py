@@ -42,6 +42,18 @@ def test_aligned_operands_are_read_where_they_lie(last):
     assert (seen.out_row_stride, seen.out_token_stride) == (1000, 1)
 
 
+def test_fp8_results_are_held_where_blocks_have_several_tiles(last):
+    weight, x = compress_2_4(draw_2_4(1024, 768, FP8)), draw(8192, 768, dtype=FP8)
+    out, seen = sparse_linear(x, weight), last()
+    assert seen.HOLDS and seen.blocks == 128 and seen.out_map[0] is out
+    assert seen.out_map[1]._shape == ((1024, 8192), (2048,), (64, 64))
+    sparse_matmul(weight, x.T)
+    assert last().out_map[1]._shape == ((8192, 1024), (16384,), (64, 64))
+    for tokens, dtype in ((4096, torch.float16), (8192, torch.float32)):
+        sparse_linear(x[:tokens], weight, out_dtype=dtype)
+        assert last().TILE_TOKENS == 256 and not last().HOLDS and not hasattr(last(), "out_map")
+
+
 def test_32_bit_results_are_stored_in_lines_too(last):
     weight = compress_2_4(draw_2_4(4132, 256, INT8))
     for tokens, store in ((1004, Store.ROW_LINES), (1002, Store.DIRECT)):

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from sparsetile.ops.sparse24 import hopper, portable
-from sparsetile.ops.sparse24.cuda.tiling import Shape, recall, remember
+from sparsetile.ops.sparse24.cuda.tiling import Shape, Tiling, recall, remember
 from sparsetile.runtime.driver import Gpu
 
 H100 = Gpu((9, 0), 132)
@@ -45,6 +45,13 @@ def test_the_choice_fills_the_gpu(shape):
 )
 def test_the_choice_is_what_a_search_on_an_h100_finds(size, fastest):
     assert str(hopper.default_tiling(Shape(*size, 2), H100)) == fastest
+
+
+@pytest.mark.parametrize(
+    ("tiles", "sm_count", "blocks"), [(130, 132, 130), (896, 132, 128), (897, 132, 132), (224, 114, 112), (30, 7, 7)]
+)
+def test_a_wave_is_whole_columns_of_a_stripe_unless_that_adds_a_wave(tiles, sm_count, blocks):
+    assert hopper.block_count(Tiling(2, 1, 256), Shape(128 * tiles, 256, 64, 2), Gpu((9, 0), sm_count)) == blocks
 
 
 def test_no_fp8_accumulator_runs_for_more_than_1024_columns_or_512_in_a_short_sum():

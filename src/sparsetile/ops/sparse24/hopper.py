@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.cuda import launch
 from sparsetile.ops.sparse24.cuda.launch import Gemm, Store, Variant
+from sparsetile.ops.sparse24.cuda.out_map import KernelWithOutMap
 from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling, fills, recall, token_class
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
@@ -16,6 +17,7 @@ _WHOLE_SHARED, _HALF_SHARED = 227 * 1024, 112 * 1024
 _STAGING_BYTES = 8192
 _BARRIER_BYTES = 512
 _MOST_STAGES = 16
+_STRIPE_TILES = 16  # A multiple of every large tile's `STRIPE_TILES` in hopper.cu.
 
 # What a result costs in each tile, as measured on an H100. The smaller ones are there for GEMMs that would leave the
 # largest with a last wave that is partly empty.
@@ -91,13 +93,29 @@ def default_tiling(shape: Shape, gpu: driver.Gpu) -> Tiling:
     return next((tiling for tiling in allowed if fills(tiling.tiles(shape) * tiling.splits, gpu)), allowed[-1])
 
 
+def block_count(tiling: Tiling, shape: Shape, gpu: driver.Gpu) -> int:
+    """Large tiles run on persistent blocks. A wave of whole columns of a stripe reads the least from DRAM."""
+    tiles = tiling.tiles(shape)
+    if tiling.tokens <= FEW_TOKENS or tiles <= gpu.sm_count:
+        return tiles * tiling.splits
+    whole = gpu.sm_count // _STRIPE_TILES * _STRIPE_TILES
+    return whole if whole * tiling.waves(shape, gpu) >= tiles else gpu.sm_count
+
+
+def holds_results(gemm: Gemm, tiling: Tiling, gpu: driver.Gpu) -> bool:
+    """Whether a tile is stored beside the next one's MMAs. Only the widest fp8 tile gains from that."""
+    in_boxes = gemm.store(tiling) != Store.DIRECT and gemm.variant.out_dtype.itemsize == 2
+    folds = tiling == Tiling(2, 1, 256) and _fold_steps(gemm.shape) > 0
+    return in_boxes and folds and tiling.waves(gemm.shape, gpu) > 1
+
+
 @functools.cache
-def kernel(variant: Variant, tiling: Tiling, store: Store, fold: Fold) -> Kernel:
+def kernel(variant: Variant, tiling: Tiling, store: Store, fold: Fold, holds: bool = False) -> Kernel:
     """Two blocks of a small tile fit on an SM, so that clusters find room and the GPU has no idle tail."""
     small, step_bytes = tiling.tokens <= FEW_TOKENS, tiling.step_bytes(variant.dtype.itemsize)
     fixed = _BARRIER_BYTES + (tiling.groups * _STAGING_BYTES if store else 0)
     stages = min(_MOST_STAGES, ((_HALF_SHARED if small else _WHOLE_SHARED) - fixed) // step_bytes)
-    return launch.build_kernel(
+    built = launch.build_kernel(
         "hopper.cu",
         variant,
         tiling,
@@ -109,7 +127,9 @@ def kernel(variant: Variant, tiling: Tiling, store: Store, fold: Fold) -> Kernel
         FOLD_STEPS=fold.steps,
         FOLD_PARTS=fold.parts,
         PACKED_TOTALS=fold.packed,
+        HOLDS=holds,
     )
+    return KernelWithOutMap(built.program, built.name, built.threads, built.shared_bytes) if holds else built
 
 
 @functools.lru_cache(4096)
@@ -124,10 +144,8 @@ def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
     layout = _x_layout(
         x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, 64 if outer else tiling.tokens
     )
-    blocks = tiling.tiles(shape) * tiling.splits
-    if tiling.tokens > FEW_TOKENS:  # These blocks are persistent, and load the next tile while they store the last.
-        blocks = min(blocks, gpu.sm_count)
-    return kernel(gemm.variant, tiling, gemm.store(tiling), fold_of(shape, tiling)), blocks, TensorMap(x, layout)
+    chosen = kernel(gemm.variant, tiling, gemm.store(tiling), fold_of(shape, tiling), holds_results(gemm, tiling, gpu))
+    return chosen, block_count(tiling, shape, gpu), TensorMap(x, layout)
 
 
 def plan(spec: Call, tiling: Tiling | None = None) -> Plan | str:

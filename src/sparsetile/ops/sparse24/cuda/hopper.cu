@@ -3,10 +3,23 @@
 //
 // With split-K, the SPLITS blocks of a cluster take the same tile and a part of the steps each, and the first adds the
 // parts in a fixed order.
+//
+// With HOLDS, a tile's results stay in registers, and are stored during the first steps of the block's next tile.
 #include "cluster.cuh"
 #include "epilogue.cuh"
 #include "fold.cuh"
 #include "wgmma.cuh"
+#if HOLDS
+#include "held.cuh"
+#endif
+
+// out_map.py packs the map.
+struct Arguments {
+  Params params;
+#if HOLDS
+  TensorMap out_map;
+#endif
+};
 
 static_assert(!X_MN_MAJOR || (TILE_TOKENS % 64 == 0 && !EIGHT_BIT));
 
@@ -16,8 +29,12 @@ constexpr int TILE_BANDS = GROUPS * BANDS, ACC_SIZE = TILE_TOKENS / 2;
 constexpr int X_BYTES = TILE_TOKENS * STEP_BYTES, CONSUMERS = 128 * GROUPS;
 // A whole warpgroup of producers is there only to hand its registers to the consumers.
 constexpr bool MOVES_REGISTERS = THREADS - CONSUMERS == 128;
-constexpr int PRODUCER_REGISTERS = BANDS * ACC_SIZE == 192 ? 24 : GROUPS == 3 && FOLD_STEPS ? 32 : 40;
-constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? (FOLD_STEPS ? 160 : 152) : BANDS * ACC_SIZE == 192 ? 240 : 232;
+constexpr bool CROWDED = BANDS * ACC_SIZE == 192 || HOLDS;
+constexpr int PRODUCER_REGISTERS = CROWDED ? 24 : GROUPS == 3 && FOLD_STEPS ? 32 : 40;
+constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? (FOLD_STEPS ? 160 : 152) : CROWDED ? 240 : 232;
+constexpr int STRIPE_TILES = TILE_BANDS == 3 ? 16 : 32 / TILE_BANDS;
+// A single column of tiles is a short GEMM, in which the way to the first load counts. Taller tiles lack the registers.
+constexpr bool STARTS_EARLY = TILE_BANDS <= 2 && !HOLDS;
 
 struct Shared {
   char x[STAGES][X_BYTES];
@@ -38,7 +55,7 @@ struct TileScheduler {
   // Calls visit(first band, first token).
   template <typename Visit> DEV void for_each_tile(Visit visit) const {
     NO_UNROLL for (int index = blockIdx.x / SPLITS; index < tiles_m * tiles_n; index += gridDim.x) {
-      const int2 tile = tile_at<32 / TILE_BANDS>(index, tiles_m, tiles_n);
+      const int2 tile = STARTS_EARLY && tiles_n == 1 ? int2{index, 0} : tile_at<STRIPE_TILES>(index, tiles_m, tiles_n);
       visit(tile.x * TILE_BANDS, tile.y * TILE_TOKENS);
       if (SPLITS > 1) break;
     }
@@ -55,9 +72,18 @@ DEV void load_x(const Params& p, u32 x, int step, int token, u32 barrier) {
   }
 }
 
+// Starts the weight on its way to L2 while the barriers are being made.
+DEV void prefetch_first_steps(const Params& p) {
+  const TileScheduler scheduler(p);
+  if (scheduler.tiles_n != 1) return;
+  const u32 bytes = min(scheduler.end_step - scheduler.first_step, 2) * FRAGMENT_BYTES;
+  UNROLL for (int i = 0; i < TILE_BANDS; i++)
+    tma_prefetch(first_fragment(p, blockIdx.x / SPLITS * TILE_BANDS + i) + (i64)scheduler.first_step * FRAGMENT_BYTES, bytes);
+}
+
 DEV void produce(const Params& p, Shared& shared, const TileScheduler& scheduler) {
   Pipeline<STAGES> pipeline(shared.barriers);
-  const CacheHint hint = scheduler.tiles_n == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+  const CacheHint hint = scheduler.tiles_n <= 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
   scheduler.for_each_tile([&](int band, int token) {
     NO_UNROLL for (int step = scheduler.first_step; step < scheduler.end_step; step++) {
       const u32 slot = pipeline.acquire(), full = pipeline.full(slot);
@@ -110,32 +136,57 @@ DEV void multiply(Acc (&acc)[BANDS][ACC_SIZE], Shared& shared, Pipeline<STAGES>&
 }
 
 #if FOLD_STEPS
-// `multiply` for fp8. While one warpgroup folds, another's MMA keeps the tensor cores busy.
-//
 // Three warpgroups have no registers for a second fragment, so each lets its MMA finish before it reads the next.
-DEV void multiply_and_fold(Acc (&acc)[ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps) {
+constexpr bool READS_AHEAD = GROUPS < 3;
+
+// One step of `multiply_and_fold`. While one warpgroup is in `fold`, another's MMA keeps the tensor cores busy.
+template <class Fold>
+DEV void take_step(Acc (&acc)[ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, u32& held, bool is_first, Fold fold) {
+  if constexpr (READS_AHEAD) {
+    const u32 slot = pipeline.wait();
+    const Fragment a(shared.weight[slot][group]);
+    fold();
+    start_mma(acc, a, shared.x[slot]);
+    if (!is_first) pipeline.release(held);
+    held = slot;
+  } else {
+    fold();
+    const u32 slot = pipeline.wait();
+    start_mma(acc, Fragment(shared.weight[slot][group]), shared.x[slot]);
+    wgmma_wait<0>(acc);
+    pipeline.release(slot);
+  }
+}
+
+// `multiply` for fp8. With HOLDS there are more than FOLD_STEPS steps. The first of them call `store(box)` for the last
+// tile's results, and each box frees its registers just before the totals need them.
+template <class StoreBox>
+DEV void multiply_and_fold(Acc (&acc)[ACC_SIZE], Shared& shared, Pipeline<STAGES>& pipeline, int group, int steps, StoreBox store) {
   static_assert(BANDS == 1 && FOLD_STEPS % 2 == 0, "the loop is unrolled over whole pairs of steps");
-  constexpr bool READS_AHEAD = GROUPS < 3;
   Totals<ACC_SIZE, FOLD_STEPS, FOLD_PARTS, PACKED_TOTALS ? 2 : 0> totals;
   clear(acc), pin(acc);
   u32 held = 0;
-  NO_UNROLL for (int first = 0; first < steps; first += FOLD_STEPS) {
+#if HOLDS
+  constexpr int STEPS_A_BOX = FOLD_STEPS / HeldResults::BOXES;
+  static_assert(FOLD_PARTS == FOLD_STEPS && FOLD_STEPS % HeldResults::BOXES == 0);
+  UNROLL for (int step = 0; step < FOLD_STEPS; step++) {
+    take_step(acc, shared, pipeline, group, held, step == 0, [&] {
+      if (step == 0) return;
+      wgmma_wait<0>(acc);
+      // This always holds. Without a branch, ptxas serialises the MMAs.
+      if (opaque(steps) > step) totals.start(acc, 0, step), pin(acc);
+    });
+    if (step % STEPS_A_BOX == 0) store(step / STEPS_A_BOX);
+  }
+#endif
+  NO_UNROLL for (int first = HOLDS ? FOLD_STEPS : 0; first < steps; first += FOLD_STEPS) {
     UNROLL for (int step = 0; step < FOLD_STEPS; step++) {
       if (step > 0 && step % 2 == 0 && first + step == steps) goto summed;
-      if constexpr (READS_AHEAD) {
-        const u32 slot = pipeline.wait();
-        const Fragment a(shared.weight[slot][group]);
-        if (step % totals.STEPS_A_PART == 0) wgmma_wait<0>(acc), totals.fold(acc, first, step), pin(acc);
-        start_mma(acc, a, shared.x[slot]);
-        if (first + step > 0) pipeline.release(held);
-        held = slot;
-      } else {
+      take_step(acc, shared, pipeline, group, held, first + step <= 0, [&] {
+        if (step % totals.STEPS_A_PART) return;
+        if (READS_AHEAD) wgmma_wait<0>(acc);
         totals.fold(acc, first, step), pin(acc);
-        const u32 slot = pipeline.wait();
-        start_mma(acc, Fragment(shared.weight[slot][group]), shared.x[slot]);
-        wgmma_wait<0>(acc);
-        pipeline.release(slot);
-      }
+      });
     }
   }
 summed:
@@ -169,12 +220,28 @@ DEV void add_splits(Acc (&acc)[ACC_SIZE], Shared& shared, int rank) {
     }
 }
 
-DEV void consume(const Params& p, Shared& shared, const TileScheduler& scheduler, int group) {
+#if HOLDS
+DEV void consume(const Arguments& arguments, Shared& shared, const TileScheduler& scheduler, int group) {
+  static_assert(SPLITS == 1 && GROUPS == 2 && (sizeof(shared.x) + sizeof(shared.weight)) % 1024 == 0, "TMA's swizzle");
+  Pipeline<STAGES> pipeline(shared.barriers);
+  HeldResults results(arguments.out_map);
+  scheduler.for_each_tile([&](int first_band, int token) {
+    Acc acc[ACC_SIZE];
+    multiply_and_fold(acc, shared, pipeline, group, scheduler.end_step, [&](int box) { results.store(box, shared.staging[group]); });
+    results.take(arguments.params, acc, first_band + group, token);
+    __syncwarp();
+  });
+  named_barrier_sync<CONSUMERS>(CONSUMERS_BARRIER);  // No warpgroup reads the pipeline any more.
+  results.store_all(shared.x[group]);
+}
+#else
+DEV void consume(const Arguments& arguments, Shared& shared, const TileScheduler& scheduler, int group) {
+  const Params& p = arguments.params;
   Pipeline<STAGES> pipeline(shared.barriers);
   scheduler.for_each_tile([&](int first_band, int token) {
     Acc acc[BANDS][ACC_SIZE];
 #if FOLD_STEPS
-    multiply_and_fold(acc[0], shared, pipeline, group, scheduler.end_step - scheduler.first_step);
+    multiply_and_fold(acc[0], shared, pipeline, group, scheduler.end_step - scheduler.first_step, nullptr);
 #else
     multiply(acc, shared, pipeline, group, scheduler.end_step - scheduler.first_step);
 #endif
@@ -186,6 +253,7 @@ DEV void consume(const Params& p, Shared& shared, const TileScheduler& scheduler
     __syncwarp();
   });
 }
+#endif
 
 #if SPLITS > 1
 #define CLUSTERED __cluster_dims__(SPLITS, 1, 1)
@@ -194,7 +262,8 @@ DEV void consume(const Params& p, Shared& shared, const TileScheduler& scheduler
 #endif
 
 extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS ? 1 : 2) CLUSTERED void sparsetile_sparse24_gemm(
-    const __grid_constant__ Params p) {
+    const __grid_constant__ Arguments arguments) {
+  const Params& p = arguments.params;
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x == 0) {
@@ -202,6 +271,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS ? 1 : 2) CLUSTE
     fence_barrier_init();
     fence_async_proxy();
   }
+  if (STARTS_EARLY && threadIdx.x == CONSUMERS) prefetch_first_steps(p);
   __syncthreads();  // The barriers exist before anything signals them.
 
   const TileScheduler scheduler(p);
@@ -213,7 +283,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS ? 1 : 2) CLUSTE
     if (SPLITS > 1) cluster_sync();  // the one in add_splits
   } else {
     if constexpr (MOVES_REGISTERS) claim_registers<CONSUMER_REGISTERS>();
-    consume(p, shared, scheduler, warp / 4);
+    consume(arguments, shared, scheduler, warp / 4);
   }
   if (SPLITS > 1) cluster_sync();  // No block leaves while another may reach its shared memory.
 }
