@@ -2,11 +2,14 @@
 
 import shutil
 import subprocess
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from sparsetile.runtime import driver
 from tests.processes import run_python
 
 SOURCE = """
@@ -87,3 +90,19 @@ def test_launches_find_their_gpu_and_stream_from_any_context(nvrtc, folder, tmp_
         "context 100 stream 9 blocks 3 threads 64 shared 0 value 11 bytes 48",
         "the CUDA driver failed with CUDA_ERROR_INVALID_VALUE",
     ]
+
+
+def test_a_launch_keeps_the_attribute_that_it_points_to(monkeypatch):
+    """Two threads may each make a plan's binders. The launches of both are cached, but only one set of binders."""
+
+    class Attribute:
+        def getPtr(self):
+            return id(self)
+
+    monkeypatch.setattr(driver, "_library", mock.Mock())
+    attribute = Attribute()
+    alive, enqueue = weakref.ref(attribute), driver.launcher(1, 1, 32, 0, attribute)(0, None, None)
+    del attribute
+    assert alive() is not None
+    del enqueue
+    assert alive() is None

@@ -144,14 +144,18 @@ def load(device: int, binary: bytes, name: str, shared_bytes: int) -> Any:
 def launcher(
     kernel: Any, blocks: int, threads: int, shared_bytes: int, attribute: Any = None
 ) -> Callable[[int, Any, Any], Enqueue]:
-    """Makes a launch from a stream and the two forms of arguments, each a ctypes pointer or None. Every grid has one
-    axis. The result holds the attribute, so it must outlive its launches."""
+    """Makes a launch from a stream and the two forms of arguments, each a ctypes pointer or None.
+
+    Every grid has one axis.
+    """
     launch, function = _library().cuLaunchKernelEx, ctypes.c_void_p.from_param(int(kernel))
 
     def prepare(stream: int, parameters: Any, extra: Any) -> Enqueue:
         attributes, count = (0, 0) if attribute is None else (attribute.getPtr(), 1)
         shape = _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
-        return functools.partial(launch, shape, function, parameters, extra)
+        enqueue: Any = functools.partial(launch, shape, function, parameters, extra)
+        enqueue.attribute = attribute  # `shape` has only its address.
+        return enqueue
 
     return prepare
 
