@@ -2,8 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import sparsetile
+from sparsetile.runtime import compiler
 
 SMALL = "bench select-blocks --lengths 500 --heads 2 --kv-heads 1 --block-size 32 --repeats 1"
 pytestmark = pytest.mark.usefixtures("unmeasured_limits")
@@ -44,4 +46,6 @@ def test_bad_options_are_named(cli, on_cpu, option):
 @pytest.mark.gpu
 def test_runs_on_the_gpu(cli):
     assert cli("bench select-blocks --lengths 8192 --repeats 1 --peers none --json out.json").status == 0
-    assert [row["backend"] for row in json.loads(Path("out.json").read_text())["rows"]] == ["portable"] * 2
+    backends = {row["method"]: row["backend"] for row in json.loads(Path("out.json").read_text())["rows"]}
+    hopper = torch.cuda.get_device_capability() == (9, 0) and not compiler.unavailable()
+    assert backends == {"pooled": "portable", "antidiagonal": "hopper" if hopper else "portable"}
