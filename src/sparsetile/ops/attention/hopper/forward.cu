@@ -1,5 +1,6 @@
 // Attention's forward pass without a KV cache.
 #include "forward_consumer.cuh"
+#include "plain_consumer.cuh"
 #include "query_tiles.cuh"
 
 struct Buffers {
@@ -49,5 +50,7 @@ class TokenRows {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void sparsetile_attention_forward(const __grid_constant__ Params p) {
-  run_roles<Shared, TileScheduler<false, KEY_STEP>, QueryTileProducer<Shared, false>, Consumer<Shared, TokenRows>>(p);
+  constexpr bool PLAIN = QK_DIM <= 128 && !(SOFTCAP || ALIBI || DROPOUT || CUTS || BIAS);
+  using Chosen = Conditional<PLAIN, PlainConsumer<Shared, TokenRows>, Consumer<Shared, TokenRows>>;
+  run_roles<Shared, TileScheduler<false, KEY_STEP>, QueryTileProducer<Shared, false>, Chosen>(p);
 }

@@ -16,7 +16,9 @@
 class OnlineSoftmax {
  public:
   // Returns false, and adds nothing to the row sums, if the warp must raise its maxima first.
-  template <bool RAISED> DEV bool try_exponentials(const Accumulator<KEY_STEP>& s, float c, Operand<Element, KEY_STEP>& p) {
+  // After three quarters of the exponentials it calls `near_end` with a sum of some of them.
+  template <bool RAISED, class... Call>
+  DEV bool try_exponentials(const Accumulator<KEY_STEP>& s, float c, Operand<Element, KEY_STEP>& p, Call... near_end) {
     float factor[2], shift[2], added[2];
     UNROLL for (int r = 0; r < 2; r++) {
       factor[r] = RAISED ? factor_for(maximum[r], c) : c;
@@ -27,6 +29,7 @@ class OnlineSoftmax {
       const float even = exp_of(fmaf(s[2 * i], factor[r], -shift[r])), odd = exp_of(fmaf(s[2 * i + 1], factor[r], -shift[r]));
       added[r] = (i < 2 ? even : added[r] + even) + odd;
       p[i] = pack<Element>(even, odd);
+      if (i == 3 * KEY_STEP / 16) (near_end(added[r]), ...);
     }
     pin(p);
     const bool ordinary = fmaxf(fabsf(maximum[0]), fabsf(maximum[1])) <= HUGE;
