@@ -51,7 +51,7 @@ def test_fp8_results_are_held_where_blocks_have_several_tiles(last):
     assert last().out_map[1]._shape == ((8192, 1024), (16384,), (64, 64))
     for tokens, dtype in ((4096, torch.float16), (8192, torch.float32)):
         sparse_linear(x[:tokens], weight, out_dtype=dtype)
-        assert last().TILE_TOKENS == 256 and not last().HOLDS and not hasattr(last(), "out_map")
+        assert last().TILE_TOKENS == 256 and not last().HOLDS and not last().out_map
 
 
 def test_32_bit_results_are_stored_in_lines_too(last):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from sparsetile.ops.sparse24.call import Call
 from sparsetile.ops.sparse24.cuda import launch
 from sparsetile.ops.sparse24.cuda.launch import Gemm, Store, Variant
-from sparsetile.ops.sparse24.cuda.out_map import KernelWithOutMap
 from sparsetile.ops.sparse24.cuda.tiling import FEW_TOKENS, Shape, Tiling, fills, recall, token_class
 from sparsetile.runtime import driver
 from sparsetile.runtime.kernel import Kernel
@@ -115,7 +114,7 @@ def kernel(variant: Variant, tiling: Tiling, store: Store, fold: Fold, holds: bo
     small, step_bytes = tiling.tokens <= FEW_TOKENS, tiling.step_bytes(variant.dtype.itemsize)
     fixed = _BARRIER_BYTES + (tiling.groups * _STAGING_BYTES if store else 0)
     stages = min(_MOST_STAGES, ((_HALF_SHARED if small else _WHOLE_SHARED) - fixed) // step_bytes)
-    built = launch.build_kernel(
+    return launch.build_kernel(
         "hopper.cu",
         variant,
         tiling,
@@ -129,23 +128,28 @@ def kernel(variant: Variant, tiling: Tiling, store: Store, fold: Fold, holds: bo
         PACKED_TOTALS=fold.packed,
         HOLDS=holds,
     )
-    return KernelWithOutMap(built.program, built.name, built.threads, built.shared_bytes) if holds else built
 
 
 @functools.lru_cache(4096)
-def _x_layout(lines: int, line_bytes: int, stride_bytes: int, box_lines: int) -> TensorMapLayout:
+def _layout(lines: int, line_bytes: int, stride_bytes: int, box_lines: int) -> TensorMapLayout:
     return TensorMapLayout((line_bytes // 2, lines), (stride_bytes,), (64, box_lines))
 
 
-def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
-    x, shape, gpu = gemm.x, gemm.shape, driver.gpu(gemm.x.get_device())
+def _map(matrix: Any, outer: int, box_lines: int) -> TensorMap:
+    """`outer` is the dimension that counts the matrix's contiguous lines."""
+    size = matrix.element_size()
+    lines, length = matrix.shape[outer], matrix.shape[1 - outer]
+    return TensorMap(matrix, _layout(lines, length * size, matrix.stride(outer) * size, box_lines))
+
+
+def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, dict[str, TensorMap]]:
+    shape, gpu = gemm.shape, driver.gpu(gemm.x.get_device())
     tiling = tiling or recall("hopper", shape, gpu, tilings(shape, gpu)) or default_tiling(shape, gpu)
-    outer, size = int(shape.mn_major), shape.item_bytes
-    layout = _x_layout(
-        x.shape[outer], x.shape[1 - outer] * size, x.stride(outer) * size, 64 if outer else tiling.tokens
-    )
-    chosen = kernel(gemm.variant, tiling, gemm.store(tiling), fold_of(shape, tiling), holds_results(gemm, tiling, gpu))
-    return chosen, block_count(tiling, shape, gpu), TensorMap(x, layout)
+    store, holds = gemm.store(tiling), holds_results(gemm, tiling, gpu)
+    maps = {"x_map": _map(gemm.x, int(shape.mn_major), 64 if shape.mn_major else tiling.tokens)}
+    if holds:
+        maps["out_map"] = _map(gemm.out, int(store == Store.ROW_LINES), 64)
+    return kernel(gemm.variant, tiling, store, fold_of(shape, tiling), holds), block_count(tiling, shape, gpu), maps
 
 
 def plan(spec: Call, tiling: Tiling | None = None) -> Plan | str:

@@ -66,7 +66,7 @@ def kernel(variant: Variant, tiling: Tiling, store: Store, gpu: driver.Gpu) -> K
 def _choose(tiling: Tiling | None, gemm: Gemm) -> tuple[Kernel, int, Any]:
     shape, gpu = gemm.shape, driver.gpu(gemm.x.get_device())
     tiling = tiling or recall("portable", shape, gpu, tilings(shape, gpu)) or default_tiling(shape, gpu)
-    return kernel(gemm.variant, tiling, gemm.store(tiling), gpu), tiling.tiles(shape), b""
+    return kernel(gemm.variant, tiling, gemm.store(tiling), gpu), tiling.tiles(shape), {}
 
 
 def plan(spec: Call, tiling: Tiling | None = None) -> Plan | str:

@@ -8,10 +8,6 @@ DEV void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.
 // Waits for every thread of the cluster, but not for what they wrote.
 DEV void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
-// The two halves of `cluster_sync`, for work to lie between.
-DEV void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-DEV void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // Orders this thread's initialisation of barriers before its next arrival at the cluster's, and so before any signal.
 DEV void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
@@ -46,16 +42,6 @@ DEV int load_from(u32 rank, const int* variable) {
   int value;
   asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address_in(rank, variable)) : "memory");
   return value;
-}
-
-// A word that one block writes into another, which polls it. These order no other access.
-DEV void store_relaxed(u32* to, u32 word) {
-  asm volatile("st.relaxed.cluster.u32 [%0], %1;" ::"l"(to), "r"(word));
-}
-DEV u32 load_relaxed(u32 address) {
-  u32 word;
-  asm volatile("ld.relaxed.cluster.shared::cta.u32 %0, [%1];" : "=r"(word) : "r"(address));
-  return word;
 }
 
 // Writes a variable of the block with this rank, and counts its bytes at that block's barrier.

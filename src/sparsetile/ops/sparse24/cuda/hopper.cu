@@ -13,14 +13,6 @@
 #include "held.cuh"
 #endif
 
-// out_map.py packs the map.
-struct Arguments {
-  Params params;
-#if HOLDS
-  TensorMap out_map;
-#endif
-};
-
 static_assert(!X_MN_MAJOR || (TILE_TOKENS % 64 == 0 && !EIGHT_BIT));
 
 using Input = Conditional<EIGHT_BIT, Conditional<INPUT == S8, s8, e4m3>, Half<INPUT == B16>>;
@@ -103,9 +95,7 @@ DEV void pin_bands(Acc (&acc)[BANDS][ACC_SIZE]) {
 
 // Starts one band's step, and returns when the MMA before it has finished.
 DEV void start_mma(Acc (&acc)[ACC_SIZE], const Fragment& a, const char* x) {
-  // In a cluster an address has the block's rank in its high bits, where a descriptor keeps the panels' distance.
-  const Tile<Input, X_MN_MAJOR ? 64 : TILE_TOKENS, X_MN_MAJOR ? TILE_TOKENS : STEP_BYTES / sizeof(Input)> tile{
-      shared_address(x) & 0x3ffff};
+  const Tile<Input, X_MN_MAJOR ? 64 : TILE_TOKENS, X_MN_MAJOR ? TILE_TOKENS : STEP_BYTES / sizeof(Input)> tile{within_block(x)};
   wgmma_fence();
   Wgmma<TILE_TOKENS>::sparse<Input, X_MN_MAJOR, 0>(acc, a.values[0], a.positions[0],
                                                    X_MN_MAJOR ? tile.mn_major(0) : tile.k_major(0));
@@ -221,22 +211,21 @@ DEV void add_splits(Acc (&acc)[ACC_SIZE], Shared& shared, int rank) {
 }
 
 #if HOLDS
-DEV void consume(const Arguments& arguments, Shared& shared, const TileScheduler& scheduler, int group) {
+DEV void consume(const Params& p, Shared& shared, const TileScheduler& scheduler, int group) {
   static_assert(SPLITS == 1 && GROUPS == 2 && (sizeof(shared.x) + sizeof(shared.weight)) % 1024 == 0, "TMA's swizzle");
   Pipeline<STAGES> pipeline(shared.barriers);
-  HeldResults results(arguments.out_map);
+  HeldResults results(p.out_map);
   scheduler.for_each_tile([&](int first_band, int token) {
     Acc acc[ACC_SIZE];
     multiply_and_fold(acc, shared, pipeline, group, scheduler.end_step, [&](int box) { results.store(box, shared.staging[group]); });
-    results.take(arguments.params, acc, first_band + group, token);
+    results.take(p, acc, first_band + group, token);
     __syncwarp();
   });
   named_barrier_sync<CONSUMERS>(CONSUMERS_BARRIER);  // No warpgroup reads the pipeline any more.
   results.store_all(shared.x[group]);
 }
 #else
-DEV void consume(const Arguments& arguments, Shared& shared, const TileScheduler& scheduler, int group) {
-  const Params& p = arguments.params;
+DEV void consume(const Params& p, Shared& shared, const TileScheduler& scheduler, int group) {
   Pipeline<STAGES> pipeline(shared.barriers);
   scheduler.for_each_tile([&](int first_band, int token) {
     Acc acc[BANDS][ACC_SIZE];
@@ -262,8 +251,7 @@ DEV void consume(const Arguments& arguments, Shared& shared, const TileScheduler
 #endif
 
 extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS ? 1 : 2) CLUSTERED void sparsetile_sparse24_gemm(
-    const __grid_constant__ Arguments arguments) {
-  const Params& p = arguments.params;
+    const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x == 0) {
@@ -283,7 +271,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MOVES_REGISTERS ? 1 : 2) CLUSTE
     if (SPLITS > 1) cluster_sync();  // the one in add_splits
   } else {
     if constexpr (MOVES_REGISTERS) claim_registers<CONSUMER_REGISTERS>();
-    consume(arguments, shared, scheduler, warp / 4);
+    consume(p, shared, scheduler, warp / 4);
   }
   if (SPLITS > 1) cluster_sync();  // No block leaves while another may reach its shared memory.
 }

@@ -177,7 +177,7 @@ def _scale_arguments(steps: Steps, name: str, scale: Any) -> dict[str, Any]:
 
 
 def plan(spec: Call, choose: Callable[[Gemm], tuple[Kernel, int, Any]], widens: bool = False) -> Plan:
-    """`choose` gives the back end's kernel, its number of blocks, and the value of `x_map`.
+    """`choose` gives the back end's kernel, its number of blocks, and the TMA maps that it uses.
 
     With `widens`, that kernel takes an fp8 x in fp16, in the order of widening.cuh.
     """
@@ -196,9 +196,11 @@ def plan(spec: Call, choose: Callable[[Gemm], tuple[Kernel, int, Any]], widens: 
     out, c = _by_token(spec, result), None if c is None else _by_token(spec, c)
     c_dtype, c_strides = (None, (0, 0)) if c is None else (c.dtype, c.stride())
     variant = Variant(spec.dtype, out_dtype, spec.activation, x_scale is not None, c_dtype, shape.mn_major)
-    kernel, blocks, x_map = choose(Gemm(variant, shape, x, out))
+    kernel, blocks, maps = choose(Gemm(variant, shape, x, out))
     arguments = {
-        "x_map": x_map,
+        "x_map": b"",
+        "out_map": b"",
+        **maps,
         "x": x,
         "packed": packed,
         "bias": bias,

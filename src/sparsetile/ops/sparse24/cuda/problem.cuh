@@ -15,7 +15,8 @@ using Acc = float;
 #endif
 
 struct Params {
-  TensorMap x_map;  // Hopper reads x through this, and other GPUs through `x`.
+  TensorMap x_map;    // Hopper reads x through this, and other GPUs through `x`.
+  TensorMap out_map;  // only for held.cuh
   const char* x;
   const char* packed;
   const float *x_scale, *weight_scale;
