@@ -1,6 +1,7 @@
 """No kernel leaves its tensors, whatever lengths and indices it is given. `make sanitize` runs the `bare` tests."""
 
 import ast
+import os
 import re
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,6 +19,7 @@ from tests.stress.guards import Guards, poisoning_allocations, separate_workspac
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
 
 SOURCE = Path(sparsetile.__file__).parent
+SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ  # The sanitizer sees only where an allocation ends.
 WILD = range(14)  # Every bad value, at the even places and at the odd ones.
 
 
@@ -45,7 +47,8 @@ def run_guarded(build, device, wild):
 @each_of(CALLS)
 @pytest.mark.parametrize("runner", [run, run_guarded], ids=["bare", "guarded"])
 def test_kernels_stay_within_their_tensors(backend, build, device, runner):
-    first, *_, last = [runner(build, device, wild) for wild in wildness(build)]
+    with separate_workspaces() if SANITIZED else nullcontext():
+        first, *_, last = [runner(build, device, wild) for wild in wildness(build)]
     assert not differs(last, first)
 
 
