@@ -290,10 +290,10 @@ def rotary(make, packed):
     return partial(_both_passes, lambda x: apply_rotary_emb(x.clone(), *tables, packed, packed, offsets, bounds), x)
 
 
-def smoothquant(make, tokens, hidden, dtype=INT8, ids_dtype=torch.int32, routing=(8, 3), more_tokens=0):
-    tokens, (count, topk) = tokens * make.copies + more_tokens, routing
-    x, smooth = make.randn(tokens, hidden), make.randn(count, hidden, dtype=torch.float32)
-    ids = make.indices(torch.randint(count, (tokens, topk)), count, ids_dtype)
+def smoothquant(make, tokens, hidden, dtype=INT8, ids_dtype=torch.int32):
+    tokens *= make.copies
+    x, smooth = make.randn(tokens, hidden), make.randn(8, hidden, dtype=torch.float32)
+    ids = make.indices(torch.randint(8, (tokens, 3)), 8, ids_dtype)
     return partial(sparsetile.moe_smoothquant, x, smooth, ids, dtype=dtype)
 
 
@@ -378,7 +378,6 @@ WITH_INDICES = {
     "ragged-smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=313, dtype=FP8, ids_dtype=torch.int64)),
     "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),
     "ragged-smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2055)),
-    "smoothquant-by-tile": (HOPPER, partial(smoothquant, tokens=25, hidden=6152, routing=(256, 8), more_tokens=2048)),
     "experts": (BOTH, experts),
     "int8-grouped-gemm": (HOPPER, partial(experts, tokens=290, sizes=(3, 656, 144))),
     "fp8-grouped-gemm": (HOPPER, partial(experts, tokens=1025, sizes=(3, 656, 144), dtype=FP8)),

@@ -410,8 +410,6 @@ def moe_smoothquant(d):
     tokens, topk = d.length("tokens", 12 if d.interpreted else 200, least=0), d.pick("topk", (1, 2, 5, 8))
     if d.device.type == "cuda" and hidden <= 4096:  # From 1,024 tokens Hopper has a second kernel.
         tokens += d.pick("more tokens", (0, 1024))
-        if hidden == 4096 and d.flag("large smooth"):  # That has a third.
-            tokens, experts, topk = tokens + 2048, 256, 8
     x, smooth, _ = moe.routed(tokens, hidden, experts, topk, d.device, d.floats())
     x, smooth, ids = d.lay_out("x", x), d.lay_out("smooth", smooth), _expert_ids(d, tokens, topk, experts)
     dtype, out = d.pick("quantised", (moe.INT8, moe.FP8), KERNELS), None

@@ -23,7 +23,7 @@ from sparsetile.bench.runner import (
     why_missing,
 )
 from sparsetile.bench.timing import Call
-from sparsetile.ops.moe.hopper.smoothquant import Variant, goes_by_tile, goes_by_token
+from sparsetile.ops.moe.hopper.smoothquant import goes_by_token
 from sparsetile.runtime.numerics import LARGEST
 
 Result = tuple[Tensor, Tensor]
@@ -156,11 +156,8 @@ def _verdict_columns(row: Record) -> Record:
         return {"verdict": "failed" if row["status"] == Status.WRONG else "not checked"}
     kernel = f"smoothquant ({'Triton' if row['backend'] == 'portable' else row['backend'] + ' back end'})"
     if row["backend"] == "hopper":
-        tokens, topk, experts, hidden = (row[name] for name in ("tokens", "topk", "experts", "hidden"))
-        aligned = (hidden | row["stride"]) % 8 == 0
-        variant = Variant(hidden, getattr(torch, row["input"]), False, False, aligned, topk)
-        otherwise = "tile" if goes_by_tile(variant, tokens, experts) else "expert"
-        kernel = f"smoothquant by {'token' if goes_by_token(tokens, topk, experts, hidden) else otherwise} (CUDA C++)"
+        by_token = goes_by_token(*(row[name] for name in ("tokens", "topk", "experts", "hidden")))
+        kernel = f"smoothquant by {'token' if by_token else 'expert'} (CUDA C++)"
     return {"verdict": "passed" if row["validate"] else "not checked", "kernel": kernel, "us": row["ms"] * 1e3}
 
 

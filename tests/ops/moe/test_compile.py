@@ -13,13 +13,10 @@ from sparsetile.ops.moe.hopper.smoothquant import (
     MAX_HIDDEN,
     Variant,
     chunk_size,
-    goes_by_tile,
     goes_by_token,
     kernel_by_expert,
     kernel_by_group,
-    kernel_by_tile,
     kernel_by_token,
-    tile_size,
 )
 from sparsetile.runtime import compiler
 from sparsetile.runtime.numerics import ACTIVATION_CODES
@@ -63,19 +60,6 @@ def test_the_kernel_with_a_table_fits_too(hidden, experts):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("hidden", "topk"), [(7168, 8), (4104, 16), (6152, 5), (8192, 7), (8184, 8)])
-def test_the_kernel_with_tiles_fits_and_so_do_its_tiles(hidden, topk):
-    variant = Variant(hidden, DTYPES[topk % 2], topk > 5, hidden % 128 > 0, True, topk)
-    kernel = kernel_by_tile(variant)
-    assert_clean(kernel)
-    defines = dict(kernel.program.defines)
-    for tokens, clusters in itertools.product((2048, 9999, 2**27), (1, 15, 33)):
-        size = tile_size(variant, tokens, clusters)
-        assert 0 < size * topk <= defines["MAX_SLOTS"]
-        assert 2 * size * 128 * defines["RUNS"] * variant.dtype.itemsize <= kernel.shared_bytes
-
-
-@needs_nvrtc
 @pytest.mark.parametrize(
     ("hidden", "dtype", "topk"), [(16, DTYPES[0], 1), (1536, DTYPES[1], 8), (MAX_HIDDEN, DTYPES[2], 11)], ids=str
 )
@@ -108,13 +92,6 @@ def test_a_table_that_does_not_fit_or_pay_is_not_used():
     assert not any(
         goes_by_token(*sizes) for sizes in [(5000, 4, 57, 512), (5000, 4, 8, 8193), (5000, 17, 40, 8), (9, 4, 8, 8)]
     )
-
-
-def test_tiles_are_used_only_where_they_fit():
-    variant = Variant(7168, torch.bfloat16, False, False, aligned=True, topk=8)
-    changes = [{"aligned": False}, {"dtype": torch.float32}, {"sorted": True}, {"hidden": 8200}, {"topk": 17}]
-    assert goes_by_tile(variant, 16384, 256) and not goes_by_tile(variant, 16384, 513)
-    assert not any(goes_by_tile(variant._replace(**change), 16384, 256) for change in changes)
 
 
 def test_chunks_fit_the_hopper_kernels_list():

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from sparsetile import moe_smoothquant, use_backend
-from sparsetile.ops.moe.hopper.smoothquant import Variant, goes_by_tile
 from tests.ops.moe.oracle import FP8, INT8, assert_quantized, routed, same_bytes
 from tests.poison import poison_free_memory
 
@@ -166,44 +165,15 @@ def test_many_tokens_of_few_experts(backend, device, hidden, stride, experts, dt
 
 
 @pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize(
-    ("tokens", "hidden", "stride", "experts", "topk", "dtype"),
-    [(2049, 6152, 6160, 256, 8, INT8), (2500, 8192, 8192, 200, 7, FP8), (2100, 4104, 4112, 320, 16, FP8)],
-    ids=str,
-)
-def test_many_tokens_of_many_experts(backend, device, tokens, hidden, stride, experts, topk, dtype):
-    """These keep tiles of tokens in a cluster's shared memory."""
-    assert goes_by_tile(Variant(hidden, torch.float16, dtype == FP8, False, True, topk), tokens, experts)
-    check_strided(device, tokens, hidden, stride, 0, dtype, experts, topk)
-
-
-@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
-def test_tiles_with_one_expert_or_few_valid_slots(backend, device):
-    x, smooth, ids = routed(2049, 6152, 256, 8, device)
-    ids[:300], ids[300:600], ids[600:900, 1:], ids[400, 3] = 255, 256, -1, 7
-    poison_free_memory(device)
-    assert_quantized(moe_smoothquant(x, smooth, ids), x, smooth, ids)
-
-
-@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize(
-    ("source", "hidden", "experts", "topk"),
-    [
-        (torch.float32, 4096, 32, 5),
-        (torch.bfloat16, 4096, 32, 5),
-        (torch.float32, 4095, 32, 5),
-        (torch.bfloat16, 7168, 256, 8),
-    ],
-    ids=str,
-)
-def test_the_hopper_kernels_give_the_same_bits(backend, device, source, hidden, experts, topk):
-    x, smooth, ids = routed(3000, hidden, experts, topk, device, source)
+@pytest.mark.parametrize(("source", "hidden"), [(torch.float32, 4096), (torch.bfloat16, 4096), (torch.float32, 4095)])
+def test_both_hopper_kernels_give_the_same_bits(backend, device, source, hidden):
+    x, smooth, ids = routed(1500, hidden, 32, 5, device, source)
     x[0], x[1], x[2, 3000], x[3, 5], ids = 0, 1e-38, torch.nan, torch.inf, ids.long()
     ids[4], ids[5, 1] = -1, 2**32
     many, few = moe_smoothquant(x, smooth, ids), moe_smoothquant(x[:500], smooth, ids[:500])
     for ours, expected in zip(many, few, strict=True):
         torch.testing.assert_close(
-            ours.unflatten(0, (topk, -1))[:, :500].flatten(0, 1), expected, rtol=0, atol=0, equal_nan=True
+            ours.unflatten(0, (5, -1))[:, :500].flatten(0, 1), expected, rtol=0, atol=0, equal_nan=True
         )
 
 

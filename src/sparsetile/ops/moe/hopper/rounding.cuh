@@ -11,7 +11,7 @@ struct Params {
   float* scales;
   i64 x_stride, q_stride;  // in bytes
   int tokens, experts;
-  int chunk;  // the slots of a block of by_expert.cu, or the tokens of a tile of by_tile.cu
+  int chunk;  // of by_expert.cu: slots, at most MAX_CHUNK
 };
 
 constexpr int VALUE_BYTES = INPUT == FP32 ? 4 : 2;

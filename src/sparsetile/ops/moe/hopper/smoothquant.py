@@ -30,8 +30,6 @@ _LONG_ROW_BYTES = 16 * 1024
 _SLICE, _LARGEST_CLUSTER = 1024, 8  # the most columns of a block, and blocks of a row, in slices.cuh
 _TABLE_EXPERTS = 56  # whose slices fit a block of by_token.cu
 _MOST_SLOTS = 16  # of a token in by_token.cu, whose loop over them is unrolled
-_TILE_BYTES, _TILE_SLOTS, _TILE_EXPERTS = 91 * 1024, 512, 512  # the most that by_tile.cu takes, in each of two tiles
-_LARGE_SMOOTH = 4 << 20  # bytes
 
 
 def program(source: str, **defines: int) -> Program:
@@ -90,34 +88,6 @@ def kernel_by_token(variant: Variant, experts: int) -> Kernel:
     return Kernel(source, _NAME, threads, 4 * _SLICE * experts, variant.sorted)
 
 
-def goes_by_tile(variant: Variant, tokens: int, experts: int) -> bool:
-    """Whether by_tile.cu is the kernel to run, where by_token.cu is not."""
-    fits = variant.aligned and variant.dtype != torch.float32 and not variant.sorted and experts <= _TILE_EXPERTS
-    sizes = _SLICE < variant.hidden <= _LARGEST_CLUSTER * _SLICE and 4 <= variant.topk <= _MOST_SLOTS
-    return fits and sizes and tokens >= 2 * MANY_TOKENS and 4 * experts * variant.hidden >= _LARGE_SMOOTH
-
-
-def _tile_slice(hidden: int) -> int:
-    """Clusters of 2, 4 or 8 blocks leave the fewest SMs idle."""
-    blocks = 1 << (-(-hidden // _SLICE) - 1).bit_length()
-    return _round_up(-(-hidden // blocks), 128)
-
-
-@functools.cache
-def kernel_by_tile(variant: Variant) -> Kernel:
-    columns = _tile_slice(variant.hidden)
-    threads = 768 if columns < _SLICE else 640
-    sizes = {"THREADS": threads, "RUNS": columns // 128, "MAX_EXPERTS": _TILE_EXPERTS, "MAX_SLOTS": _TILE_SLOTS}
-    return Kernel(variant.program("by_tile.cu", **sizes, STREAMING=True), _NAME, threads, 2 * _TILE_BYTES)
-
-
-def tile_size(variant: Variant, tokens: int, clusters: int) -> int:
-    """The tokens of a tile, so that all clusters have about as many."""
-    most = min(_TILE_BYTES // (2 * _tile_slice(variant.hidden)), _TILE_SLOTS // variant.topk)
-    turns = -(-tokens // (clusters * most))
-    return -(-tokens // (clusters * turns))
-
-
 def _rows_by_group(hidden: int) -> int:
     return 4 if hidden <= 768 else 2 if hidden <= 8192 else 1
 
@@ -159,10 +129,6 @@ def launch(
     if goes_by_token(tokens, topk, experts, hidden):
         kernel = kernel_by_token(variant, experts)
         blocks = _resident_blocks(kernel, device, -(-hidden // _SLICE))
-    elif goes_by_tile(variant, tokens, experts):
-        kernel, size = kernel_by_tile(variant), -(-hidden // _tile_slice(hidden))
-        blocks = _resident_blocks(kernel, device, size)
-        chunk = tile_size(variant, tokens, blocks // size)
     else:
         kernel, blocks = kernel_by_expert(variant), -(-tokens * topk // chunk) * experts
     tensors = {"x": x, "smooth": smooth, "ids": ids, "places": places, "q": q, "scales": scales}
