@@ -11,6 +11,7 @@ from tests.ops.moe.oracle import float_weights, routed
 from tests.ops.sparse24.oracle import draw_2_4
 
 MOST_TIME, MOST_MEMORY = 30, 12  # A small job fits in caches that a large one does not.
+FIXED_BYTES = 2**21  # Only a long cache's decoding has a workspace on a GPU, and the number of SMs bounds it.
 
 
 def randn(device, *shape):
@@ -127,4 +128,5 @@ def test_ten_times_the_size(one_thread, build, where, usual):
     jobs = [build(device, size) for size in (usual, 10 * usual)]
     (short, long), (small, large) = ([measure(job, device) for job in jobs] for measure in (seconds, peak_bytes))
     print(f"\n{build.__name__} on {where}: {long / short:.1f} times the time, {large / small:.1f} times the memory")
-    assert long < MOST_TIME * short and large < MOST_MEMORY * small
+    fixed = FIXED_BYTES if build is decoding and where == "cuda" else 0
+    assert long < MOST_TIME * short and large < MOST_MEMORY * small + fixed
