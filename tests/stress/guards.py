@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from sparsetile.runtime import plan, private
-from sparsetile.runtime.operation import forget_plans
+from tests.planning import planning_with
 
 BAND = 4096  # bytes on each side; a multiple of every alignment that a kernel relies on
 ALIGNED = ("dense", "gaps between rows", "leading dimensions swapped")
@@ -38,15 +38,9 @@ def replacing_allocators(wrap):
         yield
 
 
-@contextlib.contextmanager
 def separate_workspaces():
     """A context in which each workspace is a tensor of its own."""
-    forget_plans()
-    try:
-        with mock.patch.object(plan, "_LARGEST_SHARED", 0):
-            yield
-    finally:
-        forget_plans()
+    return planning_with(plan, "_LARGEST_SHARED", 0)
 
 
 def poisoning_allocations():

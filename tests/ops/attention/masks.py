@@ -1,9 +1,7 @@
 """Masks of every kind, each with the pairs that its own formula keeps. The oracle reads those, and not the mask."""
 
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from unittest import mock
 
 import torch
 
@@ -11,7 +9,7 @@ from sparsetile import BlockMask
 from sparsetile.ops.attention import mask_parts
 from sparsetile.ops.attention.mask_building.lists import in_order
 from sparsetile.ops.attention.mask_parts import LIST_END, MaskParts
-from sparsetile.runtime.operation import forget_plans
+from tests.planning import planning_with
 
 
 def _aligned(a, b):
@@ -32,15 +30,9 @@ class Known(BlockMask):
         return Known(super().__or__(other), torch.logical_or(*_aligned(self.pairs, other.pairs)))
 
 
-@contextmanager
 def short_lists():
     """The constructors list the blocks of any row that keeps at most a quarter of them."""
-    forget_plans()
-    try:
-        with mock.patch.object(mask_parts, "_LONGEST_ROW_OF_BYTES", 0):
-            yield
-    finally:
-        forget_plans()
+    return planning_with(mask_parts, "_LONGEST_ROW_OF_BYTES", 0)
 
 
 @dataclass

@@ -3,15 +3,14 @@
 import math
 from contextlib import contextmanager
 from itertools import accumulate
-from unittest import mock
 
 import pytest
 import torch
 
 from sparsetile import attention_with_cache, write_cache
 from sparsetile.ops.attention.hopper import cache_step
-from sparsetile.runtime.operation import forget_plans
 from tests.ops.attention.oracle import check_forward
+from tests.planning import planning_with
 from tests.poison import poison_free_memory
 
 FP8 = torch.float8_e4m3fn
@@ -25,10 +24,8 @@ def in_tiles(wanted=True):
     if not wanted:
         yield
         return
-    forget_plans()
-    with mock.patch.object(cache_step, "takes", lambda spec: False):
+    with planning_with(cache_step, "takes", lambda spec: False):
         yield
-    forget_plans()
 
 
 def same(a, b):

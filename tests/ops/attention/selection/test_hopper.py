@@ -11,8 +11,8 @@ from sparsetile.ops.attention.selection import hopper
 from sparsetile.ops.attention.selection.call import Call
 from sparsetile.ops.attention.selection.portable import tiling
 from sparsetile.runtime import compiler
-from sparsetile.runtime.operation import forget_plans
 from tests.ops.attention.selection.scenes import check, draw
+from tests.planning import planning_with
 
 on_hopper = pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
 offline = pytest.mark.skipif(
@@ -47,14 +47,13 @@ def test_each_width_of_a_cell(backend, device, stride, block, dim):
 @on_hopper
 @pytest.mark.parametrize("heads", [(12, 4), (5, 5)])
 @pytest.mark.parametrize("lookahead", [True, False])
-def test_many_tiles_in_many_bands(backend, device, monkeypatch, heads, lookahead):
-    monkeypatch.setattr(tiling, "workspace_values", lambda call: 2**20)
-    forget_plans()
+def test_many_tiles_in_many_bands(backend, device, heads, lookahead):
     q, k = (torch.randn(2, count, 30_003, 128, dtype=torch.bfloat16, device=device).transpose(1, 2) for count in heads)
-    found = sparsetile.select_blocks(q, k, causal=True, lookahead=lookahead, scale=0.5, return_scores=True)[1]
-    with sparsetile.use_backend("portable"):
-        expected = sparsetile.select_blocks(q, k, causal=True, lookahead=lookahead, scale=0.5, return_scores=True)[1]
-    forget_plans()
+    options = {"causal": True, "lookahead": lookahead, "scale": 0.5, "return_scores": True}
+    with planning_with(tiling, "workspace_values", lambda call: 2**20):
+        found = sparsetile.select_blocks(q, k, **options)[1]
+        with sparsetile.use_backend("portable"):
+            expected = sparsetile.select_blocks(q, k, **options)[1]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
 
 
