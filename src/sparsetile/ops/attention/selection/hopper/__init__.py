@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsetile.ops.attention.arguments import OWN_PRECISION
 from sparsetile.ops.attention.selection import portable
 from sparsetile.ops.attention.selection.call import Call
 from sparsetile.ops.attention.selection.portable.tiling import Band, Layout, Window, choose_layout, is_streamed
@@ -17,7 +18,6 @@ from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.plan import Plan, Steps
 from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
 
-_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _CELLS = (4, 8, 16, 32)
 _SIDE = 256  # groups, of a cluster's tile
 _SHARED_BYTES = 193 * 1024
@@ -53,7 +53,7 @@ def _takes(spec: Call) -> bool:
     q, k = spec.q, spec.k
     if driver.off_hopper(q) or spec.method != "antidiagonal" or compiler.unavailable():
         return False
-    if spec.cu_seqlens_q is not None or spec.cache_seqlens is not None or spec.precision != _PRECISIONS.get(q.dtype):
+    if spec.cu_seqlens_q is not None or spec.cache_seqlens is not None or spec.precision != OWN_PRECISION.get(q.dtype):
         return False
     if not is_streamed(q, k) or not _map(q, spec.stride, 64) or not _map(k, spec.stride, _SIDE // 2):
         return False
