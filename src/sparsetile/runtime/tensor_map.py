@@ -3,11 +3,20 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sparsetile.runtime import driver
+from sparsetile.runtime.form import ALIGNMENT
 
 _BYTES = 128
+
+
+def byte_strides(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    """For the outer dimensions of a 16-bit tensor, or None if TMA cannot take them."""
+    # The stride of a dimension of size 1 means nothing, and may be anything.
+    steps = tuple(2 * stride if size > 1 else ALIGNMENT for size, stride in zip(sizes, strides, strict=True))
+    return None if any(step % ALIGNMENT or not 0 < step < 2**40 for step in steps) else steps
 
 
 class TensorMapLayout:

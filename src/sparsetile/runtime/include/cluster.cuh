@@ -49,3 +49,9 @@ DEV void send(u32 rank, const float2* variable, float2 value, const u64* barrier
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
                ::"r"(address_in(rank, variable)), "f"(value.x), "f"(value.y), "r"(address_in(rank, barrier)) : "memory");
 }
+
+// The same for a word, with both addresses from `address_in`. It takes no branch.
+DEV void send_if(bool sends, u32 to, u32 word, u32 barrier) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];}"
+               ::"r"(to), "r"(word), "r"(barrier), "r"((u32)sends) : "memory");
+}

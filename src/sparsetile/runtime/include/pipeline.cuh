@@ -74,7 +74,7 @@ template <int DEPTH, bool ELECT = false> struct Pipeline {
   // across the loop. That stops it from hoisting the wait for a GEMM above the arithmetic that should overlap the GEMM.
   DEV void keep_order() const { barrier_wait(full(next ? next - 1 : DEPTH - 1), next ? parity : parity ^ 1); }
 
- private:
+  // Takes the next stage without waiting.
   DEV u32 advance() {
     const u32 stage = next;
     if (++next == DEPTH) next = 0, parity ^= 1;

@@ -1,6 +1,19 @@
-// What the tile schedulers of persistent kernels share: a counter, a queue, and the numbering of a ragged batch's tiles.
+// What the tile schedulers of persistent kernels share: a warp, a counter, a queue, and the numbering of a ragged batch's tiles.
 #pragma once
 #include "pipeline.cuh"
+
+// Gives each of a GEMM's 12 warps its role. Two warpgroups consume, and take the registers that the third does not need.
+template <class Produce, class Schedule, class Consume> DEV void run_gemm_roles(Produce produce, Schedule schedule, Consume consume) {
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp >= 8) {
+    give_up_registers<40>();
+    if (warp == 8) produce();
+    else if (warp == 9) schedule();
+  } else {
+    claim_registers<232>();
+    consume(warp);
+  }
+}
 
 // Draws the next tile for a whole warp. The first `dealt` tiles were dealt out by block index. Each of the launch's
 // `tiles` is followed by one draw, so the counter wraps to zero with the last one, and needs no clearing.

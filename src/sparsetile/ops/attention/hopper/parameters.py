@@ -19,7 +19,7 @@ from sparsetile.runtime.form import ALIGNMENT, broadcast_strides
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.parameters import layout_of
 from sparsetile.runtime.plan import Steps, Word
-from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
+from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout, byte_strides
 
 _PROBLEM = Path(__file__).with_name("problem.cuh")
 _NO_BOUND = 1 << 30
@@ -40,9 +40,8 @@ def wrap_step(token_step: int) -> int:
 @functools.lru_cache(maxsize=4096)
 def _layout(shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> TensorMapLayout | None:
     """None if TMA cannot read such a tensor. `Step::query_box` explains the form for packed ones."""
-    # The stride of a dimension of size 1 means nothing, and may be anything.
-    steps = [2 * stride if size > 1 else ALIGNMENT for size, stride in zip(shape[:-1], strides, strict=False)]
-    if strides[-1] != 1 or any(step % ALIGNMENT or not 0 < step < 2**40 for step in steps):
+    steps = byte_strides(shape[:-1], strides[:-1])
+    if strides[-1] != 1 or steps is None:
         return None
     (tokens, heads, dim), (token_step, head_step), box = shape[-3:], steps[-2:], (64, rows, 1, 1, 1)
     if len(shape) == 4:

@@ -102,7 +102,7 @@ template <class Shared, class Rows> class PlainConsumer {
   DEV void multiply() {
     count++;
     start_pv();             // O += P V, of the step before
-    k_stage = KEYS_AHEAD ? pass_stage() : pipeline.wait();
+    k_stage = KEYS_AHEAD ? pipeline.advance() : pipeline.wait();  // `wait_ahead` may have seen it full.
     start_qk();             // S = Q K^T
     flags = uniform(shared.queue[count].flags);
     wgmma_wait<1>(out);     // O += P V
@@ -115,13 +115,6 @@ template <class Shared, class Rows> class PlainConsumer {
   DEV void wait_ahead() {
     v_stage = pipeline.wait();
     if (KEYS_AHEAD) Pipeline<STAGES, true>(pipeline).wait();
-  }
-
-  // Takes a stage that `wait_ahead` has seen full.
-  DEV u32 pass_stage() {
-    const u32 stage = pipeline.next;
-    if (++pipeline.next == STAGES) pipeline.next = 0, pipeline.parity ^= 1;
-    return stage;
   }
 
   DEV void start_qk() { queries.start_gemm_nt(scores, shared.template tile<KEY_STEP, QK_DIM>(k_stage)); }

@@ -15,7 +15,7 @@ DEV void fetch_table(const Params& p, u64* loaded, int warp) {
     NO_UNROLL for (int expert = warp; expert < p.experts; expert += WARPS) {
       const u32 barrier = shared_address(loaded + expert), bytes = 4 * own_columns();
       barrier_init(barrier, 1);
-      fence_barrier_init();
+      fence_barrier_init(), fence_async_proxy();
       barrier_expect(barrier, bytes);
       bulk_load(shared_address(table + expert * SLICE), p.smooth + expert * HIDDEN + own_rank() * SLICE, bytes, barrier);
     }

@@ -323,13 +323,5 @@ extern "C" __global__ __launch_bounds__(384, 1) void sparsetile_grouped_gemm(con
   }
   __syncthreads();  // The barriers exist before anything signals them.
 
-  const int warp = uniform(threadIdx.x / 32);
-  if (warp >= CONSUMER_WARPS) {
-    give_up_registers<40>();
-    if (warp == CONSUMER_WARPS) produce(p, shared);
-    else if (warp == CONSUMER_WARPS + 1) schedule(p, shared);
-  } else {
-    claim_registers<232>();
-    Consumer{p, shared, warp}.consume();
-  }
+  run_gemm_roles([&] { produce(p, shared); }, [&] { schedule(p, shared); }, [&](int warp) { Consumer{p, shared, warp}.consume(); });
 }

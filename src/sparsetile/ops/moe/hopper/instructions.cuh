@@ -43,11 +43,3 @@ DEV u32 pack_four(float a, float b, float c, float d) {
 DEV void copy_word_async(u32 to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
 }
-
-template <class T> DEV T load_shared(u32 address) { return *(const T*)__cvta_shared_to_generic(address); }
-
-// Writes a word into any block of the cluster, and counts its bytes at that block's barrier.
-DEV void send_if(bool sends, u32 to, u32 word, u32 barrier) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];}"
-               ::"r"(to), "r"(word), "r"(barrier), "r"((u32)sends) : "memory");
-}

@@ -2,6 +2,7 @@
 #pragma once
 #include "cluster.cuh"
 #include "rounding.cuh"
+#include "tile.cuh"
 
 // A thread holds RUNS words of the output, each of 4 neighbouring columns.
 constexpr int SLICE = 128 * RUNS, BLOCKS = (HIDDEN - 1) / SLICE + 1, LAST_SLICE = HIDDEN - (BLOCKS - 1) * SLICE;
@@ -50,7 +51,7 @@ struct Mailbox {
     send_if(lane_index() < BLOCKS, remote, peak, remote_full);
     if (elect_one()) barrier_expect(own + FULL, 4 * BLOCKS);
     barrier_wait(own + FULL, rows++ / 2 % 2);
-    const uint4 low = load_shared<uint4>(own), high = BLOCKS > 4 ? load_shared<uint4>(own + 16) : low;
+    const uint4 low = load_shared_chunk(own), high = BLOCKS > 4 ? load_shared_chunk(own + 16) : low;
     const u32 peaks[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     peak = peaks[0];
     UNROLL for (int rank = 1; rank < BLOCKS; rank++) peak = max(peak, peaks[rank]);

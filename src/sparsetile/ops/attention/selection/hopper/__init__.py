@@ -13,10 +13,9 @@ from sparsetile.ops.attention.selection.portable.tiling import Band, Layout, Win
 from sparsetile.runtime import compiler, driver
 from sparsetile.runtime.backends import OutOfScope
 from sparsetile.runtime.compiler import Program
-from sparsetile.runtime.form import ALIGNMENT
 from sparsetile.runtime.kernel import Kernel
 from sparsetile.runtime.plan import Plan, Steps
-from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout
+from sparsetile.runtime.tensor_map import TensorMap, TensorMapLayout, byte_strides
 
 _CELLS = (4, 8, 16, 32)
 _SIDE = 256  # groups, of a cluster's tile
@@ -37,11 +36,8 @@ def _layout(shape: tuple[int, ...], strides: tuple[int, ...], stride: int, group
     """Of the whole groups, in boxes of one token of each of `groups`. None if TMA cannot read the tensor."""
     batch, tokens, heads, dim = shape
     sizes = dim, stride, tokens // stride, heads, batch
-    steps = [2 * step for step in (strides[1], stride * strides[1], strides[2], strides[0])]
-    steps = [step if size > 1 else ALIGNMENT for size, step in zip(sizes[1:], steps, strict=True)]
-    if 0 in sizes or not all(0 < step < 2**40 for step in steps):
-        return None
-    return TensorMapLayout(sizes, tuple(steps), (64, 1, groups, 1, 1))
+    steps = byte_strides(sizes[1:], (strides[1], stride * strides[1], strides[2], strides[0]))
+    return None if 0 in sizes or steps is None else TensorMapLayout(sizes, steps, (64, 1, groups, 1, 1))
 
 
 def _map(tokens: Tensor, stride: int, groups: int) -> TensorMap | None:

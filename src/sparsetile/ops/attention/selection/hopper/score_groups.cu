@@ -213,15 +213,7 @@ extern "C" __global__ __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) void s
   }
   cluster_sync();  // Both blocks' barriers exist before anything signals them.
 
-  const int warp = uniform(threadIdx.x / 32);
-  if (warp >= CONSUMER_WARPS) {
-    give_up_registers<40>();
-    if (warp == CONSUMER_WARPS) produce(p, shared);
-    else if (warp == CONSUMER_WARPS + 1) schedule(p, shared);
-  } else {
-    claim_registers<232>();
-    Consumer{p, shared, warp}.run();
-  }
+  run_gemm_roles([&] { produce(p, shared); }, [&] { schedule(p, shared); }, [&](int warp) { Consumer{p, shared, warp}.run(); });
   __syncwarp();
   cluster_sync();  // No block leaves while the other may reach its shared memory.
 }
