@@ -23,8 +23,13 @@ DEV void tma_multicast(u32 to, const TensorMap& map, Box at, u32 barrier, u16 bl
                " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to), "l"(&map), BOX(at), "r"(barrier), "h"(blocks) : "memory");
 }
 
-// How long L2 should keep what a copy touches.
-enum class CacheHint : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000 };
+// How long L2 should keep what a copy touches. EVICT_LAST outlasts the kernel, unless a read with DEMOTE undoes it.
+enum class CacheHint : u64 {
+  EVICT_NORMAL = 0x1000000000000000,
+  EVICT_FIRST = 0x12F0000000000000,
+  EVICT_LAST = 0x14F0000000000000,
+  DEMOTE = 0x16F0000000000000,
+};
 
 DEV void tma_load(u32 to, const TensorMap& map, Box at, u32 barrier, CacheHint hint) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

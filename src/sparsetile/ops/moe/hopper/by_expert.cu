@@ -6,6 +6,7 @@
 #include "rows.cuh"
 
 constexpr int IDS_IN_FLIGHT = 8, ROW_BYTES = HIDDEN * VALUE_BYTES;
+constexpr int MOST_PINNED_BYTES = 12 << 20, RELEASING_CHUNKS = 5;
 
 struct Shared {
   u64 full[STAGES];
@@ -60,9 +61,22 @@ DEV void fetch(const Params& p, Shared& shared, u32 n) {
   if (bytes) bulk_load(shared_address(to), from - offset, bytes, barrier);
 }
 
+// Every chunk reads all of `smooth`, and the stream of x would push it out of L2. So it is pinned there, until the last chunks
+// release it. That takes several, since each half of L2 has its own copy. The layer leaves all of L2 to its GEMMs.
+DEV Row read_own_smooth(const Params& p) {
+  const float* row = p.smooth + (i64)own_expert(p) * HIDDEN;
+  if constexpr (SORTED || !ALIGNED) return read_smooth(row);
+  const bool pins = p.experts <= MOST_PINNED_BYTES / (4 * HIDDEN) && gridDim.x - blockIdx.x > RELEASING_CHUNKS * p.experts;
+  Row smooth = {};
+  UNROLL for (int run = 0; run < RUNS; run++)
+    UNROLL for (int i = 0; i + 4 <= RUN; i += 4)
+      if (exists(run)) load_four(smooth.at[run] + i, row + column_of(run) + i, pins ? CacheHint::EVICT_LAST : CacheHint::DEMOTE);
+  return smooth;
+}
+
 DEV void quantize_valid(const Params& p, Shared& shared, u32 count) {
   if (threadIdx.x < min(count, (u32)STAGES)) fetch(p, shared, threadIdx.x);
-  const Row smooth = read_smooth(p.smooth + (i64)own_expert(p) * HIDDEN);
+  const Row smooth = read_own_smooth(p);
   const bool fetches = uniform(threadIdx.x / 32) == 0;
   if (SORTED) wait_for_earlier_kernel(), allow_next_kernel();
   NO_UNROLL for (u32 first = 0; first < count; first += 32) {  // A lane finds the row of one slot, and writes its scale.

@@ -39,6 +39,11 @@ DEV u32 pack_four(float a, float b, float c, float d) {
   return four;
 }
 
+DEV void load_four(float* to, const float* from, CacheHint hint) {
+  asm volatile("ld.global.nc.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(from), "l"((u64)hint));
+}
+
 // Starts a copy of four bytes, or without `present` writes zeros.
 DEV void copy_word_async(u32 to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
