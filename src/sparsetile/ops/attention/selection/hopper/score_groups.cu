@@ -47,7 +47,28 @@ DEV int reach(const Params& p, int group, int count, int key_tile) {
   return (seen + (p.causal && p.lag ? 0 : STRIDE - 1)) / STRIDE - key_tile * SIDE;
 }
 
-// The tiles that something sees are dealt to the clusters in turn. Heads that share their keys lie side by side.
+// Gives each tile to the cluster that should be free first. Every block works out the same deal, so none has to tell another.
+// Tiles on the diagonal take less time. Dealt in turn, the tiles that share an operand would drift apart, and read it again.
+struct Dealer {
+  static constexpr int MOST_CLUSTERS = 96;  // No Hopper GPU has more than 144 SMs.
+  static constexpr u32 TICK = 128, WHOLE = 16 * TICK, CUT = 12 * TICK;
+  u32 clocks[MOST_CLUSTERS / 32];  // TICK x the time + the cluster
+
+  DEV Dealer() {
+    UNROLL for (int i = 0; i < MOST_CLUSTERS / 32; i++) clocks[i] = 32 * i + lane_index() < gridDim.x / 2 ? 32 * i + lane_index() : ~0u;
+  }
+
+  // Says whether the tile is this cluster's.
+  DEV bool deal(bool whole) {
+    u32 earliest = ~0u;
+    UNROLL for (const u32 clock : clocks) earliest = min(earliest, clock);
+    earliest = __reduce_min_sync(ALL_LANES, earliest);
+    UNROLL for (u32& clock : clocks) clock += clock != earliest ? 0 : whole ? WHOLE : CUT;
+    return earliest % TICK == blockIdx.x / 2;
+  }
+};
+
+// Only tiles that something sees are dealt out. Heads that share their keys lie side by side.
 DEV void schedule(const Params& p, Shared& shared) {
   Pipeline<WorkQueue<Place>::LEAD> pipeline(shared.queue.barriers);
   const int rows = ceil_div(p.groups, SIDE), together = p.planes % p.sharing ? 1 : p.sharing;
@@ -58,15 +79,16 @@ DEV void schedule(const Params& p, Shared& shared) {
     if (sends) shared.queue[count] = place;
     pipeline.commit(entry), count++;
   };
-  int skipped = blockIdx.x / 2;  // visible tiles before this cluster's next
+  Dealer dealer;
   NO_UNROLL for (int first = 0; first < tiles; first += 32) {
     const int2 at = tile_at<8>(min(first + lane_index(), tiles - 1), p.planes * rows, p.key_tiles);
     const Place place{at.x / together / rows * together + at.x % together, at.x / together % rows * SIDE, at.y};
-    const bool visible = first + lane_index() < tiles && reach(p, place.group, SIDE, place.key_tile) > 0;
-    const u32 lanes = __ballot_sync(ALL_LANES, visible);
-    NO_UNROLL for (; skipped < __popc(lanes); skipped += gridDim.x / 2)
-      send(visible && __popc(lanes & (1u << lane_index()) - 1) == skipped, place);
-    skipped -= __popc(lanes);
+    const u32 whole = __ballot_sync(ALL_LANES, reach(p, place.group, SIDE / 2, place.key_tile) >= SIDE);
+    u32 visible = __ballot_sync(ALL_LANES, first + lane_index() < tiles && reach(p, place.group, SIDE, place.key_tile) > 0);
+    NO_UNROLL for (; visible; visible &= visible - 1) {
+      const u32 lane = visible & -visible;
+      if (dealer.deal(whole & lane)) send(lane == 1u << lane_index(), place);
+    }
   }
   send(lane_index() == 0, {-1});
 }
