@@ -50,6 +50,12 @@ def test_the_table_fits_and_loses_nothing(report, width):
     assert "fastest peer / ours: geometric mean 2.000, minimum 2.000" in shown
 
 
+def test_a_parameter_is_shown_as_it_was_given(report):
+    report.rows[:] = [row({"skew": skew}, 1.0, 100.0) for skew in (0.0, 1.0, 0.00001)]
+    (column,) = text.case_columns(report)
+    assert [column.text(record) for record in report.rows] == ["0.0", "1.0", "1e-05"]
+
+
 def test_the_chart_has_points_for_each_length(report):
     lines = {line.get_label(): line for line in chart(report).axes[0].lines if "tokens" in line.get_label()}
     assert list(lines) == ["131,072 tokens, block 128", "65,536 tokens, block 64"]

@@ -70,7 +70,7 @@ def of_a_model(report: Report) -> bool:
 
 def case_columns(report: Report) -> list[Column]:
     keys = [key for key in report.varying_parameters() if key != "target_sparsity"]
-    columns = [Column(key, key.replace("_", "\n")) for key in keys]
+    columns = [Column(key, key.replace("_", "\n"), "{}") for key in keys]
     if any("sparsity" in row for row in report.measured()):
         columns.append(Column("sparsity", "sparsity", "{:.1%}"))
     return columns
