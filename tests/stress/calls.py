@@ -290,10 +290,10 @@ def rotary(make, packed):
     return partial(_both_passes, lambda x: apply_rotary_emb(x.clone(), *tables, packed, packed, offsets, bounds), x)
 
 
-def smoothquant(make, tokens, hidden, dtype=INT8, ids_dtype=torch.int32):
+def smoothquant(make, tokens, hidden, dtype=INT8, ids_dtype=torch.int32, experts=8):
     tokens *= make.copies
-    x, smooth = make.randn(tokens, hidden), make.randn(8, hidden, dtype=torch.float32)
-    ids = make.indices(torch.randint(8, (tokens, 3)), 8, ids_dtype)
+    x, smooth = make.randn(tokens, hidden), make.randn(experts, hidden, dtype=torch.float32)
+    ids = make.indices(torch.randint(experts, (tokens, 3)), experts, ids_dtype)
     return partial(sparsetile.moe_smoothquant, x, smooth, ids, dtype=dtype)
 
 
@@ -376,6 +376,7 @@ WITH_INDICES = {
     "sparse-decoding": (PORTABLE, sparse_decoding),
     "smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=1096)),
     "ragged-smoothquant": (BOTH, partial(smoothquant, tokens=9, hidden=313, dtype=FP8, ids_dtype=torch.int64)),
+    "smoothquant-in-many-chunks": (HOPPER, partial(smoothquant, tokens=300, hidden=1096, experts=64)),
     "smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2056)),
     "ragged-smoothquant-by-token": (HOPPER, partial(smoothquant, tokens=1025, hidden=2055)),
     "experts": (BOTH, experts),

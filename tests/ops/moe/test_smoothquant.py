@@ -153,6 +153,15 @@ def test_long_runs_of_rows_match_and_repeat(backend, device, hidden, experts):
     assert all(same_bytes(moe_smoothquant(x, smooth, ids), first) for _ in range(50))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", [torch.float16, torch.float32], ids=str)
+def test_a_long_call_that_ends_in_padding(backend, device, source):
+    """The blocks that release `smooth` from L2 then have no slot."""
+    x, smooth, ids = routed(4000, 1096, 64, 4, device)
+    x, ids[3000:] = x.to(source), -1
+    assert_quantized(moe_smoothquant(x, smooth, ids), x, smooth, ids)
+
+
 @pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(
     ("hidden", "stride", "experts", "dtype"),

@@ -5,7 +5,7 @@
 // so that a token comes from DRAM once and from L2 for its other experts.
 #include "rows.cuh"
 
-constexpr int IDS_IN_FLIGHT = 8, ROW_BYTES = HIDDEN * VALUE_BYTES;
+constexpr int IDS_IN_FLIGHT = 8, ROW_BYTES = HIDDEN * VALUE_BYTES, SMOOTH_BYTES = 4 * HIDDEN;
 constexpr int MOST_PINNED_BYTES = 12 << 20, RELEASING_CHUNKS = 5;
 
 struct Shared {
@@ -61,17 +61,35 @@ DEV void fetch(const Params& p, Shared& shared, u32 n) {
   if (bytes) bulk_load(shared_address(to), from - offset, bytes, barrier);
 }
 
-// Every chunk reads all of `smooth`, and the stream of x would push it out of L2. So it is pinned there, until the last chunks
-// release it. That takes several, since each half of L2 has its own copy. The layer leaves all of L2 to its GEMMs.
+// Every chunk reads all of `smooth`, and the stream of x would push it out of L2. So a long call pins it there, if it fits, and
+// the last chunks release it. That takes several, since each half of L2 has its own copy. The layer leaves all of L2 to its GEMMs.
+constexpr bool MAY_PIN = ALIGNED && !SORTED;
+
+DEV CacheHint hint_for_smooth(const Params& p) {
+  const u32 releasing = RELEASING_CHUNKS * p.experts;
+  if (p.experts > MOST_PINNED_BYTES / SMOOTH_BYTES || gridDim.x <= 2 * releasing) return CacheHint::EVICT_NORMAL;
+  return gridDim.x - blockIdx.x > releasing ? CacheHint::EVICT_LAST : CacheHint::DEMOTE;
+}
+
+DEV const float* own_smooth(const Params& p) { return p.smooth + (i64)own_expert(p) * HIDDEN; }
+
 DEV Row read_own_smooth(const Params& p) {
-  const float* row = p.smooth + (i64)own_expert(p) * HIDDEN;
-  if constexpr (SORTED || !ALIGNED) return read_smooth(row);
-  const bool pins = p.experts <= MOST_PINNED_BYTES / (4 * HIDDEN) && gridDim.x - blockIdx.x > RELEASING_CHUNKS * p.experts;
+  if constexpr (!MAY_PIN) return read_smooth(own_smooth(p));
   Row smooth = {};
   UNROLL for (int run = 0; run < RUNS; run++)
     UNROLL for (int i = 0; i + 4 <= RUN; i += 4)
-      if (exists(run)) load_four(smooth.at[run] + i, row + column_of(run) + i, pins ? CacheHint::EVICT_LAST : CacheHint::DEMOTE);
+      if (exists(run)) load_four(smooth.at[run] + i, own_smooth(p) + column_of(run) + i, hint_for_smooth(p));
   return smooth;
+}
+
+// A block without slots reads its row only to release it.
+DEV void release_own_smooth(const Params& p, Shared& shared) {
+  static_assert(SMOOTH_BYTES <= STAGES * STAGE_BYTES);
+  if (threadIdx.x > 0 || hint_for_smooth(p) != CacheHint::DEMOTE) return;
+  const u32 barrier = shared_address(shared.full);
+  barrier_expect(barrier, SMOOTH_BYTES);
+  bulk_load(shared_address(stages), own_smooth(p), SMOOTH_BYTES, barrier, CacheHint::DEMOTE);
+  barrier_wait(barrier, 0);
 }
 
 DEV void quantize_valid(const Params& p, Shared& shared, u32 count) {
@@ -122,4 +140,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, INPUT == FP32) sparsetile_
   if (!SORTED) clear_invalid(p, shared);
   if (shared.valid) quantize_valid(p, shared, uniform(shared.valid));
   else if (SORTED) wait_for_earlier_kernel();
+  else if (MAY_PIN) release_own_smooth(p, shared);
 }
