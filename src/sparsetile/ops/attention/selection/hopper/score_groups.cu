@@ -18,7 +18,10 @@ struct Params {
 using Element = Half<BF16>;
 
 constexpr int SIDE = 256, CELLS = SIDE / CELL, STAGES = 4, CONSUMER_WARPS = 8;
-constexpr int STEPS = STRIDE * PIECES;
+constexpr int STEPS = STRIDE * PIECES, HELD_STEPS = 3;
+enum NamedBarrier { TURN = 1 };
+static_assert(HELD_STEPS < STAGES, "the first warpgroup's last step needs a free stage");
+static_assert(STEPS >= STAGES, "the first warpgroup must not pass two turns before the second takes one");
 static_assert(CELL >= 4 && CELL <= 32, "a lane stores four cells at a time");
 
 struct Place {
@@ -138,11 +141,27 @@ struct Consumer {
     __syncwarp();
   }
 
+  // The second warpgroup holds back its last steps until the first has started all of its own. So each works out its
+  // exponentials while the other multiplies.
+  DEV void take_turn(int step) const {
+    if (warp >= 4 && step == STEPS - HELD_STEPS) named_barrier_sync<32 * CONSUMER_WARPS>(TURN);
+  }
+  DEV void pass_turn() const {
+    if (warp < 4) named_barrier_arrive<32 * CONSUMER_WARPS>(TURN);
+  }
+
+  // Keeps pace with the others in a tile of which it sees nothing.
+  DEV void skip(u32 stage) {
+    NO_UNROLL for (int step = 0; step < STEPS; step++) take_turn(step), release(step ? pipeline.wait() : stage);
+    pass_turn();
+  }
+
   // Scores the first COLS key groups. The tile's first stage has arrived.
   template <int COLS> DEV void multiply(u32 stage) {
     u32 held = 0;
     pin(scores);
     NO_UNROLL for (int step = 0; step < STEPS; step++) {
+      take_turn(step);
       if (step) stage = pipeline.wait();
       const Tile<Element, 64, 64> q{within_block(shared.q[stage] + warp / 4)};
       const Tile<Element, SIDE, 64> k{within_block(shared.k + stage)};
@@ -154,6 +173,7 @@ struct Consumer {
       if (step) release(held);
       held = stage;
     }
+    pass_turn();
     wgmma_wait<0>(scores);
     release(held);
   }
@@ -216,7 +236,7 @@ struct Consumer {
       else if (columns > 128) multiply<192>(stage);
       else if (columns > 64) multiply<128>(stage);
       else if (columns > 0) multiply<64>(stage);
-      else NO_UNROLL for (int step = 0; step < STEPS; step++) release(step ? pipeline.wait() : stage);
+      else skip(stage);
       if (columns > 0) store(place, row + warp % 4 * 16 + lane_index() / 4);
     }
   }
