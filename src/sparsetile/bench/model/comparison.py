@@ -116,8 +116,9 @@ class Comparison:
         if not math.isfinite(perplexity := quality.perplexity(logits, self._prompts.windows)):
             raise CheckFailedError(f"the perplexity is {perplexity}; in fp16, try --dtype bf16")
         if name == DEFAULT:
-            if quality.drift(contender.model, self._prompts.windows[0], logits[0]) > _ROUNDING:
-                self._prompts = None  # Some hybrid models forget their state when several tokens follow a cache.
+            model, window = contender.model, self._prompts.windows[0]
+            if quality.forgets(model, window) or quality.drift(model, window, logits[0]) > _ROUNDING:
+                self._prompts = None
                 return {"detail": _UNSCORED}
             self._reference = logits
         divergence = quality.divergence(logits, self._reference) if self._reference else None

@@ -14,6 +14,7 @@ from sparsetile.bench.model.prompts import BLOCK, Passkey, Window
 from sparsetile.integrations._setting import SparseSetting
 from sparsetile.integrations.transformers.visibility import DECODED_TOKENS
 from sparsetile.pruning.perplexity import divergences
+from sparsetile.runtime.private import tree_map_only
 
 Cache = dict[str, DynamicCache]
 
@@ -80,6 +81,18 @@ def drift(model: Any, window: Window, logits: Tensor) -> float:
     """How far the last block of what `score` gave diverges from a single pass over the window."""
     whole = torch.cat((window.start, *window.blocks))[:-1].to(model.device)
     return divergence([logits[-BLOCK:]], [prefill(model, whole, count=BLOCK).cpu()])
+
+
+def forgets(model: Any, window: Window) -> bool:
+    """Whether the model ignores its recurrent state when several tokens follow a cache. `drift` can miss that."""
+    start, following = window.blocks[0].to(model.device).chunk(2)
+    cache = new_cache(model)
+    prefill(model, start, cache)
+    spoiled = copy.deepcopy(cache)
+    states = [getattr(layer, "recurrent_states", None) for filled in spoiled.values() for layer in filled.layers]
+    changed: list[Tensor] = []
+    tree_map_only(Tensor, lambda state: changed.append(state.fill_(100)), states)
+    return bool(changed) and torch.equal(prefill(model, following, cache), prefill(model, following, spoiled))
 
 
 def divergence(logits: list[Tensor], reference: list[Tensor]) -> float:
