@@ -124,6 +124,38 @@ def test_a_wrapped_model_in_training_is_left_as_it_was(device):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("tuning", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_a_learned_prompt_is_not_left_out_silently(tuning):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        tiny("llama", "cpu"), getattr(peft, tuning)(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    )
+    with pytest.raises(ValueError, match="learned prompt"):
+        calibrate(model, texts(), density=0.9, **SMALL)
+    assert calibrate(model.get_base_model(), texts(), density=0.9, **SMALL).density < 1
+
+
+@pytest.mark.parametrize("kinds", [["mamba", "hybrid"], ["hybrid", "hybrid"]])
+def test_shared_attention_modules_are_refused(kinds):
+    model = tiny("zamba2", "cpu", layers_block_type=kinds, n_mamba_heads=4, mamba_d_state=8)
+    with pytest.raises(ValueError, match="shares its attention modules"):
+        calibrate(model, texts(), density=0.9, **SMALL)
+
+
+def test_each_layer_may_have_its_own_number_of_heads():
+    layers = {"layer_types": ["full_attention"] * 2, "mlp_layer_types": ["dense"] * 2}
+    model, other = (tiny("laguna", "cpu", num_attention_heads_per_layer=n, **layers) for n in ([4, 6], [6, 4]))
+    batches = texts()
+    settings = calibrate(model, batches, density=0.8, **SMALL)
+    assert list(map(len, settings.top_p)) == [4, 6]
+    assert measured(model, batches[1], settings=settings) == pytest.approx((settings.density, settings.error), rel=1e-3)
+    with pytest.raises(ValueError, match="layer 0 of the model has 6 causal heads, and not 4"):
+        sparse_prefill(other, settings=settings)
+    window = {"method": "streaming", "local_tokens": 16, "sink_tokens": 16}
+    every, last = (1 - measured(model, batches[0], heads=heads, **window)[0] for heads in (None, iter([-1])))
+    assert last == pytest.approx(every * 2 / 10) and every > 0
+
+
 def test_a_compiled_model_with_settings_of_its_own_gives_the_plain_result_and_keeps_them(device):
     model, batches = tiny("llama", device), texts()
     plain = calibrate(model, batches, density=0.9, **SMALL)
@@ -174,7 +206,7 @@ def test_batches_may_come_from_inference_mode_and_a_model_may_not():
 
 def test_the_least_density_that_a_refusal_names_is_accepted(monkeypatch):
     blocks = torch.tensor([[4914.0, 8000, 10000]] * 8).double()
-    monkeypatch.setattr(calibration, "_probe", lambda *_: ([0, 1], blocks, blocks.flip(1)))
+    monkeypatch.setattr(calibration, "_probe", lambda *_: ({0: 4, 1: 4}, blocks, blocks.flip(1)))
     with pytest.raises(ValueError, match=r"density must be at least 0\.492 "):
         calibrate(tiny("llama", "cpu"), texts(), density=0.01, **SMALL)
     assert calibrate(tiny("llama", "cpu"), texts(), density=0.492, **SMALL).top_p == ((0.3,) * 4,) * 2

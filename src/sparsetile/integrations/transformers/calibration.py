@@ -15,6 +15,7 @@ from sparsetile.integrations.transformers.sensitivity import LEVELS, Probe, back
 from sparsetile.integrations.transformers.settings import PrefillSettings
 from sparsetile.integrations.transformers.sparse import (
     LOCAL_TOKENS,
+    SHARED_ATTENTION,
     SparsePrefill,
     causal_layers,
     chain_of,
@@ -59,10 +60,7 @@ def calibrate(
     inner = chain_of(model)[-1]
     sparse = functools.partial(sparse_prefill, inner, block_size=block_size, min_tokens=min_tokens)
     sparse().remove()  # It refuses a bad model or argument now.
-    if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
-        raise ValueError(f"calibrate needs a causal language model with its head, and {type(inner).__name__} is none")
-    if any(weight.is_inference() for weight in inner.parameters()):
-        raise ValueError("calibrate takes gradients, so the model must be loaded outside torch.inference_mode()")
+    _check_model(chain_of(model))
     passes = 1 if density else SEARCH_TRIALS + _MORE_TRIALS + (max_error is None)
     own_precision = default_precision(next(inner.get_input_embeddings().parameters()))  # The reference must be exact.
 
@@ -74,7 +72,7 @@ def calibrate(
     ):
         fitted, held_out = _split(as_batches(inner, batches), min_tokens)
         with progress(len(fitted) + len(held_out) * (1 + passes)) as starting:
-            layers, blocks, errors = _probe(inner, fitted, method, block_pair(block_size), min_tokens, starting)
+            heads, blocks, errors = _probe(inner, fitted, method, block_pair(block_size), min_tokens, starting)
             frontier = Frontier(blocks, errors)
             frontier.check(density)
             config = inner.config.get_text_config(decoder=True)
@@ -82,8 +80,8 @@ def calibrate(
 
             @functools.cache
             def within(share: float) -> PrefillSettings:
-                choice = frontier.levels(share).view(len(layers), -1)
-                shares = {i: tuple(LEVELS[n] for n in row) for i, row in zip(layers, choice.tolist(), strict=True)}
+                choice = frontier.levels(share).split(list(heads.values()))
+                shares = {i: tuple(LEVELS[n] for n in row.tolist()) for i, row in zip(heads, choice, strict=True)}
                 top_p = tuple(map(shares.get, range(config.num_hidden_layers)))
                 settings = PrefillSettings(config.model_type, method, block_pair(block_size), top_p, share, 0)
                 kept, error = judge.measure(settings=settings)
@@ -93,6 +91,18 @@ def calibrate(
                 return within(density)
             bound = judge.measure()[1] if max_error is None else max_error
             return within(least_density(frontier.lowest, lambda share: within(share).error <= bound, _MORE_TRIALS))
+
+
+def _check_model(chain: list[Any]) -> None:
+    inner, name = chain[-1], type(chain[-1]).__name__
+    if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
+        raise ValueError(f"calibrate needs a causal language model with its head, and {name} is none")
+    if any(weight.is_inference() for weight in inner.parameters()):
+        raise ValueError("calibrate takes gradients, so the model must be loaded outside torch.inference_mode()")
+    if min(causal_layers(inner)) < 0:
+        raise ValueError(f"{name} {SHARED_ATTENTION}")
+    if any("prompt_encoder" in dict(wrapper.named_children()) for wrapper in chain[:-1]):
+        raise ValueError("calibrate would leave out peft's learned prompt; pass model.get_base_model() to accept that")
 
 
 def _split(batches: list[Batch], min_tokens: int) -> tuple[list[Batch], list[Batch]]:
@@ -116,8 +126,8 @@ def _probe(
     block_size: tuple[int, int],
     min_tokens: int,
     starting: Callable[..., None],
-) -> tuple[list[int], Tensor, Tensor]:
-    """The layers that can be sparse, and the blocks and the error of each of their heads at each level."""
+) -> tuple[dict[int, int], Tensor, Tensor]:
+    """The head count of each layer that can be sparse, and each such head's blocks and error at each level."""
     modules, selection = causal_layers(model), {"method": method, "block_size": block_size}
     probes = {i: Probe(block_size, min_tokens, LOCAL_TOKENS, device_of(m), selection) for i, m in modules.items()}
     generator = torch.Generator().manual_seed(0)
@@ -130,7 +140,7 @@ def _probe(
     if spoiled := [index for index, figures in sums.items() if not figures.isfinite().all()]:
         raise ValueError(f"the gradients of layers {spoiled} are not finite; calibrate the model in bf16 or fp32")
     blocks, errors = torch.cat(list(sums.values()), 1)
-    return list(sums), blocks, errors
+    return {index: figures.shape[1] for index, figures in sums.items()}, blocks, errors
 
 
 class _Judge:

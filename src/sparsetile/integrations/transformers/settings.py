@@ -1,5 +1,6 @@
 """What `calibrate` finds, and its file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,12 +42,21 @@ class PrefillSettings(SettingsFile):
         layers = sum(layer is not None for layer in self.top_p)
         return f"PrefillSettings({layers} layers; {self.density:.1%} of the blocks kept; divergence {self.error:.3g})"
 
-    def _check_fits(self, config: Any) -> None:
-        heads = " or ".join(sorted({str(len(layer)) for layer in self.top_p if layer is not None}))
-        own = f"{self.model_type} with {len(self.top_p)} layers of {heads} heads"
-        given = f"{config.model_type} with {config.num_hidden_layers} layers of {config.num_attention_heads} heads"
-        if own != given:
+    def _check_fits(self, config: Any, heads: Mapping[int, int]) -> None:
+        """`heads` has the count of each layer that has causal attention."""
+        counts = {index: len(layer) for index, layer in enumerate(self.top_p) if layer is not None}
+        own = _describe(self.model_type, len(self.top_p), counts)
+        given = _describe(config.model_type, config.num_hidden_layers, heads)
+        if (self.model_type, len(self.top_p)) != (config.model_type, config.num_hidden_layers):
             raise ValueError(f"settings were calibrated for {own}, but the model is {given}")
+        for index, count in counts.items():
+            if heads.get(index) != count:
+                cause = f"layer {index} of the model has {heads.get(index, 'no')} causal heads, and not {count}"
+                raise ValueError(f"settings were calibrated for {own}, but {cause}")
+
+
+def _describe(model_type: str, layers: int, heads: Mapping[int, int]) -> str:
+    return f"{model_type} with {layers} layers of {' or '.join(map(str, sorted(set(heads.values()))))} heads"
 
 
 def _shares(index: int, layer: Any) -> tuple[float, ...] | None:

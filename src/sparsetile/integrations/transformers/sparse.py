@@ -33,6 +33,7 @@ from sparsetile.runtime.scalars import check_flag, check_int
 _METHODS = ("antidiagonal", "pooled", "streaming")
 _RECOMMENDED_TOP_P = 0.98
 LOCAL_TOKENS = 128
+SHARED_ATTENTION = "shares its attention modules among its layers, so a layer cannot have a setting of its own"
 
 Entry = Pattern | Precision | Decoder
 
@@ -140,29 +141,40 @@ def sparse_prefill(
     modules = causal_layers(inner)
     config: Any = inner.config.get_text_config(decoder=True)
     chosen = choose_layers(inner, modules, layers)
+    counts = {index: _head_count(module, config) for index, module in modules.items()}
 
     patterns: dict[int, Pattern]
     if method == "streaming":
         sinks = _at_least("sink_tokens", 128 if sink_tokens is None else sink_tokens, 0)
-        streams = torch.full((config.num_attention_heads,), heads is None)
-        if heads is not None:
-            streams[_indices("heads", heads, len(streams))] = True
-        patterns = {index: Streaming(*common, device_of(modules[index]), sinks, streams) for index in chosen}
+        named = list(heads) if isinstance(heads, Iterable) else heads
+        patterns = {i: Streaming(*common, device_of(modules[i]), sinks, _streams(named, counts[i])) for i in chosen}
     elif settings is not None:
-        settings._check_fits(config)
+        settings._check_fits(config, counts)
         shares = {index: row for index in chosen if (row := settings.top_p[index]) is not None}
         selection = {"method": method, "block_size": block_size}
         patterns = {i: Selected(*common, device_of(modules[i]), selection | {"top_p": p}) for i, p in shares.items()}
     else:
         if top_p is None and top_k is None:
             selection["top_p"] = _RECOMMENDED_TOP_P
-        selection = selection_keywords(config.num_attention_heads, method=method, block_size=common[0], **selection)
+        selection = selection_keywords(counts[chosen[0]], method=method, block_size=common[0], **selection)
         patterns = {index: Selected(*common, device_of(modules[index]), selection) for index in chosen}
     for index, pattern in patterns.items():
         pattern.trains = training
         if precision is not None:
             pattern.precision = Precision(precision, device_of(modules[index]))
     return SparsePrefill(chain, modules, patterns)
+
+
+def _head_count(module: Any, config: Any) -> int:
+    """In some models each layer has its own."""
+    return module.num_heads if hasattr(module, "num_heads") else config.num_attention_heads
+
+
+def _streams(heads: Iterable[int] | None, count: int) -> Tensor:
+    streams = torch.full((count,), heads is None)
+    if heads is not None:
+        streams[_indices("heads", heads, count)] = True
+    return streams
 
 
 def _read_settings(settings: Any, method: str, block_size: tuple[int, int], others: dict[str, Any]) -> PrefillSettings:
@@ -264,6 +276,8 @@ def causal_layers(model: PreTrainedModel) -> dict[int, nn.Module]:
     found: dict[int, nn.Module] = {}
     for module in model.modules():
         if getattr(module, "is_causal", False) and isinstance(index := getattr(module, "layer_idx", None), int):
+            if index in found and index < 0:
+                raise ValueError(f"{type(model).__name__} {SHARED_ATTENTION}")
             if index in found:
                 raise ValueError(f"{type(model).__name__} has several causal layers numbered {index}; pass one decoder")
             found[index] = module
