@@ -57,10 +57,10 @@ def calibrate(
     """
     density, max_error = check_goal(density, max_error)
     check_method("method", method)
-    inner = chain_of(model)[-1]
+    *wrappers, inner = chain_of(model)
     sparse = functools.partial(sparse_prefill, inner, block_size=block_size, min_tokens=min_tokens)
     sparse().remove()  # It refuses a bad model or argument now.
-    _check_model(chain_of(model))
+    _check_model(inner, wrappers)
     passes = 1 if density else SEARCH_TRIALS + _MORE_TRIALS + (max_error is None)
     own_precision = default_precision(next(inner.get_input_embeddings().parameters()))  # The reference must be exact.
 
@@ -93,15 +93,15 @@ def calibrate(
             return within(least_density(frontier.lowest, lambda share: within(share).error <= bound, _MORE_TRIALS))
 
 
-def _check_model(chain: list[Any]) -> None:
-    inner, name = chain[-1], type(chain[-1]).__name__
+def _check_model(inner: Any, wrappers: list[nn.Module]) -> None:
+    name = type(inner).__name__
     if inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
         raise ValueError(f"calibrate needs a causal language model with its head, and {name} is none")
     if any(weight.is_inference() for weight in inner.parameters()):
         raise ValueError("calibrate takes gradients, so the model must be loaded outside torch.inference_mode()")
     if min(causal_layers(inner)) < 0:
         raise ValueError(f"{name} {SHARED_ATTENTION}")
-    if any("prompt_encoder" in dict(wrapper.named_children()) for wrapper in chain[:-1]):
+    if any("prompt_encoder" in dict(wrapper.named_children()) for wrapper in wrappers):
         raise ValueError("calibrate would leave out peft's learned prompt; pass model.get_base_model() to accept that")
 
 
