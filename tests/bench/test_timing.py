@@ -140,6 +140,25 @@ def test_the_limit_is_the_slower_of_arithmetic_and_memory():
     assert limits.least_ms(Work(1e9, 2e9, torch.float16)) == pytest.approx(2)
 
 
+def test_a_limit_is_the_rate_of_a_rested_gpu(monkeypatch):
+    """This GPU takes 1 ms for a call, but 1.25 ms unless it has idled for 0.1 s within the last 20 calls."""
+    gpu = SimpleNamespace(busy=False, calls=1000)
+
+    def call():
+        gpu.busy, gpu.calls = True, gpu.calls + 1
+        return 1.0 if gpu.calls <= 20 else 1.25
+
+    def sleep(seconds):
+        if seconds >= 0.1 and not gpu.busy:
+            gpu.calls = 0
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: setattr(gpu, "busy", False))
+    monkeypatch.setattr(timing, "capturable_stream", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(timing, "_sample", lambda f, _, count, __: [timing._Sample(f(), 0.0) for _ in range(count)])
+    assert Limits(torch.device("cuda"))._ms(call) == 1.0
+
+
 @pytest.mark.gpu
 def test_short_calls_are_replayed_and_the_host_is_timed_apart(device):
     def slow_host():

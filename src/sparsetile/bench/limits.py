@@ -1,5 +1,6 @@
 """What the hardware can do, measured on a large GEMM and a large copy."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +13,9 @@ from sparsetile.bench.timing import Call, Effort, race
 
 Gemm = Callable[[], Tensor]
 
-_EFFORT = Effort(budget_ms=60.0)
+# After a race an H100 is at its power limit, and a GEMM runs up to a fifth slower than it can. This rest restores the
+# full rate, for about 20 calls.
+_REST_SECONDS, _CALLS = 0.25, 14
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,10 @@ class Limits:
 
     def _ms(self, call: Call) -> float:
         call()
-        return race({"": call}, self.device, _EFFORT)[""].ms
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+            time.sleep(_REST_SECONDS)
+        return race({"": call}, self.device, Effort(repeats=_CALLS))[""].ms
 
     def _measure_matmul(self, dtype: torch.dtype) -> float:
         """Tensor cores multiply int8 and fp8 at one rate. The faster of PyTorch's two GEMMs measures it."""
