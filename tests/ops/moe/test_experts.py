@@ -285,7 +285,7 @@ def test_many_rows_with_ragged_edges_and_a_nan_token(device, dtype, sizes):
 
 @pytest.mark.gpu
 @both_types
-@pytest.mark.parametrize("sizes", [(2, 384, 512), (2, 768, 896)], ids=str)
+@pytest.mark.parametrize("sizes", [(2, 384, 512), (2, 768, 896), (2, 1024, 384)], ids=str)
 def test_sums_that_end_anywhere_in_a_run_and_blocks_with_many_tiles(device, dtype, sizes):
     layer = build(device, sizes, dtype=dtype)
     tensors = inputs(layer, 2000, 11, torch.bfloat16)

@@ -151,15 +151,37 @@ DEV void produce(const Params& p, Shared& shared) {
   }
 }
 
-// A warp's 16-bit results of its last tile. They wait in registers, and leave in parts while the next tile is multiplied.
+DEV float gated(float gate, float up) { return activate<ACTIVATION>(gate) * up; }
+DEV u32 pair_of(float low, float high) { return pack<Half<OUTPUT == BF16>>(low, high); }
+
+// A warp's 16-bit results of its last tile. They wait in registers, and leave in two turns of the next tile.
 struct Results {
   static constexpr int PARTS = WIDTH / STAGED;
+  // A thread's first LATE results wait as their two factors, so that their activation runs beside MMAs.
+  // More would spill, and so would any beside the exact GELU or beside an fp8 sum of another length.
+  static constexpr int LATE = 24;
+  static constexpr bool DEFERS = GATED && ACTIVATION != GELU && (!FP8 || STEPS == HEAD + TURN);
 
   u32 pairs[PARTS][STAGED / 4];
+  float gates[LATE], ups[LATE];
   int row = -1, column;  // The row is negative if there are none.
 
+  DEV void leave(const Params& p, Staging& staging, int turn) {
+    if (OUTPUT == FP32) return;
+    if (DEFERS && turn == 0) activate_late();
+    else if (turn - DEFERS < PARTS) store(p, staging, turn - DEFERS);
+  }
+
+  DEV void activate_late() {
+    if (row >= 0) {
+      UNROLL for (int i = 0; i < LATE; i += 2) pairs[0][i / 2] = pair_of(gated(gates[i], ups[i]), gated(gates[i + 1], ups[i + 1]));
+    } else {
+      discard(pairs[0]);
+    }
+    discard(gates), discard(ups);
+  }
+
   DEV void store(const Params& p, Staging& staging, int part) {
-    if (OUTPUT == FP32 || part >= PARTS) return;
     if (row >= 0) {
       wait_for_own_stores();
       const u32 address = opaque(staging.tile().fragment(0));
@@ -227,8 +249,8 @@ struct Consumer {
     }
 #endif
     take_turn<END - FROM, FROM == 0>(acc, both, [&] {
-      if (FROM == 0) results.store(p, shared.staging[warp], 0);
-      if (FROM == (PERIOD > TURN ? TURN : 0)) results.store(p, shared.staging[warp], 1);  // The totals need its registers.
+      if (FROM == 0) results.leave(p, shared.staging[warp], 0);
+      if (FROM == (PERIOD > TURN ? TURN : 0)) results.leave(p, shared.staging[warp], 1);  // The totals need their registers.
     });
     if constexpr (END < TO) run<END, TO>(acc, totals, first, both);
   }
@@ -249,15 +271,17 @@ struct Consumer {
 #endif
   }
 
+  DEV static float scaled(const Acc (&acc)[ACC_SIZE], const Work& work, const float (&row_scales)[2], int i) {
+    const float4 four = ((const float4*)work.channel_scales)[i / 8 * 4 + lane_index() % 4];
+    const float scales[4] = {four.x, four.y, four.z, four.w};
+    return acc[i] * row_scales[row_half(i)] * scales[i / 4 % 2 * 2 + i % 2];
+  }
+
   // The result of element i.
   DEV static float finish(const Acc (&acc)[ACC_SIZE], const Work& work, const float (&row_scales)[2], int i) {
-    const auto scaled = [&](int at) {
-      const float4 four = ((const float4*)work.channel_scales)[at / 8 * 4 + lane_index() % 4];
-      const float scales[4] = {four.x, four.y, four.z, four.w};
-      return acc[at] * row_scales[row_half(at)] * scales[at / 4 % 2 * 2 + at % 2];
-    };
-    if constexpr (GATED) return activate<ACTIVATION>(scaled(i)) * scaled(i + ACC_SIZE / 2);
-    else return scaled(i);
+    const float own = scaled(acc, work, row_scales, i);
+    if constexpr (GATED) return gated(own, scaled(acc, work, row_scales, i + ACC_SIZE / 2));
+    else return own;
   }
 
   // A quad's fp32 results fill a sector, so each thread stores its own.
@@ -272,11 +296,17 @@ struct Consumer {
 
   DEV void keep_halves(const Acc (&acc)[ACC_SIZE], const Work& work, const float (&row_scales)[2]) {
     UNROLL for (int part = 0; part < Results::PARTS; part++) {
-      UNROLL for (int i = 0; i < STAGED / 4; i++) {
+      discard(results.pairs[part]);
+      UNROLL for (int i = Results::DEFERS ? Results::LATE / 2 : 0; i < STAGED / 4; i++) {
         const int at = part * STAGED / 2 + 2 * i;
-        results.pairs[part][i] = pack<Half<OUTPUT == BF16>>(finish(acc, work, row_scales, at), finish(acc, work, row_scales, at + 1));
+        results.pairs[part][i] = pair_of(finish(acc, work, row_scales, at), finish(acc, work, row_scales, at + 1));
       }
       pin(results.pairs[part]);
+    }
+    if constexpr (Results::DEFERS) {
+      UNROLL for (int i = 0; i < Results::LATE; i++)
+        results.gates[i] = scaled(acc, work, row_scales, i), results.ups[i] = scaled(acc, work, row_scales, i + ACC_SIZE / 2);
+      pin(results.gates), pin(results.ups);
     }
   }
 
@@ -300,7 +330,7 @@ struct Consumer {
         else if (GROUP * warp < rows) store_floats(acc, work, row_scales, row, column);
         results.row = GROUP * warp < rows ? row : -1, results.column = column;
       } else {
-        UNROLL for (int part = 0; part < Results::PARTS; part++) results.store(p, shared.staging[warp], part);
+        UNROLL for (int turn = 0; turn < 2; turn++) results.leave(p, shared.staging[warp], turn);
         if (!rows) break;
         NO_UNROLL for (int step = 0; step < p.steps; step++) pipeline.release(pipeline.wait()), __syncwarp();
       }
