@@ -48,7 +48,7 @@ def sparse_linear(
 
     `x` is `(..., columns)` in the weight's type. `x_scale` has a value for each token and `weight_scale` for each row
     of the weight, or either has just one. `activation` is `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
-    fp8 sums are folded into fp32 as they grow, and `fast_accum=False` folds them twice as often.
+    fp8 sums are folded into a wider total as they grow. `fast_accum=False` makes Hopper fold every 256 columns.
     """
     _check_weight("weight", weight)
     if x_scale is not None or weight_scale is not None:
