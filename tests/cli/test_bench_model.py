@@ -149,14 +149,14 @@ def test_a_model_that_needs_its_positions_is_given_them():
     torch.testing.assert_close(quality.prefill(model, ids[20:], cache), quality.prefill(model, ids))
 
 
-@pytest.mark.parametrize("kind", ["llama", "bamba", "jamba"])
-def test_a_forgotten_recurrent_state_is_noticed_however_little_it_matters(kind):
+@pytest.mark.parametrize(("kind", "attention_at"), [("llama", 1), ("bamba", 0), ("bamba", 1), ("jamba", 1)])
+def test_a_forgotten_recurrent_state_is_noticed_however_little_it_matters(kind, attention_at):
     sizes = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "use_mamba_kernels": False}
-    layers = {"attn_layer_indices": [1], "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
-    model, ids = tiny(kind, "cpu", **sizes, **layers), torch.arange(1, 41)
+    layers = {"attn_layer_indices": [attention_at], "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    model, ids = tiny(kind, "cpu", **sizes, **layers), torch.arange(128) % 40 + 1
     cache = quality.new_cache(model)
-    quality.prefill(model, ids[:20], cache)
-    in_parts, whole = quality.prefill(model, ids[20:], cache, 20), quality.prefill(model, ids, count=20)
+    quality.prefill(model, ids[:64], cache)
+    in_parts, whole = quality.prefill(model, ids[64:], cache, 64), quality.prefill(model, ids, count=64)
     window = types.SimpleNamespace(blocks=ids[None])
     assert quality.forgets(model, window) != torch.allclose(in_parts, whole, atol=1e-4)
 

@@ -142,6 +142,16 @@ def test_shared_attention_modules_are_refused(kinds):
         calibrate(model, texts(), density=0.9, **SMALL)
 
 
+def test_a_value_for_each_head_must_fit_every_layer_that_can_be_sparse():
+    sizes = {"num_attention_heads_per_layer": [4, 6], "mlp_layer_types": ["dense"] * 2, "sliding_window": 16}
+    with pytest.raises(ValueError, match="6 heads"):
+        sparse_prefill(tiny("laguna", "cpu", layer_types=["full_attention"] * 2, **sizes), top_p=[0.9] * 4)
+    model = tiny("laguna", "cpu", layer_types=["sliding_attention", "full_attention"], **sizes)
+    ids = texts()[0]
+    each, same = (measured(model, ids, top_p=top_p)[0] for top_p in ([0.5] * 6, 0.5))
+    assert each == same < 1
+
+
 def test_each_layer_may_have_its_own_number_of_heads():
     layers = {"layer_types": ["full_attention"] * 2, "mlp_layer_types": ["dense"] * 2}
     model, other = (tiny("laguna", "cpu", num_attention_heads_per_layer=n, **layers) for n in ([4, 6], [6, 4]))

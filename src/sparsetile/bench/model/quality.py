@@ -92,7 +92,8 @@ def forgets(model: Any, window: Window) -> bool:
     states = [getattr(layer, "recurrent_states", None) for filled in spoiled.values() for layer in filled.layers]
     changed: list[Tensor] = []
     tree_map_only(Tensor, lambda state: changed.append(state.fill_(100)), states)
-    return bool(changed) and torch.equal(prefill(model, following, cache), prefill(model, following, spoiled))
+    # A state may have faded by the last token, so all tokens are compared.
+    return bool(changed) and torch.equal(*(prefill(model, following, one, len(following)) for one in (cache, spoiled)))
 
 
 def divergence(logits: list[Tensor], reference: list[Tensor]) -> float:

@@ -156,7 +156,9 @@ def sparse_prefill(
     else:
         if top_p is None and top_k is None:
             selection["top_p"] = _RECOMMENDED_TOP_P
-        selection = selection_keywords(counts[chosen[0]], method=method, block_size=common[0], **selection)
+        sparse = [index for index in chosen if _may_be_sparse(modules[index], min_tokens)] or chosen
+        checked = functools.partial(selection_keywords, method=method, block_size=common[0], **selection)
+        selection, *_ = map(checked, {counts[index] for index in sparse})
         patterns = {index: Selected(*common, device_of(modules[index]), selection) for index in chosen}
     for index, pattern in patterns.items():
         pattern.trains = training
@@ -168,6 +170,12 @@ def sparse_prefill(
 def _head_count(module: Any, config: Any) -> int:
     """In some models each layer has its own."""
     return module.num_heads if hasattr(module, "num_heads") else config.num_attention_heads
+
+
+def _may_be_sparse(module: Any, min_tokens: int) -> bool:
+    """A call stays exact if the layer's window is shorter than its keys."""
+    window = getattr(module, "sliding_window", None)
+    return not isinstance(window, int) or window >= min_tokens
 
 
 def _streams(heads: Iterable[int] | None, count: int) -> Tensor:
