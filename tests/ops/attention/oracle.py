@@ -193,6 +193,17 @@ def _sink_terms(exact, sink_logits, dtype):
     return 2 * squares.max().sqrt().item() * torch.finfo(dtype).eps / (16 * torch.finfo(torch.float32).eps)
 
 
+def _bias_terms(q, k, v, *packing, bias, **options):
+    """As `_sink_terms`, for one step of the noise. A bias may have few elements too, each a sum over many rows.
+
+    The gradient of lse is a row's weights. They stand in for their squares, which are no larger.
+    """
+    bias = bias.detach().double().requires_grad_()
+    out, lse = naive_attention(*(x.detach().double() for x in (q, k, v)), *packing, bias=bias, **options)
+    (squares,) = torch.autograd.grad(lse, bias, out.detach().square().sum(-1).mT)
+    return squares.max().sqrt().item() / (16 * torch.finfo(torch.float32).eps)
+
+
 def check_results(results, q, k, v, *packing, **options):
     """Hold each of `results`, named as by `evaluate`, to the rule. `options` are those that `evaluate` was given."""
     dtype = max(q.dtype, PRECISION_DTYPES.get(options.get("precision"), q.dtype), key=lambda t: torch.finfo(t).eps)
@@ -204,6 +215,8 @@ def check_results(results, q, k, v, *packing, **options):
     terms = {name: 1.0 if name in ("out", "lse") else max(dv_size, 1.0) for name in results}
     if "dsink_logits" in results:
         terms["dsink_logits"] = max(terms["dsink_logits"], _sink_terms(exact, options["sink_logits"], dtype))
+    if "dbias" in results and results["dbias"].numel():
+        terms["dbias"] = max(terms["dbias"], _bias_terms(q, k, v, *packing, **options) * torch.finfo(dtype).eps)
     slack = dict.fromkeys(results, 1.0) | dict.fromkeys(("dq", "dk"), math.sqrt(max(v.shape[-1] / 128, 1)))
     faults = [violation(n, x, exact[n], plain[n], dtype, terms[n], slack[n]) for n, x in results.items()]
     empty = (exact["lse"] == -math.inf).transpose(-1, -2)
